@@ -1,0 +1,179 @@
+// Package rules is the plain model of what a node does with a new connection, and the interface
+// of the back ends that install it. Every decision has been made by the time a value gets here:
+// a back end only translates. It must not know the Kubernetes API.
+package rules
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+)
+
+// A Set is the complete rule set of a node.
+type Set struct {
+	Node     Node
+	Services map[Name]*Service
+}
+
+// Sorted returns the Services in order of name.
+func (s *Set) Sorted() []*Service {
+	return slices.SortedFunc(maps.Values(s.Services), func(a, b *Service) int { return a.Name.Compare(b.Name) })
+}
+
+// Node is the part of the rules that belongs to no Service.
+type Node struct {
+	Stacks []Stack `json:"stacks"`
+	// Mark is the packet mark, of one bit, that asks for masquerading.
+	Mark uint32 `json:"masqueradeMark"`
+	// Queue is the netfilter queue in which held packets wait, or 0 if none are held.
+	Queue uint16 `json:"queue"`
+	// DropInvalid drops forwarded packets that conntrack calls invalid (iptables only).
+	DropInvalid bool `json:"dropInvalid"`
+	// Guest is set beside another proxy, whose connections are not ours to accept (iptables only).
+	Guest bool `json:"guest,omitempty"`
+}
+
+// Stack returns the settings of a family, or nil if the node lacks it.
+func (n *Node) Stack(f Family) *Stack {
+	for i := range n.Stacks {
+		if n.Stacks[i].Family == f {
+			return &n.Stacks[i]
+		}
+	}
+	return nil
+}
+
+// NodePortOf returns the NodePort that a connection to an address would meet, given the node's own
+// addresses, sorted.
+func (n *Node) NodePortOf(a Address, local []netip.Addr) (Address, bool) {
+	_, isLocal := slices.BinarySearchFunc(local, a.IP, netip.Addr.Compare)
+	stack := n.Stack(FamilyOf(a.IP))
+	return a.AsNodePort(), (isLocal || a.IP.IsLoopback()) && stack != nil && stack.ServesNodePorts(a.IP)
+}
+
+// A Stack is the node's settings for one family.
+type Stack struct {
+	Family Family   `json:"family"`
+	Pods   Detector `json:"pods,omitzero"`
+	// NodePorts limits the node's addresses that serve NodePorts. Empty means all of them.
+	NodePorts []netip.Prefix `json:"nodePortAddresses,omitempty"`
+	// LoopbackNodePorts serves NodePorts on loopback addresses too (iptables only).
+	LoopbackNodePorts bool `json:"loopbackNodePorts,omitempty"`
+	// ServiceCIDRs are the ranges in which what no proxy serves is dropped (nftables only).
+	ServiceCIDRs []netip.Prefix `json:"serviceCIDRs,omitempty"`
+	// Unidler is where relayed connections go. It is invalid if the node has no address.
+	Unidler netip.AddrPort `json:"unidler,omitzero"`
+}
+
+// ServesNodePorts reports whether ip, an address of the node, serves NodePorts.
+func (s *Stack) ServesNodePorts(ip netip.Addr) bool {
+	return (s.LoopbackNodePorts || !ip.IsLoopback()) && (len(s.NodePorts) == 0 || Contains(s.NodePorts, ip))
+}
+
+// A Detector tells a pod's packets from others, by source or by interface. The zero Detector
+// cannot tell.
+type Detector struct {
+	CIDR      netip.Prefix `json:"cidr,omitzero"`
+	Interface string       `json:"interface,omitempty"`
+	// Wildcard makes Interface a prefix of names.
+	Wildcard bool `json:"wildcard,omitempty"`
+}
+
+// Exists reports whether d can tell pods from others.
+func (d Detector) Exists() bool { return d != Detector{} }
+
+// A Service is the rules of one Service. It is never changed once made, so it can be shared.
+type Service struct {
+	Name
+	// ClusterIPs refuse connections to ports that they lack (nftables only).
+	ClusterIPs []netip.Addr `json:"clusterIPs,omitempty"`
+	Ports      []Port       `json:"ports,omitempty"`
+	// Hairpins are the endpoints that are masqueraded when they reach themselves.
+	Hairpins []netip.Addr `json:"hairpins,omitempty"`
+	// HealthPort is the health check port that the firewall lets in (iptables only), or 0.
+	HealthPort uint16 `json:"healthCheckNodePort,omitempty"`
+}
+
+// A Port is one port of a Service in one family.
+type Port struct {
+	Name     string   `json:"name,omitempty"`
+	Family   Family   `json:"family"`
+	Protocol Protocol `json:"protocol"`
+	// Affinity is how long a client keeps its endpoint, or 0.
+	Affinity time.Duration `json:"affinityNanoseconds,omitempty"`
+	// Cluster and Local are the pools, sorted. A pool that no frontend uses is empty.
+	Cluster   []netip.AddrPort `json:"clusterPool,omitempty"`
+	Local     []netip.AddrPort `json:"localPool,omitempty"`
+	Frontends []Frontend       `json:"frontends"`
+	// Hold takes new connections ahead of their route, except those from Ignore.
+	Hold   Hold           `json:"hold,omitempty"`
+	Ignore []netip.Prefix `json:"ignoreSources,omitempty"`
+	// MayQueue keeps the queue's hooks in place. Removing any hook drops every queued packet, so
+	// it stays true from before a packet is held until well after its release.
+	MayQueue bool `json:"mayQueue,omitempty"`
+}
+
+// Pool returns the endpoints that a route leads to.
+func (p *Port) Pool(r Route) []netip.AddrPort {
+	switch r {
+	case ToCluster:
+		return p.Cluster
+	case ToLocal:
+		return p.Local
+	default:
+		return nil
+	}
+}
+
+// Endpoints returns the members of both pools, sorted.
+func (p *Port) Endpoints() []netip.AddrPort {
+	if len(p.Local) == 0 {
+		return p.Cluster
+	}
+	all := slices.Concat(p.Cluster, p.Local)
+	slices.SortFunc(all, netip.AddrPort.Compare)
+	return slices.Compact(all)
+}
+
+// InPool reports whether a sorted pool has the endpoint.
+func InPool(pool []netip.AddrPort, endpoint netip.AddrPort) bool {
+	_, found := slices.BinarySearchFunc(pool, endpoint, netip.AddrPort.Compare)
+	return found
+}
+
+// A Frontend is one address of a Port. No two frontends in a Set have the same Address.
+type Frontend struct {
+	Address
+	Kind Kind `json:"kind"`
+	// Sources, if not empty, are the only clients let in. Others are dropped, before all else.
+	Sources []netip.Prefix `json:"sources,omitempty"`
+	// Shortcut sends pods and the node to the cluster pool, and masquerades only the node,
+	// whatever Route and Masquerade say.
+	Shortcut   bool       `json:"shortcut,omitempty"`
+	Route      Route      `json:"route"`
+	Masquerade Masquerade `json:"masquerade"`
+}
+
+// A Backend installs rule sets in the kernel. Rules stay when it is closed.
+type Backend interface {
+	// Replace makes the kernel hold exactly set, whatever it held before. It keeps affinity.
+	Replace(ctx context.Context, set *Set) error
+	// Update writes what differs for the changed Services. It may only follow a Replace or an
+	// Update that succeeded, with the same Node.
+	Update(ctx context.Context, changes []Change) error
+	// Watch calls damaged whenever another program has changed the rules, until ctx ends.
+	Watch(ctx context.Context, damaged func(reason string)) error
+	// Stick returns the endpoint that a client of a port with affinity is bound to, binding it
+	// to candidate if it has none. It may be called from any goroutine.
+	Stick(service Name, port *Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error)
+	Close() error
+}
+
+// A Change replaces one Service's rules. Old is nil for a new Service, and New for one that went.
+type Change struct{ Old, New *Service }
+
+// ErrUnusable marks a failure that trying again cannot cure, such as a missing capability.
+var ErrUnusable = errors.New("cannot install rules")

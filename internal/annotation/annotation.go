@@ -1,0 +1,188 @@
+// Package annotation reads the annotations that put a Service to sleep and wake it. The agent and
+// the controller both read them here, so that they agree. It must not act on them.
+package annotation
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/wakeproxy/wakeproxy/internal/rules"
+)
+
+const prefix = "wakeproxy.io/"
+
+// The annotations that a Service's owner writes.
+const (
+	IdleAfter     = prefix + "idle-after"
+	Unidle        = prefix + "unidle"
+	HoldTimeout   = prefix + "hold-timeout"
+	Hold          = prefix + "hold"
+	IgnoreSources = prefix + "ignore-sources"
+	Targets       = prefix + "targets"
+	DependsOn     = prefix + "depends-on"
+	Placeholder   = prefix + "placeholder"
+)
+
+// Defaults and limits.
+const (
+	DefaultHoldTimeout = 2 * time.Minute
+	minIdleAfter       = 10 * time.Second
+	maxIdleAfter       = 366 * 24 * time.Hour
+	maxHoldTimeout     = time.Hour
+	maxListLength      = 256
+)
+
+// A Policy is what a Service's annotations say. A bad value leaves its field at the default.
+type Policy struct {
+	// OptedIn is set if the owner asks for connections to be held.
+	OptedIn bool
+	// IdleAfter is 0 if the Service never sleeps by itself, as when any annotation is bad.
+	IdleAfter   time.Duration
+	HoldTimeout time.Duration
+	// Hold is how TCP is held. OwnerChoseHold is set if that is not the controller's to choose.
+	Hold           rules.Hold
+	OwnerChoseHold bool
+	Ignore         []netip.Prefix
+	// Targets is empty if the Service's selector is to find them.
+	Targets []Target
+	// NoTargets leaves scaling to others.
+	NoTargets     bool
+	DependsOn     []string
+	NoPlaceholder bool
+	State         State
+	// Errors has one entry for each bad annotation.
+	Errors []error
+}
+
+// Holds reports whether the Service is held when it has no endpoints. One that is asleep is held
+// even if its owner has opted out since.
+func (p *Policy) Holds() bool { return p.OptedIn || p.State.Idled() }
+
+// Default is the policy of a Service with no annotations.
+var Default = &Policy{HoldTimeout: DefaultHoldTimeout, Hold: rules.Relay}
+
+// Relevant reports whether Parse reads the annotation with this key.
+func Relevant(key string) bool {
+	return strings.HasPrefix(key, prefix) || key == OpenShiftIdledAt || key == OpenShiftTargets
+}
+
+// Parse reads a Service's annotations. The result must not be changed.
+func Parse(annotations map[string]string) *Policy {
+	var keys []string
+	for key := range maps.Keys(annotations) {
+		if Relevant(key) {
+			keys = append(keys, key)
+		}
+	}
+	if len(keys) == 0 {
+		return Default
+	}
+	// In this order ours follow OpenShift's, and so win.
+	slices.Sort(keys)
+	p := *Default
+	for _, key := range keys {
+		if err := p.set(key, strings.TrimSpace(annotations[key])); err != nil && len(p.Errors) < maxErrors {
+			p.Errors = append(p.Errors, fmt.Errorf("annotation %s has the value %.80q: %w", key, annotations[key], err))
+		}
+	}
+	if len(p.Errors) > 0 {
+		p.IdleAfter = 0
+	}
+	return &p
+}
+
+const maxErrors = 10
+
+func (p *Policy) set(key, value string) (err error) {
+	switch key {
+	case IdleAfter:
+		p.OptedIn = true // even if the value is bad: a Service that is asleep must still wake
+		return duration(&p.IdleAfter, value, minIdleAfter, maxIdleAfter)
+	case Unidle:
+		on, err := boolean(value, false)
+		p.OptedIn = p.OptedIn || on
+		return err
+	case HoldTimeout:
+		return duration(&p.HoldTimeout, value, time.Second, maxHoldTimeout)
+	case Hold, HoldChosen:
+		hold, ok := map[string]rules.Hold{"relay": rules.Relay, "packet": rules.Packet}[value]
+		if !ok {
+			return errors.New("want relay or packet")
+		}
+		if !p.OwnerChoseHold {
+			p.Hold, p.OwnerChoseHold = hold, key == Hold
+		}
+	case IgnoreSources:
+		p.Ignore, err = list(value, source)
+	case Targets:
+		if p.NoTargets = value == "none"; !p.NoTargets {
+			p.Targets, err = list(value, parseTarget)
+			p.NoTargets = err != nil // the selector might find what the owner meant to spare
+		}
+	case DependsOn:
+		p.DependsOn, err = list(value, func(name string) (string, error) {
+			if len(validation.IsDNS1123Label(name)) > 0 {
+				return "", fmt.Errorf("%.80q is not the name of a Service in this namespace", name)
+			}
+			return name, nil
+		})
+	case Placeholder:
+		publish, err := boolean(value, true)
+		p.NoPlaceholder = !publish
+		return err
+	default:
+		return p.State.set(key, value)
+	}
+	return err
+}
+
+func duration(into *time.Duration, value string, least, most time.Duration) error {
+	d, err := time.ParseDuration(value)
+	if err != nil || d < least || d > most {
+		return fmt.Errorf("want a duration such as 10m, from %v to %v", least, most)
+	}
+	*into = d
+	return nil
+}
+
+func boolean(value string, otherwise bool) (bool, error) {
+	if value != "true" && value != "false" {
+		return otherwise, errors.New(`want "true" or "false"`)
+	}
+	return value == "true", nil
+}
+
+func source(text string) (netip.Prefix, error) {
+	if ip, err := netip.ParseAddr(text); err == nil {
+		return ip.Prefix(ip.BitLen())
+	}
+	p, err := netip.ParsePrefix(text)
+	if err != nil {
+		return p, fmt.Errorf("%.80q is not a CIDR or an IP address", text)
+	}
+	return p.Masked(), nil
+}
+
+func list[T any](value string, parse func(string) (T, error)) (items []T, err error) {
+	if strings.Count(value, ",") >= maxListLength {
+		return nil, fmt.Errorf("want at most %d items", maxListLength)
+	}
+	for text := range strings.SplitSeq(value, ",") {
+		if text = strings.TrimSpace(text); text == "" {
+			continue
+		}
+		item, err := parse(text)
+		if err != nil {
+			return nil, err
+		}
+		items = append(items, item)
+	}
+	return items, nil
+}

@@ -1,0 +1,109 @@
+package annotation
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
+// The annotations that hold state.
+const (
+	IdledAt       = prefix + "idled-at"
+	UnidleTargets = prefix + "unidle-targets"
+	PhaseKey      = prefix + "phase"
+	AwakeUntil    = prefix + "awake-until"
+	HoldChosen    = prefix + "hold-chosen"
+
+	OpenShiftIdledAt = "idling.alpha.openshift.io/idled-at"
+	OpenShiftTargets = "idling.alpha.openshift.io/unidle-targets"
+)
+
+// State is where a Service stands between awake and asleep.
+type State struct {
+	// IdledAt is when it was put to sleep, or zero.
+	IdledAt time.Time
+	// Own is set if wakeproxy, and not OpenShift's tools, wrote IdledAt.
+	Own bool
+	// Targets are the workloads to wake, with the counts that they had.
+	Targets []Target
+	Phase   Phase
+	// AwakeUntil is set after something else scaled the Service up while it slept.
+	AwakeUntil time.Time
+}
+
+// Idled reports whether the Service is asleep, or on its way there or back.
+func (s State) Idled() bool { return !s.IdledAt.IsZero() }
+
+// A Phase is a step that the controller has yet to finish.
+type Phase string
+
+// The phases. A Service that is plainly awake or asleep has none.
+const (
+	// Requested is set by hand on a Service that is awake, to have it put to sleep.
+	Requested Phase = "requested"
+	// Settling waits for every node to hold the Service, and to confirm that it is still unused.
+	Settling Phase = "settling"
+	// Forced follows Requested. It waits for the nodes to hold, and sleeps even if in use.
+	Forced Phase = "forced"
+	// Waking waits for a ready endpoint.
+	Waking Phase = "waking"
+)
+
+func (s *State) set(key, value string) error {
+	switch key {
+	case IdledAt, OpenShiftIdledAt, AwakeUntil:
+		at, err := time.Parse(time.RFC3339, value)
+		// An Event must be able to carry a time just after it.
+		if err != nil || at.Year() < 1971 || at.Year() > 9000 {
+			return errors.New("want a time such as 2026-01-02T15:04:05Z")
+		}
+		if key == AwakeUntil {
+			s.AwakeUntil = at
+		} else {
+			s.IdledAt, s.Own = at, key == IdledAt
+		}
+	case UnidleTargets, OpenShiftTargets:
+		var targets []Target
+		if err := json.Unmarshal([]byte(value), &targets); err != nil || len(targets) > maxListLength || slices.ContainsFunc(targets, Target.malformed) {
+			return errors.New(`want a list such as [{"kind":"Deployment","name":"web","group":"apps","replicas":3}]`)
+		}
+		s.Targets = targets
+	case PhaseKey:
+		if !slices.Contains([]Phase{Requested, Settling, Forced, Waking}, Phase(value)) {
+			return errors.New("want requested, settling, forced or waking")
+		}
+		s.Phase = Phase(value)
+	default:
+		return errors.New("wakeproxy has no such annotation")
+	}
+	return nil
+}
+
+// A Target is a workload in the Service's namespace. Its JSON is OpenShift's.
+type Target struct {
+	Kind     string `json:"kind"`
+	Name     string `json:"name"`
+	Group    string `json:"group"`
+	Replicas int32  `json:"replicas"`
+}
+
+func (t Target) malformed() bool {
+	return len(validation.IsDNS1123Label(strings.ToLower(t.Kind))) > 0 || len(validation.IsDNS1123Subdomain(t.Name)) > 0 ||
+		t.Group != "" && len(validation.IsDNS1123Subdomain(t.Group)) > 0 || t.Replicas < 0
+}
+
+// parseTarget reads KIND[.GROUP]/NAME.
+func parseTarget(text string) (Target, error) {
+	var t Target
+	t.Kind, t.Name, _ = strings.Cut(text, "/")
+	t.Kind, t.Group, _ = strings.Cut(t.Kind, ".")
+	if t.malformed() {
+		return t, fmt.Errorf("%.80q is not of the form deployment/web", text)
+	}
+	return t, nil
+}

@@ -1,0 +1,67 @@
+package manifest
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/wakeproxy/wakeproxy/internal/document"
+)
+
+// Load reads files, the manifests in directories, and for "-" standard input.
+func Load(paths []string, stdin io.Reader) (files []*File, err error) {
+	for _, path := range paths {
+		names := []string{path}
+		if info, err := os.Stat(path); err == nil && info.IsDir() {
+			if names, err = manifestsIn(path); err != nil {
+				return nil, err
+			} else if len(names) == 0 {
+				return nil, fmt.Errorf("%s has no .yaml, .yml or .json file", path)
+			}
+		}
+		for _, name := range names {
+			var f *File
+			if name == "-" {
+				f, err = parseFrom("standard input", stdin)
+			} else {
+				f, err = parseFile(name)
+			}
+			if err != nil {
+				return nil, err
+			}
+			files = append(files, f)
+		}
+	}
+	return files, nil
+}
+
+// manifestsIn lists a directory in order of name. Hidden files are editors' and kubelet's.
+func manifestsIn(dir string) (paths []string, err error) {
+	entries, err := os.ReadDir(dir)
+	for _, e := range entries {
+		if !e.IsDir() && !strings.HasPrefix(e.Name(), ".") && slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(e.Name()))) {
+			paths = append(paths, filepath.Join(dir, e.Name()))
+		}
+	}
+	return paths, err
+}
+
+func parseFile(path string) (*File, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return parseFrom(path, file)
+}
+
+func parseFrom(name string, r io.Reader) (*File, error) {
+	data, err := document.Read(r)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	return Parse(name, data)
+}

@@ -1,0 +1,188 @@
+package conntrack
+
+import (
+	"context"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/internal/rules"
+)
+
+var (
+	sweepSeconds = promauto.NewHistogramVec(prometheus.HistogramOpts{
+		Name: "kubeproxy_conntrack_reconciler_sync_duration_seconds", Help: "Duration of searches for stale conntrack entries.",
+		Buckets: prometheus.ExponentialBuckets(0.001, 2, 15),
+	}, []string{"ip_family"})
+	deletedFlows = promauto.NewCounterVec(prometheus.CounterOpts{
+		Name: "kubeproxy_conntrack_reconciler_deleted_entries_total", Help: "Stale conntrack entries that were deleted.",
+	}, []string{"ip_family"})
+)
+
+// A Cleaner deletes the flows that commits have made stale. It works beside the sync loop, so a
+// large table delays no sync.
+type Cleaner struct {
+	bell chan struct{}
+
+	mu   sync.Mutex
+	node rules.Node
+	// known has every UDP and SCTP address that is served, and the addresses of any protocol that
+	// await a sweep.
+	known map[rules.Address]*address
+	// due has the addresses that await a sweep, and the commit that last asked for it.
+	due     map[rules.Address]int
+	commits int
+}
+
+type address struct {
+	serving []netip.AddrPort
+	gone    bool
+}
+
+// NewCleaner returns a Cleaner with nothing to do.
+func NewCleaner() *Cleaner {
+	return &Cleaner{bell: make(chan struct{}, 1), known: map[rules.Address]*address{}, due: map[rules.Address]int{}}
+}
+
+func eachAddress(p *plan.Plan, do func(rules.Address, []netip.AddrPort)) {
+	if p == nil {
+		return
+	}
+	for i, port := range p.Ports {
+		for _, f := range port.Frontends {
+			do(f.Address, p.Serving[i])
+		}
+	}
+}
+
+// Committed notes the addresses whose flows may now be stale.
+func (c *Cleaner) Committed(commit plan.Commit) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.node = commit.Node
+	c.commits++
+	// An address can pass from one Service to another, so all that were go before all that are.
+	was := map[rules.Address][]netip.AddrPort{}
+	for _, change := range commit.Changes {
+		eachAddress(change.Old, func(a rules.Address, serving []netip.AddrPort) { was[a] = serving })
+	}
+	for _, change := range commit.Changes {
+		eachAddress(change.New, func(a rules.Address, serving []netip.AddrPort) {
+			before, existed := was[a]
+			delete(was, a)
+			lost := slices.ContainsFunc(before, func(e netip.AddrPort) bool { return !rules.InPool(serving, e) })
+			if a.Protocol != rules.TCP || !existed {
+				c.known[a] = &address{serving: serving}
+			}
+			if !existed || lost && a.Protocol != rules.TCP {
+				c.due[a] = c.commits
+			}
+		})
+	}
+	for a := range was {
+		if c.known[a], c.due[a] = (&address{gone: true}), c.commits; a.Protocol == rules.TCP {
+			delete(c.known, a)
+			delete(c.due, a)
+		}
+	}
+	if commit.Full { // while the rules were missing, flows may have gone by untranslated
+		for a := range c.known {
+			c.due[a] = c.commits
+		}
+	}
+	if len(c.due) > 0 {
+		c.ring()
+	}
+}
+
+func (c *Cleaner) ring() {
+	select {
+	case c.bell <- struct{}{}:
+	default:
+	}
+}
+
+// Run sweeps when there is cause, until ctx ends.
+func (c *Cleaner) Run(ctx context.Context) error {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-c.bell:
+		}
+		start := time.Now()
+		// The kernel walks its whole table for each sweep. Resting as long keeps that below half a core.
+		err := c.sweep()
+		rest := time.Since(start)
+		if err != nil {
+			klog.ErrorS(err, "Could not clean up conntrack; trying again")
+			rest = 5 * time.Second
+			c.ring()
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(rest):
+		}
+	}
+}
+
+func (c *Cleaner) sweep() error {
+	c.mu.Lock()
+	upTo, scopes := c.commits, map[scope]bool{}
+	for a := range c.due {
+		scopes[scope{rules.FamilyOf(a.IP), a.Protocol}] = true
+	}
+	c.mu.Unlock()
+
+	local := sync.OnceValue(host.Addresses)
+	for s := range scopes {
+		timer := prometheus.NewTimer(sweepSeconds.WithLabelValues(s.family.String()))
+		deleted, err := s.sweep(func(f Flow) bool { return c.stale(f, local) })
+		timer.ObserveDuration()
+		deletedFlows.WithLabelValues(s.family.String()).Add(float64(deleted))
+		if err != nil {
+			return err
+		}
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	maps.DeleteFunc(c.due, func(a rules.Address, commit int) bool {
+		if commit <= upTo && (a.Protocol == rules.TCP || c.known[a].gone) {
+			delete(c.known, a)
+		}
+		return commit <= upTo
+	})
+	return nil
+}
+
+// stale judges by the latest commit, which may be later than the one that started the sweep.
+func (c *Cleaner) stale(f Flow, local func() []netip.Addr) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	a := c.known[f.Address]
+	if a == nil {
+		if a = c.known[f.Address.AsNodePort()]; a == nil {
+			return false
+		} else if _, ok := c.node.NodePortOf(f.Address, local()); !ok {
+			return false
+		}
+	}
+	switch {
+	case f.Address.Protocol == rules.TCP:
+		// Every retry of a SYN that went by before the rules came would follow it.
+		return !f.Translated && !f.Answered
+	case a.gone:
+		return f.Translated
+	default:
+		return !rules.InPool(a.serving, f.Server)
+	}
+}

@@ -1,0 +1,173 @@
+// Package conntrack reads the kernel's table of connections, removes the entries that would keep a
+// client from its Service, and sets the table's sysctls. It holds one entry at a time, however
+// large the table is. It must not decide which endpoints serve.
+package conntrack
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/rules"
+)
+
+// The numbers of linux/netfilter/nfnetlink_conntrack.h.
+const (
+	msgGet    = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 1)
+	msgDelete = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 2)
+
+	attrOriginal, attrReply, attrStatus, attrProtoInfo, attrTimeout = 1, 2, 3, 4, 7
+	attrID, attrZone, attrFilter, attrStatusMask                    = 12, 18, 25, 26
+
+	tupleIP, tupleProto           = 1, 2
+	protoNum, protoSrc, protoDst  = 1, 2, 3
+	infoTCP, infoSCTP, infoState  = 1, 3, 1
+	filterOriginal, filterByProto = 1, 1 << 3
+
+	statusSeenReply, statusDNAT = 1 << 1, 1 << 5
+	tcpEstablished              = 3
+	sctpEstablished             = 4
+)
+
+// A Flow is one entry.
+type Flow struct {
+	ID     uint32
+	Client netip.AddrPort
+	// Address is what the client connected to, and Server where that led.
+	Address rules.Address
+	Server  netip.AddrPort
+	// Translated is set if the destination was changed, and Answered if a reply has been seen.
+	Translated, Answered bool
+	// Established is set for a TCP or SCTP connection that is open in both directions.
+	Established bool
+	// Timeout is how long the entry has left. Each packet renews it.
+	Timeout time.Duration
+
+	encoded netfilter.Attrs
+}
+
+func endpointsOf(tuple netfilter.Attrs) (from, to netip.AddrPort, protocol rules.Protocol) {
+	var source, destination netip.Addr
+	for attr, value := range tuple.Get(tupleIP).All() {
+		// The attributes are source and destination for IPv4, then the same for IPv6.
+		if ip, _ := netip.AddrFromSlice(value); attr%2 == 1 {
+			source = ip
+		} else {
+			destination = ip
+		}
+	}
+	proto := tuple.Get(tupleProto)
+	return netip.AddrPortFrom(source, uint16(proto.Get(protoSrc).Uint())), netip.AddrPortFrom(destination, uint16(proto.Get(protoDst).Uint())),
+		rules.Protocol(proto.Get(protoNum).Uint())
+}
+
+func parseFlow(encoded netfilter.Attrs) Flow {
+	f := Flow{encoded: encoded}
+	for attr, value := range encoded.All() {
+		switch attr {
+		case attrOriginal:
+			client, to, protocol := endpointsOf(value)
+			f.Client, f.Address = client, rules.AddressOf(protocol, to)
+		case attrReply:
+			f.Server, _, _ = endpointsOf(value)
+		case attrStatus:
+			f.Translated, f.Answered = value.Uint()&statusDNAT != 0, value.Uint()&statusSeenReply != 0
+		case attrProtoInfo:
+			f.Established = value.Get(infoTCP).Get(infoState).Uint() == tcpEstablished || value.Get(infoSCTP).Get(infoState).Uint() == sctpEstablished
+		case attrTimeout:
+			f.Timeout = time.Duration(value.Uint()) * time.Second
+		case attrID:
+			f.ID = uint32(value.Uint())
+		}
+	}
+	return f
+}
+
+// Walk calls each for every flow. A Flow is valid only during its call.
+func Walk(each func(Flow)) error {
+	return walk(unix.NFPROTO_UNSPEC, func(*netfilter.Buffer) {}, each)
+}
+
+func walk(family uint8, filter func(*netfilter.Buffer), each func(Flow)) error {
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	var request netfilter.Buffer
+	start := request.Begin(msgGet, unix.NLM_F_DUMP, family, 0)
+	filter(&request)
+	request.End(start)
+	if err := conn.Do(request, func(m netfilter.Message) { each(parseFlow(m.Attrs())) }); err != nil {
+		return fmt.Errorf("reading the conntrack table: %w", err)
+	}
+	return nil
+}
+
+// A scope is the part of the table that one sweep reads.
+type scope struct {
+	family   rules.Family
+	protocol rules.Protocol
+}
+
+// filter spares copying. A kernel that is too old for it ignores it.
+func (s scope) filter(b *netfilter.Buffer) {
+	tuple := b.Open(attrOriginal)
+	proto := b.Open(tupleProto)
+	b.Bytes(protoNum, []byte{byte(s.protocol)})
+	b.Close(proto)
+	b.Close(tuple)
+	filter := b.Open(attrFilter)
+	b.HostUint32(filterOriginal, filterByProto)
+	b.Close(filter)
+	if s.protocol == rules.TCP {
+		b.Uint32(attrStatus, 0)
+		b.Uint32(attrStatusMask, statusSeenReply|statusDNAT)
+	}
+}
+
+// sweep deletes the stale flows of a scope, and returns how many there were.
+func (s scope) sweep(stale func(Flow) bool) (deleted int, err error) {
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close()
+	family := s.family.Netfilter()
+	var requests netfilter.Buffer
+	var last int
+	var failure error
+	flush := func() {
+		if len(requests) == 0 || failure != nil {
+			return
+		}
+		requests.Ack(last)
+		// An entry may have expired since it was read.
+		if err := conn.Do(requests, nil); err != nil && !errors.Is(err, unix.ENOENT) {
+			failure = fmt.Errorf("deleting conntrack entries: %w", err)
+		}
+		requests = requests[:0]
+	}
+	err = walk(family, s.filter, func(f Flow) {
+		if f.Address.Protocol != s.protocol || failure != nil || !stale(f) {
+			return
+		}
+		// The ID keeps a newer flow with the same addresses from being deleted in its place.
+		last = requests.Begin(msgDelete, 0, family, 0)
+		requests.Bytes(attrOriginal|unix.NLA_F_NESTED, f.encoded.Get(attrOriginal))
+		requests.Uint32(attrID, f.ID)
+		if zone := f.encoded.Get(attrZone); zone != nil {
+			requests.Bytes(attrZone, zone)
+		}
+		requests.End(last)
+		if deleted++; len(requests) > 16<<10 {
+			flush()
+		}
+	})
+	flush()
+	return deleted, errors.Join(err, failure)
+}

@@ -1,0 +1,142 @@
+// Package usage finds out from conntrack which Services are in use on this node, and reports it.
+// Reading the table now and then costs a warm Service's packets nothing. It must not decide when a
+// Service sleeps.
+package usage
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/internal/unidler/report"
+)
+
+// longestScanPeriod is half the time for which conntrack remembers a connection that was reset.
+const longestScanPeriod = 5 * time.Second
+
+// A Watcher follows the Services that have idle-after.
+type Watcher struct {
+	interval time.Duration
+	write    func(context.Context, report.Report)
+	canHold  func() bool
+
+	mu       sync.Mutex
+	node     rules.Node
+	services map[rules.Name]*service
+}
+
+type service struct {
+	plan *plan.Plan
+	// quietSince is its last use or, unless used is set, when the watch began.
+	quietSince time.Time
+	used       bool
+}
+
+// NewWatcher returns a Watcher that calls write once in each interval. canHold reports whether the
+// unidler has its port and its queue.
+func NewWatcher(interval time.Duration, write func(context.Context, report.Report), canHold func() bool) *Watcher {
+	return &Watcher{interval: interval, write: write, canHold: canHold, services: map[rules.Name]*service{}}
+}
+
+// Committed notes which Services to watch.
+func (w *Watcher) Committed(c plan.Commit) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.node = c.Node
+	for _, change := range c.Changes {
+		p, s := change.New, w.services[change.Name]
+		switch {
+		case p == nil || p.Policy == nil || p.Policy.IdleAfter == 0:
+			delete(w.services, change.Name)
+		case s == nil || s.plan.UID != p.UID || s.plan.Policy.State.Idled() && !p.Policy.State.Idled():
+			// After a wake the Service gets a whole period, whoever woke it.
+			w.services[change.Name] = &service{plan: p, quietSince: time.Now()}
+		default:
+			s.plan = p
+		}
+	}
+}
+
+// Run scans and reports until ctx ends. It does neither while no Service has idle-after.
+func (w *Watcher) Run(ctx context.Context) error {
+	// At least two scans to a report keep a sleep within three intervals of when it is due.
+	scans := max(2, int((w.interval+longestScanPeriod-1)/longestScanPeriod))
+	tick := time.NewTicker(w.interval / time.Duration(scans))
+	defer tick.Stop()
+	var memory sightings
+	for n := 1; ; n++ {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-tick.C:
+		}
+		w.mu.Lock()
+		node, plans := w.node, make([]*plan.Plan, 0, len(w.services))
+		for _, s := range w.services {
+			plans = append(plans, s.plan)
+		}
+		w.mu.Unlock()
+		if len(plans) == 0 {
+			memory = nil
+			continue
+		}
+
+		sc := newScan(node, plans, host.Addresses(), memory, time.Now())
+		err := conntrack.Walk(sc.see)
+		if memory = sc.sightings; err != nil {
+			klog.ErrorS(err, "Could not look for use; every Service counts as used")
+		}
+		r := w.note(plans, func(p *plan.Plan) bool { return err != nil || sc.used[p] }, sc.now)
+		if n%scans == 0 {
+			writeCtx, cancel := context.WithTimeout(ctx, w.interval)
+			w.write(writeCtx, r) // the next report is the retry
+			cancel()
+		}
+	}
+}
+
+// note takes in a scan that began at a time, with the plans that were committed by then.
+func (w *Watcher) note(plans []*plan.Plan, used func(*plan.Plan) bool, began time.Time) report.Report {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	r := report.Report{Interval: report.MillisOf(w.interval), Services: map[string]report.Service{}}
+	for _, p := range plans {
+		s := w.services[p.Name]
+		if s == nil {
+			continue
+		}
+		if used(p) {
+			s.quietSince, s.used = time.Now(), true
+		}
+		entry := report.Service{Quiet: report.MillisOf(max(0, began.Sub(s.quietSince))), Used: s.used, CannotHold: p.CannotHold || !w.canHold()}
+		if p.Policy.State.Idled() {
+			entry.IdledAt = p.Policy.State.IdledAt.Unix()
+		}
+		r.Services[p.Name.String()] = entry
+	}
+	return fit(r)
+}
+
+// fit leaves out the Services that are last by name until the report is small enough. They then
+// stay awake, and their status says that the node does not report them.
+func fit(r report.Report) report.Report {
+	const perService = len(`"":{"quietMs":99999999999,"used":true,"idledAt":9999999999},`)
+	size := 100
+	for _, name := range slices.Sorted(maps.Keys(r.Services)) {
+		if size += len(name) + perService; r.Services[name].CannotHold {
+			size += len(`,"cannotHold":true`)
+		}
+		if size > report.MaxSize {
+			delete(r.Services, name)
+		}
+	}
+	return r
+}

@@ -1,0 +1,140 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/wakeproxy/wakeproxy/internal/config"
+	"github.com/wakeproxy/wakeproxy/internal/proxier/cluster"
+	"github.com/wakeproxy/wakeproxy/internal/proxier/manifest"
+	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/internal/rules"
+)
+
+// standInNodeIPs are where held connections go if the input gives no address of the node. They are
+// set aside for documentation.
+var standInNodeIPs = [...]netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8:ffff::1")}
+
+// input is the flags of the commands that plan once, from files or from a cluster.
+type input struct {
+	flags   *config.Flags
+	files   []string
+	context string
+}
+
+func addInputFlags(cmd *cobra.Command) *input {
+	in := &input{flags: config.NewFlags()}
+	fs := cmd.Flags()
+	in.flags.AddRuleFlags(fs)
+	fs.StringArrayVarP(&in.files, "filename", "f", nil, "read manifests from this `file`, directory or - (standard input), and use no cluster")
+	fs.StringVar(&in.context, "context", "", "the kubeconfig's context to use")
+	fs.Var(fs.Lookup("hostname-override").Value, "node", "the `name` of the Node to plan for; if unset, the only one in the files, or this host")
+	fs.Lookup("hostname-override").Hidden = true
+	completeRuleFlags(cmd)
+	return in
+}
+
+func notice(cmd *cobra.Command, texts ...string) {
+	for _, text := range texts {
+		fmt.Fprintln(cmd.ErrOrStderr(), "wakeproxy: warning:", text)
+	}
+}
+
+// plan reads the objects and plans them. It assumes a host that has everything, so that its result
+// does not depend on the machine that it runs on.
+func (in *input) plan(cmd *cobra.Command, families []rules.Family) (*plan.Planner, plan.Mode, error) {
+	c, err := in.flags.Resolve(cmd.Flags())
+	if err != nil {
+		return nil, "", err
+	}
+	notice(cmd, c.Warnings...)
+	s := &c.Settings
+	s.Mode, s.Host = cmp.Or(s.Mode, plan.NFTables), plan.Host{Families: families, IPs: standInNodeIPs, CanQueue: true, LiberalConntrack: c.Conntrack.BeLiberal}
+	var objects plan.Update
+	if len(in.files) > 0 {
+		objects, err = in.fromFiles(cmd, c)
+	} else {
+		objects, err = in.fromCluster(cmd, c)
+	}
+	if err != nil {
+		return nil, "", err
+	}
+	if named := c.Effective.HostnameOverride != ""; len(objects.Nodes) == 0 && (named || len(in.files) == 0) {
+		notice(cmd, fmt.Sprintf("there is no Node %s, so its zone and addresses are unknown; --node names another", s.NodeName))
+	}
+	planner := plan.New(*s)
+	planner.Apply(objects)
+	planner.Plan(time.Now())
+	return planner, s.Mode, nil
+}
+
+func (in *input) fromFiles(cmd *cobra.Command, c *config.Config) (plan.Update, error) {
+	if cmd.Flags().Changed("kubeconfig") {
+		return plan.Update{}, errors.New("give either -f or --kubeconfig")
+	}
+	files, err := manifest.Load(in.files, cmd.InOrStdin())
+	if err != nil {
+		return plan.Update{}, err
+	}
+	if nodes := manifest.NodeNames(files); c.Effective.HostnameOverride == "" && len(nodes) == 1 {
+		c.Settings.NodeName = nodes[0]
+	} else if c.Effective.HostnameOverride == "" && len(nodes) > 1 {
+		c.Effective.HostnameOverride = c.Settings.NodeName // so that it is remarked on if it is not among them
+	}
+	objects, notices := manifest.Merge(files, c.Settings.NodeName, true)
+	for _, f := range files {
+		notice(cmd, f.Warnings...)
+	}
+	if notice(cmd, notices...); len(objects.Services) == 0 {
+		notice(cmd, "the input has no Service")
+	}
+	return objects, nil
+}
+
+func (in *input) fromCluster(cmd *cobra.Command, c *config.Config) (plan.Update, error) {
+	// A configuration file's kubeconfig is a path in the agent's pod, so the flag goes first here.
+	api, _, err := userConfig(cmp.Or(cmd.Flags().Lookup("kubeconfig").Value.String(), c.Kubeconfig), c.Master, in.context)
+	if err != nil {
+		return plan.Update{}, fmt.Errorf("%w, or -f for files", err)
+	}
+	source, err := cluster.New(api, c.Settings.NodeName, c.Settings.ProxyName)
+	if err != nil {
+		return plan.Update{}, err
+	}
+	return source.Snapshot(cmd.Context())
+}
+
+// A format is the value of -o.
+type format string
+
+const textFormat, jsonFormat format = "text", "json"
+
+func (f *format) String() string { return string(*f) }
+func (f *format) Type() string   { return "format" }
+
+func (f *format) Set(value string) error {
+	if *f = format(value); *f != textFormat && *f != jsonFormat {
+		return errors.New("want text or json")
+	}
+	return nil
+}
+
+func addFormatFlag(cmd *cobra.Command) *format {
+	f := textFormat
+	cmd.Flags().VarP(&f, "output", "o", "text or json")
+	complete(cmd, "output", textFormat, jsonFormat)
+	return &f
+}
+
+func printJSON[T any](w io.Writer, value T) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(value)
+}

@@ -1,0 +1,53 @@
+// Package config reads kube-proxy's flags and configuration file, and wakeproxy's own flags, into
+// one checked value. It must not act on it.
+package config
+
+import (
+	"net/netip"
+	"time"
+
+	logsapi "k8s.io/component-base/logs/api/v1"
+	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
+
+	"github.com/wakeproxy/wakeproxy/internal/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+)
+
+// Config is everything that the agent is told.
+type Config struct {
+	// Settings lacks the facts about the host. Its Mode is empty if the agent is to choose.
+	Settings plan.Settings
+
+	// File is the configuration file, if there is one.
+	File       string
+	Manifests  string
+	Kubeconfig string
+	Master     string
+	QPS        float32
+	Burst      int
+
+	SyncPeriod, MinSyncPeriod time.Duration
+	Conntrack                 conntrack.Settings
+	OOMScoreAdj               int
+
+	// Healthz and Metrics are invalid if that server is off.
+	Healthz, Metrics netip.AddrPort
+	HardFail         bool
+	Profiling        bool
+	Logging          *logsapi.LoggingConfiguration
+
+	Hold Hold
+
+	// Effective is the configuration in kube-proxy's form, for /configz and --write-config-to.
+	Effective *kubeproxy.KubeProxyConfiguration
+	// Warnings are for the log, once it is set up.
+	Warnings []string
+}
+
+// Hold is the bounds and times of the unidler.
+type Hold struct {
+	// PerNode is 0 to derive it from the descriptor limit.
+	PerService, PerNode int
+	Drain               time.Duration
+	ReportInterval      time.Duration
+}

@@ -1,0 +1,93 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	logsapi "k8s.io/component-base/logs/api/v1"
+	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
+	"sigs.k8s.io/yaml"
+
+	"github.com/wakeproxy/wakeproxy/internal/document"
+	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+)
+
+const healthzPort, metricsPort = 10256, 10249
+
+var fileType = metav1.TypeMeta{APIVersion: kubeproxy.SchemeGroupVersion.String(), Kind: "KubeProxyConfiguration"}
+
+// applyDefaults fills in zero values, which is what kubeadm writes for a default. The fields where
+// zero means something are pointers.
+func applyDefaults(p *kubeproxy.KubeProxyConfiguration) {
+	p.TypeMeta = fileType
+	p.BindAddress = cmp.Or(p.BindAddress, "0.0.0.0")
+	anywhere, loopback := "0.0.0.0", "127.0.0.1"
+	if strings.Contains(p.BindAddress, ":") {
+		anywhere, loopback = "[::]", "[::1]"
+	}
+	p.HealthzBindAddress = cmp.Or(p.HealthzBindAddress, fmt.Sprint(anywhere, ":", healthzPort))
+	p.MetricsBindAddress = cmp.Or(p.MetricsBindAddress, fmt.Sprint(loopback, ":", metricsPort))
+	p.DetectLocalMode = cmp.Or(p.DetectLocalMode, kubeproxy.LocalMode(plan.ByClusterCIDR))
+	p.OOMScoreAdj = cmp.Or(p.OOMScoreAdj, new(int32(-999)))
+	p.ConfigSyncPeriod.Duration = cmp.Or(p.ConfigSyncPeriod.Duration, 15*time.Minute)
+
+	client := &p.ClientConnection
+	client.QPS, client.Burst, client.ContentType = cmp.Or(client.QPS, 5), cmp.Or(client.Burst, 10), cmp.Or(client.ContentType, runtime.ContentTypeProtobuf)
+
+	c := &p.Conntrack
+	c.MaxPerCore, c.Min = cmp.Or(c.MaxPerCore, new(int32(32768))), cmp.Or(c.Min, new(int32(131072)))
+	c.TCPEstablishedTimeout = cmp.Or(c.TCPEstablishedTimeout, &metav1.Duration{Duration: 24 * time.Hour})
+	c.TCPCloseWaitTimeout = cmp.Or(c.TCPCloseWaitTimeout, &metav1.Duration{Duration: time.Hour})
+
+	const syncPeriod, masqueradeBit = 30 * time.Second, int32(14)
+	ipt, nft := &p.IPTables, &p.NFTables
+	ipt.MasqueradeBit, nft.MasqueradeBit = cmp.Or(ipt.MasqueradeBit, new(masqueradeBit)), cmp.Or(nft.MasqueradeBit, new(masqueradeBit))
+	ipt.SyncPeriod.Duration, nft.SyncPeriod.Duration = cmp.Or(ipt.SyncPeriod.Duration, syncPeriod), cmp.Or(nft.SyncPeriod.Duration, syncPeriod)
+	ipt.LocalhostNodePorts = cmp.Or(ipt.LocalhostNodePorts, new(true))
+	logsapi.SetRecommendedLoggingConfiguration(&p.Logging)
+}
+
+func readFile(path string) (*kubeproxy.KubeProxyConfiguration, []error, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, nil, errors.Unwrap(err)
+	}
+	defer file.Close()
+	data, err := document.Read(file)
+	if err != nil {
+		return nil, nil, err
+	}
+	documents, err := document.Split(data)
+	if err != nil {
+		return nil, nil, err
+	} else if len(documents) != 1 {
+		return nil, nil, fmt.Errorf("it has %d documents; want one %s", len(documents), fileType.Kind)
+	}
+	p := &kubeproxy.KubeProxyConfiguration{}
+	warnings, err := document.Decode(documents[0].JSON, p)
+	if p.TypeMeta != fileType && err == nil {
+		err = fmt.Errorf("it has apiVersion %q and kind %q; want %s and %s", p.APIVersion, p.Kind, fileType.APIVersion, fileType.Kind)
+	}
+	if len(p.FeatureGates) > 0 {
+		warnings = append(warnings, errors.New("featureGates is ignored"))
+	}
+	applyDefaults(p)
+	return p, warnings, err
+}
+
+// Write saves the configuration as a file that --config reads.
+func (c *Config) Write(path string) error {
+	p := c.Effective.DeepCopy()
+	p.Mode = cmp.Or(p.Mode, kubeproxy.ProxyMode(plan.NFTables)) // in a file, no mode would mean iptables
+	text, err := yaml.Marshal(p)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, text, 0o644)
+}

@@ -34,6 +34,7 @@ type node struct {
 	loop    *proxier.Loop
 	events  *notifier
 	unidler *unidler.Unidler
+	cleaner *conntrack.Cleaner
 	// client is nil when there is no cluster.
 	client kubernetes.Interface
 
@@ -52,14 +53,14 @@ func runNode(stop context.Context, c *config.Config) error {
 	if err != nil {
 		return err
 	}
-	n := &node{Config: c, loop: proxier.New(loop)}
+	n := &node{Config: c, loop: proxier.New(loop), cleaner: conntrack.NewCleaner()}
 	if api != nil {
 		if n.client, err = kubernetes.NewForConfig(hurried(api)); err != nil {
 			return err
 		}
 		bounds.Signal = unidler.EventSignal(n.client.CoreV1(), c.Settings.NodeName)
 	}
-	bounds.Clock = clock.RealClock{}
+	bounds.Clock, bounds.Refresh = clock.RealClock{}, n.cleaner.Refresh
 	bounds.Stick = func(s rules.Name, p *rules.Port, client netip.Addr, e netip.AddrPort) (netip.AddrPort, error) {
 		return n.opened.Load().Stick(s, p, client, e)
 	}
@@ -108,21 +109,22 @@ func (n *node) awaitStop(ctx, stop context.Context) error {
 func (n *node) start(ctx context.Context) {
 	run := func(part func(context.Context) error) { n.group.Go(func() error { return part(ctx) }) }
 	status := n.loop.Status()
-	cleaner, ports := conntrack.NewCleaner(), healthcheck.NewPorts(status.Health, n.events.service)
+	ports := healthcheck.NewPorts(status.Health, n.events.service)
 	takeOverOnce := sync.OnceFunc(func() {
 		run(func(ctx context.Context) error {
 			return takeOver(ctx, n.opened.Load(), n.client != nil && n.Settings.ProxyName == "")
 		})
 	})
 	n.loop.Before = append(n.loop.Before, n.unidler.Expect)
-	n.loop.After = append(n.loop.After, n.unidler.Committed, cleaner.Committed, ports.Committed, onProblems(n.events.service), func(plan.Commit) { takeOverOnce() })
+	// The cleaner must know what is stale before the unidler releases anything.
+	n.loop.After = append(n.loop.After, n.cleaner.Committed, n.unidler.Committed, ports.Committed, onProblems(n.events.service), func(plan.Commit) { takeOverOnce() })
 	if n.client != nil {
 		write := usage.LeaseWriter(n.client.CoordinationV1(), n.Settings.NodeName, status.NodeUID)
 		watcher := usage.NewWatcher(n.Hold.ReportInterval, write, func() bool { return n.unbound.Load() == 0 })
 		n.loop.After = append(n.loop.After, watcher.Committed)
 		run(watcher.Run)
 	}
-	run(cleaner.Run)
+	run(n.cleaner.Run)
 	run(ports.Run)
 	run(n.serve(n.Healthz, "FailedToStartProxierHealthcheck", healthcheck.Handler(status.Health)))
 	run(n.serve(n.Metrics, "FailedToStartMetricsServer", n.metricsHandler()))

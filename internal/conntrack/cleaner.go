@@ -164,6 +164,19 @@ func (c *Cleaner) sweep() error {
 	return nil
 }
 
+// Refresh does for one flow, at once, what a sweep that is still due would do.
+func (c *Cleaner) Refresh(client netip.AddrPort, to rules.Address) {
+	c.mu.Lock()
+	due := c.due[to] != 0 || c.due[to.AsNodePort()] != 0
+	c.mu.Unlock()
+	if !due {
+		return
+	}
+	if err := deleteOne(client, to, func(f Flow) bool { return c.stale(f, host.Addresses) }); err != nil {
+		klog.ErrorS(err, "Could not delete a stale conntrack entry", "client", client, "address", to)
+	}
+}
+
 // stale judges by the latest commit, which may be later than the one that started the sweep.
 func (c *Cleaner) stale(f Flow, local func() []netip.Addr) bool {
 	c.mu.Lock()

@@ -4,6 +4,7 @@
 package conntrack
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -137,7 +138,6 @@ func (s scope) sweep(stale func(Flow) bool) (deleted int, err error) {
 		return 0, err
 	}
 	defer conn.Close()
-	family := s.family.Netfilter()
 	var requests netfilter.Buffer
 	var last int
 	var failure error
@@ -152,22 +152,63 @@ func (s scope) sweep(stale func(Flow) bool) (deleted int, err error) {
 		}
 		requests = requests[:0]
 	}
-	err = walk(family, s.filter, func(f Flow) {
+	err = walk(s.family.Netfilter(), s.filter, func(f Flow) {
 		if f.Address.Protocol != s.protocol || failure != nil || !stale(f) {
 			return
 		}
-		// The ID keeps a newer flow with the same addresses from being deleted in its place.
-		last = requests.Begin(msgDelete, 0, family, 0)
-		requests.Bytes(attrOriginal|unix.NLA_F_NESTED, f.encoded.Get(attrOriginal))
-		requests.Uint32(attrID, f.ID)
-		if zone := f.encoded.Get(attrZone); zone != nil {
-			requests.Bytes(attrZone, zone)
-		}
-		requests.End(last)
+		last = f.encodeDelete(&requests)
 		if deleted++; len(requests) > 16<<10 {
 			flush()
 		}
 	})
 	flush()
 	return deleted, errors.Join(err, failure)
+}
+
+// encodeDelete names the flow by its ID too, so that a newer one with the same addresses is safe.
+func (f Flow) encodeDelete(b *netfilter.Buffer) (start int) {
+	start = b.Begin(msgDelete, 0, rules.FamilyOf(f.Address.IP).Netfilter(), 0)
+	b.Bytes(attrOriginal|unix.NLA_F_NESTED, f.encoded.Get(attrOriginal))
+	b.Uint32(attrID, f.ID)
+	if zone := f.encoded.Get(attrZone); zone != nil {
+		b.Bytes(attrZone, zone)
+	}
+	b.End(start)
+	return start
+}
+
+// deleteOne deletes a client's flow to an address, if there is one and it is stale.
+func deleteOne(client netip.AddrPort, to rules.Address, stale func(Flow) bool) error {
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	family := rules.FamilyOf(to.IP)
+	var get, del netfilter.Buffer
+	start := get.Begin(msgGet, unix.NLM_F_ACK, family.Netfilter(), 0)
+	tuple := get.Open(attrOriginal)
+	ips := get.Open(tupleIP)
+	get.Bytes(1+2*uint16(family), client.Addr().AsSlice())
+	get.Bytes(2+2*uint16(family), to.IP.AsSlice())
+	get.Close(ips)
+	proto := get.Open(tupleProto)
+	get.Bytes(protoNum, []byte{byte(to.Protocol)})
+	get.Bytes(protoSrc, binary.BigEndian.AppendUint16(nil, client.Port()))
+	get.Bytes(protoDst, binary.BigEndian.AppendUint16(nil, to.Port))
+	get.Close(proto)
+	get.Close(tuple)
+	get.End(start)
+	err = conn.Do(get, func(m netfilter.Message) {
+		if f := parseFlow(m.Attrs()); stale(f) {
+			del.Ack(f.encodeDelete(&del))
+		}
+	})
+	if err == nil && del != nil {
+		err = conn.Do(del, nil)
+	}
+	if errors.Is(err, unix.ENOENT) {
+		return nil
+	}
+	return err
 }

@@ -21,7 +21,7 @@ var (
 	fullSyncSeconds    = histogram("kubeproxy_sync_full_proxy_rules_duration_seconds", "Duration of syncs that wrote everything.", syncBuckets)
 	partialSyncSeconds = histogram("kubeproxy_sync_partial_proxy_rules_duration_seconds", "Duration of syncs that wrote only changes.", syncBuckets)
 	programmingSeconds = histogram("kubeproxy_network_programming_duration_seconds", "Time from a pod's or Service's change to its commit on this node.",
-		slices.Concat(prometheus.LinearBuckets(0.25, 0.25, 2), prometheus.LinearBuckets(1, 1, 59), prometheus.LinearBuckets(60, 5, 12), prometheus.LinearBuckets(120, 30, 7)))
+		slices.Concat(prometheus.LinearBuckets(0, 0.25, 3), prometheus.LinearBuckets(1, 1, 59), prometheus.LinearBuckets(60, 5, 12), prometheus.LinearBuckets(120, 30, 7)))
 
 	lastSync   = gauge("kubeproxy_sync_proxy_rules_last_timestamp_seconds", "When the rules were last known to be up to date.", byFamily...)
 	lastQueued = gauge("kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds", "When a change last asked for a sync.", byFamily...)

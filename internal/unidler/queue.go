@@ -95,11 +95,17 @@ func (q *Queue) receive(p nfqueue.Attribute) {
 	if ok {
 		w.service, w.address = u.lookUp(f.to)
 	}
+	accept := func() {
+		if ok && f.to.Protocol != rules.TCP {
+			u.Refresh(f.client, f.to)
+		}
+		q.verdict(id, nfqueue.NfAccept)
+	}
 	switch s := w.service; {
 	case q.opening[f]:
 		q.verdict(id, nfqueue.NfDrop) // a retransmission; the first is still here
 	case s == nil || !s.lacksPods(s.targets[w.address]) && len(s.destinations(w.address)) > 0:
-		q.verdict(id, nfqueue.NfAccept) // it is awake
+		accept() // it is awake
 	default:
 		if f.to.Protocol != rules.UDP {
 			q.opening[f] = true
@@ -107,7 +113,7 @@ func (q *Queue) receive(p nfqueue.Attribute) {
 		w.mayGo = func() { u.finish(w, released) }
 		w.ended = func(outcome) {
 			delete(q.opening, f)
-			q.verdict(id, nfqueue.NfAccept)
+			accept()
 		}
 		if !u.admit(w) {
 			w.ended(refused)

@@ -35,7 +35,9 @@ type Config struct {
 	Signal func(ctx context.Context, d Demand) error
 	// Stick is that of rules.Backend.
 	Stick func(rules.Name, *rules.Port, netip.Addr, netip.AddrPort) (netip.AddrPort, error)
-	Clock clock.WithDelayedExecution
+	// Refresh deletes a flow's conntrack entry if it is stale, so that a released packet is translated anew.
+	Refresh func(client netip.AddrPort, to rules.Address)
+	Clock   clock.WithDelayedExecution
 }
 
 // An Unidler holds connections.
@@ -72,7 +74,7 @@ type service struct {
 	impatient bool
 }
 
-// A target is where the plan sends connections to one address.
+// A target is where the plan sends connections to one address. It is zero while that is about to change.
 type target struct {
 	port *rules.Port
 	pool []netip.AddrPort
@@ -86,38 +88,41 @@ func New(c Config) *Unidler {
 }
 
 // Expect is told of a commit before it is made, as connections can arrive before Committed does.
+// An address that is new, or is losing its endpoints, leads nowhere from now on. One that is gaining
+// them must wait for the rules.
 func (u *Unidler) Expect(c plan.Commit) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	for _, change := range c.Changes {
-		if change.New.Held() {
-			u.index(u.service(change.New), change.New)
+		if !change.New.Held() {
+			continue
+		}
+		s := u.service(change.New)
+		for address, t := range targetsOf(change.New) {
+			if _, known := s.targets[address]; !known || len(t.pool) == 0 || change.New.Policy.State.Own && !s.plan.Policy.State.Own {
+				u.addresses[address], s.targets[address] = s, target{}
+			}
 		}
 	}
+}
+
+func targetsOf(p *plan.Plan) map[rules.Address]target {
+	targets := map[rules.Address]target{}
+	for i := range p.Ports {
+		for _, f := range p.Ports[i].Frontends {
+			targets[f.Address] = target{&p.Ports[i], p.Ports[i].Pool(f.Route)}
+		}
+	}
+	return targets
 }
 
 func (u *Unidler) service(p *plan.Plan) *service {
 	s := u.services[p.Name]
 	if s == nil {
-		s = &service{plan: p, turn: uint(rand.Uint32()), dials: make(chan struct{}, maxDials)}
+		s = &service{plan: p, targets: map[rules.Address]target{}, turn: uint(rand.Uint32()), dials: make(chan struct{}, maxDials)}
 		u.services[p.Name] = s
 	}
 	return s
-}
-
-// index adds a plan's addresses. Those that the committed plan lacks lead nowhere yet.
-func (u *Unidler) index(s *service, p *plan.Plan) {
-	if s.targets == nil {
-		s.targets = map[rules.Address]target{}
-	}
-	for i := range p.Ports {
-		for _, f := range p.Ports[i].Frontends {
-			u.addresses[f.Address] = s
-			if _, ok := s.targets[f.Address]; !ok {
-				s.targets[f.Address] = target{}
-			}
-		}
-	}
 }
 
 // Committed releases the connections that now have somewhere to go.
@@ -149,12 +154,9 @@ func (u *Unidler) update(s *service, p *plan.Plan) {
 	}
 	old := s.plan
 	if s.targets = nil; p != nil && p.Policy != nil {
-		s.plan = p
-		u.index(s, p)
-		for i := range p.Ports {
-			for _, f := range p.Ports[i].Frontends {
-				s.targets[f.Address] = target{&p.Ports[i], p.Ports[i].Pool(f.Route)}
-			}
+		s.plan, s.targets = p, targetsOf(p)
+		for address := range s.targets {
+			u.addresses[address] = s
 		}
 		s.measure()
 	} else {

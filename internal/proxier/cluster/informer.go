@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"net/http"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -15,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/metrics"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
@@ -67,7 +69,10 @@ func (k *kind[A, PA, P]) request(options metav1.ListOptions) *rest.Request {
 
 func (k *kind[A, PA, P]) list(ctx context.Context, options metav1.ListOptions) (*metav1.List, error) {
 	options.Limit = 0 // pages would spare no memory here, and the server's cache serves whole lists best
-	body, err := k.request(options).Stream(ctx)
+	request, start := k.request(options), time.Now()
+	// client-go measures no request whose reply is streamed.
+	defer func() { metrics.RequestLatency.Observe(ctx, http.MethodGet, *request.URL(), time.Since(start)) }()
+	body, err := request.Stream(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -166,7 +166,9 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 		share := Share{Endpoint: candidate.address(), LeftOut: pick.excludes(candidate)}
 		if share.LeftOut == "" && x.Outcome == Forwarded {
 			share.Probability = 1 / float64(len(port.Pool(route)))
-			share.Masqueraded = masqueraded || candidate.ip == c.IP && slices.Contains(e.plan.Hairpins, c.IP)
+			// A packet for the node itself, from elsewhere, never reaches the hook that masquerades.
+			leaves := c.Origin == FromNode || !p.place.isNode(candidate.ip)
+			share.Masqueraded = leaves && (masqueraded || candidate.ip == c.IP && slices.Contains(e.plan.Hairpins, c.IP))
 		}
 		x.Endpoints = append(x.Endpoints, share)
 	}

@@ -130,7 +130,7 @@ func (s *stack) rewrite(ctx context.Context, id tableID) error {
 			e.remove = append(e.remove, name)
 		}
 	}
-	if err := s.tool.restore(ctx, id.String(), e); err != nil {
+	if err := s.commit(ctx, id, e); err != nil {
 		return err
 	}
 	for _, h := range hooks[id] {
@@ -144,6 +144,14 @@ func (s *stack) rewrite(ctx context.Context, id tableID) error {
 		}
 	}
 	return nil
+}
+
+func (s *stack) commit(ctx context.Context, id tableID, e edit) error {
+	err := s.tool.restore(ctx, id.String(), e)
+	if err == nil && !e.empty() {
+		s.measure(id, e)
+	}
+	return err
 }
 
 func isOurs(chain string) bool { return strings.HasPrefix(chain, prefix) }
@@ -189,7 +197,7 @@ func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
 			for _, c := range step.changes {
 				old, now = append(old, s.service(step.id, c.Old)), append(now, s.service(step.id, c.New))
 			}
-			if err := s.tool.restore(ctx, step.id.String(), s.tables[step.id].replace(old, now)); err != nil {
+			if err := s.commit(ctx, step.id, s.tables[step.id].replace(old, now)); err != nil {
 				b.stacks = nil
 				return err
 			}

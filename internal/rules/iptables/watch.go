@@ -124,12 +124,7 @@ func essence(rule string) string {
 }
 
 // entries returns how many entries our chains take in a legacy table: a head and a tail each.
-func (t *table) entries() (n int) {
-	for _, body := range t.chains {
-		n += len(body) + 2
-	}
-	return n
-}
+func (t *table) entries() int { return countRules(t.chains) + 2*len(t.chains) }
 
 // legacyEntries returns the number of entries in a legacy table, or 0 if it cannot be had.
 func legacyEntries(f rules.Family, id tableID) int {

@@ -265,7 +265,7 @@ func (e element) appendKey(b []byte) []byte {
 			b = binary.NativeEndian.AppendUint32(b, e.slot) // as numgen makes it
 		}
 		if e.set.kind == memberSet {
-			b = appendEndpoint(b, e.endpoint)
+			b = appendIP(b, e.endpoint.Addr())
 		}
 		return b
 	}

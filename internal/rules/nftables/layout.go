@@ -63,10 +63,10 @@ func newLane(f *family, prefix string, key, original tuple) *lane {
 		relayed:   named("relayed", verdictMap),
 		queued:    named("queued", verdictMap),
 		sticky:    named("sticky", verdictMap),
-		members:   &set{name: prefix + "sticky-endpoints", kind: memberSet, key: slices.Concat(original, tuple{f.daddr(), dport})},
+		members:   &set{name: prefix + "sticky-endpoints", kind: memberSet, key: slices.Concat(original, tuple{f.daddr()})},
 		shortcuts: named("shortcuts", addressSet),
-		always:    named("masquerade", addressSet),
-		unlessPod: named("masquerade-unless-pod", addressSet),
+		always:    named("masqueraded", addressSet),
+		unlessPod: named("masqueraded-unless-pod", addressSet),
 		general:   &routes{prefix: prefix, key: key, verdicts: named("services", verdictMap)},
 		shortcut:  &routes{prefix: prefix + "shortcut-", key: key, verdicts: named("shortcut-services", verdictMap)},
 	}

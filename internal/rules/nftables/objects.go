@@ -16,7 +16,7 @@ const (
 	addressSet  setKind = iota // address
 	verdictMap                 // address : verdict
 	endpointMap                // address . slot : endpoint
-	memberSet                  // address . endpoint
+	memberSet                  // address . endpoint's ip
 	ipSet                      // ip
 	hairpinSet                 // ip . ip
 	affinityMap                // client : ip, filled by packets

@@ -97,7 +97,7 @@ func (e element) line() string {
 	case endpointMap:
 		key = fmt.Sprintf("%s . %d : %s . %d", key, e.slot, e.endpoint.Addr(), e.endpoint.Port())
 	case memberSet:
-		key = fmt.Sprintf("%s . %s . %d", key, e.endpoint.Addr(), e.endpoint.Port())
+		key = key + " . " + e.endpoint.Addr().String()
 	case hairpinSet:
 		key = fmt.Sprintf("%[1]s . %[1]s", e.address.IP)
 	case ipSet, affinityMap:

@@ -90,8 +90,12 @@ func (l portLayout) make() {
 		}
 		if remember != (verdict{}) {
 			add(n.sticky, remember)
+			var last netip.Addr
 			for _, endpoint := range l.port.Endpoints() {
-				l.to.element(element{set: n.members, address: f.Address, endpoint: endpoint, label: l.label})
+				if ip := endpoint.Addr(); ip != last {
+					l.to.element(element{set: n.members, address: f.Address, endpoint: netip.AddrPortFrom(ip, 0), label: l.label})
+					last = ip
+				}
 			}
 		}
 	}

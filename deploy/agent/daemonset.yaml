@@ -1,0 +1,66 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: wakeproxy
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: wakeproxy}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: wakeproxy}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: wakeproxy}
+    spec:
+      serviceAccountName: wakeproxy
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations:
+        - operator: Exists
+      # Longer than --drain-timeout.
+      terminationGracePeriodSeconds: 30
+      initContainers:
+        # A container's /proc/sys is read-only unless it is privileged. Remove this one if the
+        # nodes set their own conntrack sysctls.
+        - name: sysctls
+          image: wakeproxy
+          args: [--init-only]
+          securityContext: {privileged: true}
+      containers:
+        - name: wakeproxy
+          image: wakeproxy
+          args:
+            - --master=$(API_SERVER)
+            - --cluster-cidr=$(CLUSTER_CIDR)
+            - --hostname-override=$(NODE_NAME)
+          envFrom:
+            - configMapRef: {name: wakeproxy}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities:
+              drop: [ALL]
+              # Only legacy iptables needs NET_RAW.
+              add: [NET_ADMIN, NET_RAW]
+          resources:
+            requests: {cpu: 50m, memory: 64Mi}
+          readinessProbe:
+            httpGet: {path: /readyz, port: 10256}
+            periodSeconds: 2
+          # A restart cannot bring the API server back, and ends relayed connections: be patient.
+          livenessProbe:
+            httpGet: {path: /livez, port: 10256}
+            periodSeconds: 30
+            failureThreshold: 10
+          volumeMounts:
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+      volumes:
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}

@@ -1,0 +1,44 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: wakeproxy-controller
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: wakeproxy-controller}
+spec:
+  # Nothing wakes while there is no controller.
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: wakeproxy-controller}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: wakeproxy-controller}
+    spec:
+      serviceAccountName: wakeproxy-controller
+      priorityClassName: system-cluster-critical
+      nodeSelector: {kubernetes.io/os: linux}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: wakeproxy-controller}
+      containers:
+        - name: controller
+          image: wakeproxy
+          args: [controller]
+          ports:
+            - {name: metrics, containerPort: 10277}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities:
+              drop: [ALL]
+          resources:
+            requests: {cpu: 20m, memory: 64Mi}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+          livenessProbe:
+            httpGet: {path: /livez, port: metrics}

@@ -1,0 +1,18 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - agent
+  - controller
+# Build the Dockerfile, push the image where your nodes can pull it, and name it here.
+images:
+  - name: wakeproxy
+    newName: wakeproxy
+    newTag: dev
+# No Service works before the agent does, so it needs the API server's real address:
+#   kubectl config view --minify -o jsonpath='{.clusters[0].cluster.server}'
+configMapGenerator:
+  - name: wakeproxy
+    namespace: kube-system
+    literals:
+      - API_SERVER=https://api-server.invalid:6443
+      - CLUSTER_CIDR=10.244.0.0/16

@@ -1,0 +1,126 @@
+package e2e
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+func dial(t *testing.T, c lab.Client, protocol rules.Protocol, to netip.AddrPort) net.Conn {
+	t.Helper()
+	conn, err := c.Patient().Dial(protocol, to)
+	lab.Must(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+// A flow is a UDP socket, and an SCTP client that keeps its port.
+type flow struct {
+	udp  net.Conn
+	sctp lab.Client
+	to   netip.AddrPort
+}
+
+func (f flow) ask() lab.Result {
+	_ = f.udp.SetDeadline(time.Now().Add(time.Second))
+	r, _ := lab.Ask(f.udp, "")
+	return r
+}
+
+func (f flow) check(judge func(lab.Result) error) error {
+	return errors.Join(judge(f.ask()), judge(f.sctp.Try(lab.SCTP, f.to)))
+}
+
+func TestFlowsFollowTheirService(t *testing.T) {
+	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		store := lab.NewManifests(t)
+		agent := p.Start(t, n.Nodes[0].Host, store)
+		var flows, nodePorts []flow
+		open := func(c lab.Client, address string) (all []flow) {
+			for _, to := range lab.Twins(address) {
+				c.Port = uint16(500 + len(flows) + len(all))
+				all = append(all, flow{dial(t, lab.Client{Host: c.Host}, lab.UDP, to), c, to})
+			}
+			return all
+		}
+		expect := func(flows []flow, judge func(lab.Result) error) {
+			t.Helper()
+			for _, f := range flows {
+				lab.Eventually(t, func() error { return f.check(judge) })
+			}
+		}
+		by := func(ip string) func(lab.Result) error { return func(r lab.Result) error { return r.By(ip) } }
+		is := func(o lab.Outcome) func(lab.Result) error { return func(r lab.Result) error { return r.Is(o) } }
+
+		flows = append(flows, open(n.Pod(), clusterIP)...)
+		flows = append(flows, open(n.Out(), externalIP)...)
+		expect(flows, is(lab.Untouched))
+		store.Put(t, exposed.With(here1))
+		nodePorts = open(n.Out(), nodePort)
+		all := append(nodePorts, flows...)
+		expect(all, by(here1))
+
+		// An endpoint that still serves keeps its flows, and TCP is never touched.
+		stream := dial(t, n.Pod(), lab.TCP, lab.At(clusterIP))
+		lab.Must(t, lab.Greeting(stream).By(here1))
+		store.Put(t, exposed.With(here1+" terminating", there1))
+		awaitAnswer(t, n.Pod(), clusterIP, there1)
+		for _, f := range all {
+			lab.Must(t, f.check(by(here1)))
+		}
+		store.Put(t, exposed.With(here1+" gone", there1))
+		expect(all, by(there1))
+		store.Put(t, exposed)
+		expect(all, is(lab.Refused))
+		store.Put(t, exposed.With(here2))
+		expect(all, by(here2))
+		store.Delete(t, exposed)
+		expect(flows, is(lab.Untouched))
+		for _, f := range nodePorts {
+			lab.Eventually(t, func() error { return f.ask().Is(lab.Refused) })
+		}
+		lab.Must(t, lab.Ping(stream))
+		if agent.Metric(`kubeproxy_conntrack_reconciler_deleted_entries_total{ip_family="IPv6"}`) < 1 {
+			t.Error("no deletion was counted")
+		}
+	})
+}
+
+func TestSYNThatCameTooEarlyIsServedOnRetry(t *testing.T) {
+	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		node, store := n.Nodes[0].Host, lab.NewManifests(t)
+		p.Start(t, node, store)
+		var early []<-chan lab.Result
+		for _, to := range lab.Twins("198.18.0.1:80") { // the router has no such address
+			early = append(early, n.Pod().Patient().Start(lab.TCP, to))
+		}
+		lab.Eventually(t, func() error { return lab.Has(node.Flows(t), "dst=198.18.0.1 ", "dst=fd00::c612:1 ") })
+		store.Put(t, edited(web.With(here1), func(s *lab.Service) { s.ExternalIP = "198.18.0.1" }))
+		for _, result := range early {
+			lab.Must(t, (<-result).By(here1))
+		}
+	})
+}
+
+func TestOtherFlowsAreLeftAlone(t *testing.T) {
+	t.Parallel()
+	n, store := lab.NewNetwork(t), lab.NewManifests(t, exposed.With(here1))
+	node := n.Nodes[0].Host
+	lab.NFTables.Start(t, node, store)
+	// They go straight to the endpoint, and to the NodePort's number on another machine.
+	for _, to := range []string{here1 + ":8080", "198.18.0.1:30080", nodePort} {
+		_, err := dial(t, n.Pod(), lab.UDP, lab.At(to)).Write([]byte("?"))
+		lab.Must(t, err)
+	}
+	lab.Must(t, lab.Has(node.Flows(t), "dst=192.168.10.11 sport"))
+	store.Put(t, exposed.With(here2))
+	lab.Eventually(t, func() error {
+		return lab.Equal("whether the stale flow is there", lab.Has(node.Flows(t), "src=10.244.1.2 dst=192.168.10.11 sport") == nil, false)
+	})
+	lab.Must(t, lab.Has(node.Flows(t), "src=10.244.1.2 dst=10.244.1.10 ", "src=10.244.1.2 dst=198.18.0.1 "))
+}

@@ -1,0 +1,70 @@
+// Package e2e runs the real binary in the lab, and judges it by packets.
+package e2e
+
+import (
+	"flag"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+var parity = flag.Bool("parity", false, "run the scenarios against the real kube-proxy too")
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+// onEach runs a test for each proxy, in a network of its own.
+func onEach(t *testing.T, proxies []lab.Proxy, test func(*testing.T, lab.Proxy, *lab.Network)) {
+	t.Parallel()
+	for _, p := range proxies {
+		t.Run(p.Name, func(t *testing.T) {
+			t.Parallel()
+			test(t, p, lab.NewNetwork(t))
+		})
+	}
+}
+
+func same(t lab.T, what, want, got string) {
+	t.Helper()
+	if got != want || got == "" {
+		t.Errorf("%s: (-want +got)\n%s", what, diff(want, got))
+	}
+}
+
+func diff(want, got string) string {
+	return cmp.Diff(strings.Split(want, "\n"), strings.Split(got, "\n"))
+}
+
+// web is the Service of most tests.
+var web = lab.Service{Name: "web", IP: "10.96.0.10"}
+
+// exposed is web with every kind of address.
+var exposed = lab.Service{Name: "web", IP: "10.96.0.10", NodePort: 30080, ExternalIP: "198.51.100.1", Balancer: "198.51.100.2"}
+
+const (
+	clusterIP  = "10.96.0.10:80"
+	nodePort   = "192.168.10.11:30080"
+	externalIP = "198.51.100.1:80"
+	balancerIP = "198.51.100.2:80"
+
+	// here1 and here2 are endpoints on the first node; there1 and there2 on the second.
+	here1, here2   = "10.244.1.10", "10.244.1.11"
+	there1, there2 = "10.244.2.10", "10.244.2.11"
+)
+
+// awaitAnswer waits until an address and its twin lead to an endpoint.
+func awaitAnswer(t lab.T, c lab.Client, to, endpoint string) {
+	t.Helper()
+	for _, at := range lab.Twins(to) {
+		lab.Eventually(t, func() error { return c.Try(lab.TCP, at).By(endpoint) })
+	}
+}
+
+func awaitOutcome(t lab.T, c lab.Client, to string, want lab.Outcome) {
+	t.Helper()
+	for _, at := range lab.Twins(to) {
+		lab.Eventually(t, func() error { return c.Try(lab.TCP, at).Is(want) })
+	}
+}

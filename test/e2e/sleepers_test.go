@@ -1,0 +1,167 @@
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+const idleAfter, reportInterval = 10 * time.Second, time.Second
+
+// A world is a cluster that runs workloads, with deploy/'s roles. Its first node has nftables and
+// its second iptables.
+type world struct {
+	*lab.Cluster
+	*lab.Network
+	agents  []*lab.Agent
+	counter atomic.Int32
+}
+
+func newWorld(t *testing.T) *world {
+	w := &world{Cluster: lab.NewCluster(t), Network: lab.NewNetwork(t)}
+	w.Deploy(t)
+	w.RunWorkloads(t, w.Network)
+	for i, p := range []lab.Proxy{lab.NFTables, lab.IPTables} {
+		w.agents = append(w.agents, p.Start(t, w.Nodes[i].Host, w.Cluster, fmt.Sprint("--report-interval=", reportInterval)))
+	}
+	return w
+}
+
+// A tenant is one test's namespace in a world.
+type tenant struct {
+	*world
+	t         *testing.T
+	ctx       context.Context
+	namespace string
+}
+
+func (w *world) tenant(t *testing.T) *tenant {
+	n := &tenant{w, t, context.Background(), fmt.Sprint("tenant", w.counter.Add(1))}
+	_, err := w.CoreV1().Namespaces().Create(n.ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: n.namespace}}, lab.Create)
+	lab.Must(t, err)
+	return n
+}
+
+// service makes a Service that selects a workload, and returns its address.
+func (n *tenant) service(name, workload string, annotations ...string) string {
+	s := lab.Service{Name: name, Namespace: n.namespace, IP: lab.Bulk(lab.ServiceCIDR, 256+int(n.counter.Add(1)))}.Selecting(workload).Annotated(annotations...)
+	n.PutService(n.t, s.Object())
+	return s.IP + ":80"
+}
+
+func (n *tenant) deploy(d *appsv1.Deployment) {
+	_, err := n.AppsV1().Deployments(n.namespace).Create(n.ctx, d, lab.Create)
+	lab.Must(n.t, err)
+}
+
+// app makes a Deployment and its Service, and waits for both nodes to serve it.
+func (n *tenant) app(name string, replicas int32, annotations ...string) string {
+	n.t.Helper()
+	n.deploy(lab.Deployment(name, replicas, nil))
+	address := n.service(name, name, annotations...)
+	n.awaitPods(name, int(replicas))
+	for _, a := range n.agents {
+		a.AwaitRules(n.t, n.namespace+"/"+name+":")
+	}
+	return address
+}
+
+var sleepsAlone = []string{annotation.IdleAfter, idleAfter.String()}
+
+func (n *tenant) pods(app string) []corev1.Pod {
+	list, err := n.CoreV1().Pods(n.namespace).List(n.ctx, metav1.ListOptions{LabelSelector: "app=" + app, FieldSelector: "status.phase=Running"})
+	lab.Must(n.t, err)
+	return list.Items
+}
+
+func (n *tenant) awaitPods(app string, want int) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error { return lab.Equal("the number of pods of "+app, len(n.pods(app)), want) })
+}
+
+func (n *tenant) replicas(deployment string) int32 {
+	d, err := n.AppsV1().Deployments(n.namespace).Get(n.ctx, deployment, lab.Get)
+	lab.Must(n.t, err)
+	return *d.Spec.Replicas
+}
+
+func (n *tenant) scale(deployment string, replicas int) {
+	_, err := n.AppsV1().Deployments(n.namespace).Patch(n.ctx, deployment, types.MergePatchType, fmt.Appendf(nil, `{"spec":{"replicas":%d}}`, replicas), metav1.PatchOptions{})
+	lab.Must(n.t, err)
+}
+
+func (n *tenant) annotations(service string) map[string]string {
+	s, err := n.CoreV1().Services(n.namespace).Get(n.ctx, service, lab.Get)
+	lab.Must(n.t, err)
+	return s.Annotations
+}
+
+// annotate takes kubectl's KEY=VALUE and KEY-.
+func (n *tenant) annotate(service string, changes ...string) {
+	n.Kubectl(n.t, "", append([]string{"annotate", "--overwrite", "-n", n.namespace, "service", service}, changes...)...)
+}
+
+func (n *tenant) state(service string) annotation.State {
+	return annotation.Parse(n.annotations(service)).State
+}
+
+func (n *tenant) awaitAsleep(service, app string) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error {
+		s := n.state(service)
+		return lab.Equal("whether "+service+" is asleep", s.Idled() && s.Phase == "", true)
+	})
+	n.awaitPods(app, 0)
+}
+
+func (n *tenant) awaitAwake(service string) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error { return lab.Equal("whether "+service+" has state", n.state(service).Idled(), false) })
+}
+
+// staysUp fails if a Deployment is scaled down, or is about to be, in more than the time that takes.
+func (n *tenant) staysUp(name string) {
+	n.t.Helper()
+	lab.Throughout(n.t, idleAfter+6*reportInterval, func() error {
+		return lab.Equal("whether "+name+" is up", n.replicas(name) > 0 && !n.state(name).Idled(), true)
+	})
+}
+
+func (n *tenant) command(args ...string) []string {
+	return wakeproxy(append(args, "--kubeconfig", n.Admin, "-n", n.namespace)...)
+}
+
+func (n *tenant) run(args ...string) string {
+	n.t.Helper()
+	return lab.Self().Run(n.t, n.command(args...)...)
+}
+
+func (n *tenant) awaitStatus(parts ...string) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error { return lab.Has(n.run("status"), parts...) })
+}
+
+func (n *tenant) connect(address string) {
+	n.t.Helper()
+	lab.Must(n.t, n.Pod().Patient().Try(lab.TCP, lab.At(address)).Is(lab.Answered))
+}
+
+// needPods writes the Event that a node would.
+func (n *tenant) needPods(namespace, service string) error {
+	_, err := n.CoreV1().Events(n.namespace).Create(n.ctx, &corev1.Event{
+		ObjectMeta: metav1.ObjectMeta{GenerateName: "need"}, Reason: "NeedPods", Type: corev1.EventTypeNormal,
+		InvolvedObject: corev1.ObjectReference{Kind: "Service", Namespace: namespace, Name: service},
+		LastTimestamp:  metav1.NewTime(time.Now().Add(time.Hour)), EventTime: metav1.NowMicro(), Action: "Ask", ReportingController: "lab/test", ReportingInstance: "test",
+	}, lab.Create)
+	return err
+}

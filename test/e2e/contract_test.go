@@ -33,9 +33,12 @@ func newStage(t *testing.T, c *lab.Cluster, proxies []lab.Proxy, flags []string)
 	for _, p := range proxies {
 		n := lab.NewNetwork(t)
 		s.networks[p] = n
-		// kube-proxy looks for the node's addresses only when it syncs, and the marker makes it.
-		p.Start(t, n.Nodes[0].Host, c, flags...)
-		n.Nodes[0].AddSecondAddress(t)
+		if p.Reference { // it does not follow addresses that come later
+			n.Nodes[0].AddSecondAddress(t)
+		}
+		if p.Start(t, n.Nodes[0].Host, c, flags...); !p.Reference {
+			n.Nodes[0].AddSecondAddress(t)
+		}
 	}
 	t.Cleanup(func() {
 		s.remove(t, nil)

@@ -187,7 +187,7 @@ var sleepTests = map[string]func(*tenant){
 		n.deploy(lab.Deployment("plain", 0, nil))
 		n.service("plain", "plain")
 		n.deploy(lab.Deployment("big", 0, map[string]string{lab.NeverStarts: "yes"}))
-		n.Kubectl(n.t, `--- {apiVersion: v1, kind: ReplicationController, metadata: {name: rc}, spec: {replicas: 0, template: {metadata: {labels: {a: b}}, spec: {containers: [{name: c, image: i}]}}}}`, "create", "-n", n.namespace, "-f", "-")
+		n.Kubectl(n.t, "---\n"+`{apiVersion: v1, kind: ReplicationController, metadata: {name: rc}, spec: {replicas: 0, template: {metadata: {labels: {a: b}}, spec: {containers: [{name: c, image: i}]}}}}`, "create", "-n", n.namespace, "-f", "-")
 		state := func(targets string) []string {
 			return []string{unidle, "true", annotation.IdledAt, "2026-01-01T00:00:00Z", annotation.UnidleTargets, targets, annotation.HoldTimeout, "1s"}
 		}
@@ -219,7 +219,7 @@ var sleepTests = map[string]func(*tenant){
 			lab.Eventually(n.t, func() error { return lab.Equal("hold-chosen", n.annotations("web")[annotation.HoldChosen], want) })
 		}
 		policy := func(app string) {
-			n.Kubectl(n.t, `--- {apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: p}, spec: {podSelector: {matchLabels: {app: `+app+`}}}}`, "apply", "-n", n.namespace, "-f", "-")
+			n.Kubectl(n.t, "---\n"+`{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: p}, spec: {podSelector: {matchLabels: {app: `+app+`}}}}`, "apply", "-n", n.namespace, "-f", "-")
 		}
 		policy("other")
 		chosen("relay")

@@ -228,7 +228,7 @@ func TestHostileObjectsStopNothing(t *testing.T) {
 	}
 	c.AwaitEvent(t, "default", "wide", "ServiceTooLarge", "65536")
 	c.AwaitEvent(t, "default", "deep", "ServiceTooLarge", "500000")
-	c.AwaitEvent(t, "default", "annotated", "SleepRefused", "wakeproxy.io/")
+	c.AwaitEvent(t, "default", "annotated", "SleepRefused", "has the value")
 	lab.Must(t, lab.Equal("whether the controller runs", controller.Running(), true))
 	lab.Self().Run(t, wakeproxy("status", "-A", "--kubeconfig", c.Admin)...)
 }

@@ -58,19 +58,20 @@ type Cluster struct {
 }
 
 // NewCluster starts a control plane.
-func NewCluster(t T) *Cluster { return OpenCluster(t, filepath.Join(t.TempDir(), "etcd")) }
+func NewCluster(t T) *Cluster { return NewSeededCluster(t, func(string) {}) }
 
-// OpenCluster starts a control plane on a directory of etcd's, which may have data already.
-func OpenCluster(t T, data string) *Cluster {
+// NewSeededCluster gives seed the URL of etcd before the API server starts.
+func NewSeededCluster(t T, seed func(etcd string)) *Cluster {
 	t.Helper()
 	Need(t, "etcd", "kube-apiserver", "kubectl")
 	ownAPIAddress.Do(func() { Self().AddAddress(t, "lo", APIAddress+"/32") })
 	c := &Cluster{Token: ProxyToken, dir: t.TempDir()}
 	etcd, peer, port := fmt.Sprint("http://127.0.0.1:", FreePort()), fmt.Sprint("http://127.0.0.1:", FreePort()), FreePort()
 	Self().Start(t, Command{Args: []string{
-		"etcd", "--data-dir", data, "--listen-client-urls", etcd, "--advertise-client-urls", etcd, "--listen-peer-urls", peer,
+		"etcd", "--data-dir", filepath.Join(c.dir, "etcd"), "--listen-client-urls", etcd, "--advertise-client-urls", etcd, "--listen-peer-urls", peer,
 		"--unsafe-no-fsync", "--logger=zap", "--log-level=error", "--quota-backend-bytes=8000000000",
 	}})
+	seed(etcd)
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	Must(t, err)
 	der, err := x509.MarshalECPrivateKey(key)
@@ -192,3 +193,6 @@ func (c *Cluster) Intercept(t T, handle func(w http.ResponseWriter, r *http.Requ
 	}()
 	return "https://" + l.Addr().String()
 }
+
+// APIServer returns the API server's process.
+func (c *Cluster) APIServer() *Process { return c.apiServer }

@@ -1,0 +1,80 @@
+// Command bench measures wakeproxy beside kube-proxy: each as a whole process, on the same API server
+// and objects, by packets from outside. It prints progress to standard error and Markdown tables to
+// standard output.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+var (
+	only    = flag.String("only", "compare,shapes,churn,wake,repair", "the parts to run")
+	chart   = flag.String("chart", "", "write the comparison to this SVG file")
+	profile = flag.String("profile", "", "write a CPU profile of the agent under churn to this file")
+)
+
+func main() {
+	flag.Parse()
+	lab.Run(func(t *lab.Script) {
+		lab.Need(t, "kube-proxy")
+		fmt.Printf("%d cores, Linux %s, %s, kube-proxy of %s, %s\n", runtime.NumCPU(), strings.TrimSpace(lab.Self().Run(t, "uname", "-r")), runtime.Version(),
+			strings.TrimSpace(lab.Self().Run(t, "kube-proxy", "--version")), strings.TrimSpace(lab.Self().Run(t, "iptables-nft", "--version")))
+		for _, part := range []struct {
+			name string
+			run  func(*lab.Script)
+		}{{"compare", compare}, {"shapes", shapes}, {"churn", churn}, {"wake", wake}, {"repair", repair}} {
+			if slices.Contains(strings.Split(*only, ","), part.name) {
+				t.Scope(part.run)
+			}
+		}
+	})
+}
+
+func progress(t lab.T, format string, args ...any) {
+	t.Logf("%s %s", time.Now().Format(time.TimeOnly), fmt.Sprintf(format, args...))
+}
+
+func header(title string, columns ...string) {
+	fmt.Printf("\n### %s\n\n", title)
+	row(columns...)
+	fmt.Println(strings.Repeat("|---", len(columns)) + "|")
+}
+
+func row(cells ...string) { fmt.Println("| " + strings.Join(cells, " | ") + " |") }
+
+func show(d time.Duration) string {
+	switch {
+	case d.Abs() >= time.Second:
+		return fmt.Sprintf("%.3g s", d.Seconds())
+	case d.Abs() >= time.Millisecond:
+		return fmt.Sprintf("%.3g ms", d.Seconds()*1e3)
+	}
+	return fmt.Sprintf("%.3g µs", d.Seconds()*1e6)
+}
+
+func mebibytes(n int) string { return fmt.Sprintf("%d MiB", n>>20) }
+
+func times[N int | time.Duration](a, b N) string { return fmt.Sprintf("%.1f×", float64(a)/float64(b)) }
+
+func percentile(samples []time.Duration, p int) time.Duration {
+	slices.Sort(samples)
+	return samples[min(len(samples)-1, len(samples)*p/100)]
+}
+
+func median(samples []time.Duration) time.Duration { return percentile(samples, 50) }
+
+// timed returns the median of what several calls report.
+func timed(count int, sample func(i int) time.Duration) time.Duration {
+	samples := make([]time.Duration, count)
+	for i := range samples {
+		samples[i] = sample(i)
+	}
+	return median(samples)
+}

@@ -1,0 +1,193 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+// A waker is a trial with Services that are held.
+type waker struct {
+	*trial
+	ctx context.Context
+}
+
+const reportInterval = 2 * time.Second
+
+func wake(t *lab.Script) {
+	s := plain(maxForKubeProxy, 10)
+	c := s.cluster(t)
+	c.Deploy(t)
+	w := waker{begin(t, s, c, lab.NFTables, fmt.Sprint("--report-interval=", reportInterval)), context.Background()}
+	header("Waking, at "+s.name+" with nftables", "", "measured", "against", "ratio")
+	ordinary, _ := w.changes(100, 20*time.Millisecond)
+	for _, way := range []string{"relay", "packet"} {
+		release := w.release(way)
+		row("slice write to the answer on a held connection ("+way+")", show(release), "an ordinary change, "+show(ordinary), times(release, ordinary))
+	}
+	relayed, direct := w.throughput()
+	row("throughput of one relayed connection", fmt.Sprintf("%.1f Gbit/s", relayed), fmt.Sprintf("the kernel's path, %.1f Gbit/s", direct), fmt.Sprintf("%.2f×", relayed/direct))
+	row("the agent's memory for each held connection", fmt.Sprintf("%.1f KiB", w.heldMemory()/1024), "", "")
+	w.scaling()
+}
+
+func (w waker) sleeper(i int, annotations ...string) lab.Service {
+	return lab.Service{Name: fmt.Sprint("z", i), Namespace: "kube-public", IP: lab.Bulk(lab.ServiceCIDR, 1<<16+i), Only: corev1.IPv4Protocol, Ports: lab.TCPOnly}.
+		Annotated(annotation.Unidle, "true").Annotated(annotations...)
+}
+
+func (w waker) awaitWaiting(s lab.Service, count int) {
+	w.agent.AwaitMetric(w.t, fmt.Sprintf(`wakeproxy_hold_waiting{namespace=%q,service=%q}`, s.Namespace, s.Name), float64(count))
+}
+
+func (w waker) dial(s lab.Service) net.Conn {
+	conn, err := w.network.Pod().Patient().Dial(rules.TCP, lab.At(s.IP+":80"))
+	lab.Must(w.t, err)
+	return conn
+}
+
+// release times a held connection from the API server's answer to the slice write.
+func (w waker) release(way string) time.Duration {
+	progress(w.t, "releasing: %s", way)
+	return timed(40, func(int) time.Duration {
+		w.moves++
+		s := w.sleeper(1000+w.moves, annotation.Hold, way)
+		w.cluster.Put(w.t, s)
+		w.awaitWaiting(s, 0)
+		result := w.network.Pod().Patient().Start(lab.TCP, lab.At(s.IP+":80"))
+		w.awaitWaiting(s, 1)
+		time.Sleep(50 * time.Millisecond)
+		_, err := w.cluster.DiscoveryV1().EndpointSlices(s.Namespace).Create(w.ctx, s.With("10.244.1.10").Slices()[0], lab.Create)
+		start := time.Now()
+		lab.Must(w.t, err)
+		lab.Must(w.t, (<-result).Is(lab.Answered))
+		defer w.cluster.Delete(w.t, s)
+		return time.Since(start)
+	})
+}
+
+func (w waker) throughput() (relayed, direct float64) {
+	const size = 2 << 30
+	s := w.sleeper(900)
+	sink := w.network.Nodes[0].Endpoints.Listen(w.t, ":7000")
+	upload := func(conn net.Conn) float64 {
+		defer conn.Close()
+		server, err := sink.Accept()
+		lab.Must(w.t, err)
+		defer server.Close()
+		start, chunk := time.Now(), make([]byte, 1<<20)
+		go func() {
+			for range size / len(chunk) {
+				_, _ = conn.Write(chunk) // a failure shows at the other end
+			}
+		}()
+		for buf, left := make([]byte, len(chunk)), size; left > 0; left -= len(buf) {
+			_, err = io.ReadFull(server, buf)
+			lab.Must(w.t, err)
+		}
+		return 8 * size / time.Since(start).Seconds() / 1e9
+	}
+	w.cluster.Put(w.t, s)
+	w.awaitWaiting(s, 0)
+	held := w.dial(s)
+	w.cluster.Put(w.t, s.With("10.244.1.10 port=7000"))
+	return upload(held), upload(w.dial(s))
+}
+
+func (w waker) heldMemory() float64 {
+	const count = 10_000
+	s := w.sleeper(901)
+	w.cluster.Put(w.t, s)
+	w.awaitWaiting(s, 0)
+	before := lab.Memory(w.agent.PID(), "VmRSS")
+	for range count {
+		defer w.dial(s).Close()
+	}
+	w.awaitWaiting(s, count)
+	defer w.cluster.Delete(w.t, s)
+	return float64(lab.Memory(w.agent.PID(), "VmRSS")-before) / count
+}
+
+// scaling times the controller. No pods are started: that time is not wakeproxy's.
+func (w waker) scaling() {
+	const single, together = 30, 200
+	progress(w.t, "scaling")
+	deployments := w.cluster.AppsV1().Deployments("kube-public")
+	add := func(i int, replicas int32, annotations ...string) lab.Service {
+		s := w.sleeper(i, annotations...)
+		_, err := deployments.Create(w.ctx, lab.Deployment(s.Name, replicas, nil), lab.Create)
+		lab.Must(w.t, err)
+		w.cluster.PutService(w.t, s.Selecting(s.Name).Object())
+		return s
+	}
+	for i := range single + together + 1 {
+		add(i, 0)
+	}
+	lab.Must(w.t, w.cluster.CoreV1().Nodes().Delete(w.ctx, "node2", lab.Delete))
+	controller, _ := w.cluster.StartController(w.t, w.cluster.Config.Host)
+	controller.AwaitLog(w.t, "Watching for idle")
+	settle(controller.CPU)
+	changes, err := deployments.Watch(w.ctx, metav1.ListOptions{})
+	lab.Must(w.t, err)
+	defer changes.Stop()
+	awaitScaled := func(count int, replicas int32) {
+		for count > 0 {
+			if c := <-changes.ResultChan(); c.Type == watch.Modified && *c.Object.(*appsv1.Deployment).Spec.Replicas == replicas {
+				count--
+			}
+		}
+	}
+	awaitScaledBy := func(start time.Time, count int) time.Duration {
+		awaitScaled(count, 1)
+		return time.Since(start)
+	}
+
+	one := timed(single, func(i int) time.Duration {
+		time.Sleep(100 * time.Millisecond)
+		start := time.Now()
+		defer w.dial(w.sleeper(i)).Close()
+		return awaitScaledBy(start, 1)
+	})
+	writes := timed(single, func(i int) time.Duration {
+		time.Sleep(100 * time.Millisecond)
+		start := time.Now()
+		_, err := w.cluster.CoreV1().Events("default").Create(w.ctx, &corev1.Event{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("e", i)}, InvolvedObject: corev1.ObjectReference{Namespace: "default"}}, lab.Create)
+		lab.Must(w.t, err)
+		_, err = deployments.Patch(w.ctx, w.sleeper(single+together).Name, types.MergePatchType, fmt.Appendf(nil, `{"spec":{"replicas":%d}}`, 2+i), metav1.PatchOptions{}, "scale")
+		lab.Must(w.t, err)
+		return time.Since(start)
+	})
+	row("connection to scaled workload", show(one), "its two API writes, "+show(writes), times(one, writes))
+
+	start := time.Now()
+	var wg sync.WaitGroup
+	for i := range together {
+		wg.Go(func() { _ = w.dial(w.sleeper(single + i)).Close() })
+	}
+	row(fmt.Sprint(together, " Services asked for at once, until all are scaled"), show(awaitScaledBy(start, together)), "", "")
+	wg.Wait()
+
+	const idleAfter = 10 * time.Second
+	s := add(800, 1, annotation.IdleAfter, idleAfter.String())
+	w.cluster.PutSlices(w.t, s.Selecting(s.Name).With("10.244.1.10"))
+	go lab.Echo(w.network.Nodes[0].Endpoints.Listen(w.t, fmt.Sprint(":", lab.PodPort)))
+	time.Sleep(3 * time.Second)
+	lab.Must(w.t, w.network.Pod().Patient().Try(lab.TCP, lab.At(s.IP+":80")).Is(lab.Answered))
+	used := time.Now()
+	awaitScaled(1, 0)
+	late := time.Since(used) - idleAfter
+	row("sleep, after idle-after has passed", show(late), "the report interval, "+show(reportInterval), times(late, reportInterval))
+}

@@ -34,7 +34,6 @@ func NewMonitor() (*Monitor, error) {
 }
 
 // Ignore has the kernel discard the changes made through one socket, in place of any earlier one.
-// A large transaction of our own would otherwise overflow the monitor.
 func (m *Monitor) Ignore(port uint32) error {
 	const portOffset = 12
 	// A filter loads in network byte order; the header is in the host's.
@@ -49,6 +48,17 @@ func (m *Monitor) Ignore(port uint32) error {
 		return err
 	}
 	return m.conn.conn.SetBPF(filter)
+}
+
+// Without runs a large write with the monitor deaf. For as long as anyone listens, the kernel builds
+// a notification of each object under its lock, which for a large write takes several times as long
+// as the write itself, and a page of memory for each.
+func (m *Monitor) Without(write func() error) error {
+	if err := m.conn.conn.LeaveGroup(unix.NFNLGRP_NFTABLES); err != nil {
+		return err
+	}
+	err := write()
+	return errors.Join(err, m.conn.conn.JoinGroup(unix.NFNLGRP_NFTABLES))
 }
 
 // Listen calls edited for each change, and lost when some were missed, until ctx ends.

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"reflect"
 	"slices"
 	"syscall"
 	"time"
@@ -15,7 +14,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
 )
 
 const (
@@ -126,12 +124,9 @@ func (s *Source) scan() (*plan.Update, error) {
 			klog.InfoS("Warning about a manifest", "warning", n)
 		}
 	}
-	old := s.objects
+	changes := objects.Since(s.objects)
 	s.objects, s.notices = objects, notices
-	return &plan.Update{
-		Services: differing(old.Services, objects.Services), Slices: differing(old.Slices, objects.Slices),
-		Nodes: differing(old.Nodes, objects.Nodes), ServiceCIDRs: differing(old.ServiceCIDRs, objects.ServiceCIDRs),
-	}, failed
+	return &changes, failed
 }
 
 func versionOf(path string) version {
@@ -141,19 +136,4 @@ func versionOf(path string) version {
 	}
 	stat := info.Sys().(*syscall.Stat_t)
 	return version{stat.Ino, stat.Size, stat.Ctim}
-}
-
-func differing[T any](old, now map[rules.Name]*T) map[rules.Name]*T {
-	changed := map[rules.Name]*T{}
-	for name := range old {
-		if _, ok := now[name]; !ok {
-			changed[name] = nil
-		}
-	}
-	for name, object := range now {
-		if !reflect.DeepEqual(old[name], object) {
-			changed[name] = object
-		}
-	}
-	return changed
 }

@@ -4,7 +4,6 @@
 package plan
 
 import (
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -28,28 +27,6 @@ const (
 	// ManagedBy is the value of the managed-by label on our placeholder slices.
 	ManagedBy = "controller.wakeproxy.io"
 )
-
-// An Update is objects that changed, by name. A nil value is one that was deleted.
-type Update struct {
-	Services map[rules.Name]*Service
-	Slices   map[rules.Name]*Slice
-	// Nodes has at most this node.
-	Nodes        map[rules.Name]*Node
-	ServiceCIDRs map[rules.Name]*ServiceCIDR
-}
-
-// NewUpdate returns an empty Update.
-func NewUpdate() Update {
-	return Update{map[rules.Name]*Service{}, map[rules.Name]*Slice{}, map[rules.Name]*Node{}, map[rules.Name]*ServiceCIDR{}}
-}
-
-// Merge adds a later update to u.
-func (u Update) Merge(later Update) {
-	maps.Copy(u.Services, later.Services)
-	maps.Copy(u.Slices, later.Slices)
-	maps.Copy(u.Nodes, later.Nodes)
-	maps.Copy(u.ServiceCIDRs, later.ServiceCIDRs)
-}
 
 // A Service is what planning reads of a Service. Like the other objects it is far smaller than the
 // API's form, and is never changed.

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"k8s.io/klog/v2"
 
@@ -24,6 +25,8 @@ type Backend struct {
 	variant  variant
 	monitor  *netfilter.Monitor // of the nft variant
 	canQueue bool
+	// written marks the tables of the nft variant that another program may have written to.
+	written [len(rules.Families)][len(tableIDs)]atomic.Bool
 
 	mu sync.Mutex
 	// stacks is nil while the kernel's state is unknown.
@@ -94,6 +97,14 @@ func (b *Backend) Close() error {
 func (b *Backend) Replace(ctx context.Context, set *rules.Set) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.monitor == nil {
+		return b.replace(ctx, set)
+	}
+	defer b.suspect(func(rules.Family, tableID) bool { return true }) // whoever wrote meanwhile went unheard
+	return b.monitor.Without(func() error { return b.replace(ctx, set) })
+}
+
+func (b *Backend) replace(ctx context.Context, set *rules.Set) error {
 	b.stacks = nil
 	var stacks []*stack
 	for _, settings := range set.Node.Stacks {

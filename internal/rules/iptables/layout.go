@@ -42,11 +42,10 @@ func (l layout) uses(id tableID) bool { return id != raw || l.node.Queue != 0 }
 
 // newTable returns a table with the chains that exist with no Service.
 func (l layout) newTable(id tableID) *table {
-	t := &table{chains: map[string][]string{}, shared: map[string]map[line]int{}, roots: []string{addressRoot, nodePortRoot}}
+	t := &table{chains: map[string][]string{}, shared: map[string]map[line]int{}, roots: []string{services}}
 	if !l.uses(id) {
 		return t
 	}
-	t.chains[services] = l.services()
 	mark := fmt.Sprintf("%#[1]x/%#[1]x", l.node.Mark)
 	switch id {
 	case nat:
@@ -81,19 +80,20 @@ func (l layout) newTable(id tableID) *table {
 	return t
 }
 
-func (l layout) services() []string {
-	body := []string{"-j " + addressRoot}
+// toNodePorts returns the lines that lead to a table's NodePorts. They cost a look-up of the route,
+// in raw for every packet, so they exist only while it has any.
+func (l layout) toNodePorts() (lines []line) {
 	if !l.stack.LoopbackNodePorts {
-		body = append(body, fmt.Sprintf("-d %s -j RETURN", l.stack.Family.Loopback()))
+		lines = append(lines, line{services, 1, fmt.Sprintf("-d %s -j RETURN", l.stack.Family.Loopback())})
 	}
-	const toNodePorts = "-m addrtype --dst-type LOCAL -j " + nodePortRoot
+	const ifLocal = "-m addrtype --dst-type LOCAL -j " + nodePortRoot
 	if len(l.stack.NodePorts) == 0 {
-		return append(body, toNodePorts)
+		return append(lines, line{services, 2, ifLocal})
 	}
 	for _, cidr := range l.stack.NodePorts {
-		body = append(body, matchPrefix("-d", cidr)+toNodePorts)
+		lines = append(lines, line{services, 2, matchPrefix("-d", cidr) + ifLocal})
 	}
-	return body
+	return lines
 }
 
 // loopbackGuard undoes what route_localnet would open to the neighbours (CVE-2020-8558).

@@ -68,8 +68,10 @@ func (l portLayout) ownChain(kind string, detail fmt.Stringer, body []string) st
 func (l portLayout) lead(f rules.Frontend, sources []netip.Prefix, rank int, target string) {
 	var leaf, match string
 	if f.IsNodePort() {
+		l.lines = append(l.lines, l.toNodePorts()...)
 		leaf = l.byPort(nodePortRoot, f.Protocol, f.Port)
 	} else {
+		l.lines = append(l.lines, line{services, 0, "-j " + addressRoot})
 		leaf, match = l.byIP(addressRoot, f.IP), matchIP("-d", f.IP)
 	}
 	text := match + matchPort(f.Protocol, f.Port) + l.comment + "-j " + target

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -29,24 +28,14 @@ const (
 // Watch implements rules.Backend. Reading a table is costly, so it waits for a sign that another
 // program wrote to it: a notification in the nft variant, the number of entries in legacy.
 func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
-	var written [len(rules.Families)][len(tableIDs)]atomic.Bool
 	group, ctx := errgroup.WithContext(ctx)
 	if b.monitor != nil {
-		note := func(is func(rules.Family, tableID) bool) {
-			for _, f := range rules.Families {
-				for _, id := range tableIDs {
-					if is(f, id) {
-						written[f][id].Store(true)
-					}
-				}
-			}
-		}
 		group.Go(func() error {
 			return b.monitor.Listen(ctx, func(e netfilter.Edit) {
-				note(func(f rules.Family, id tableID) bool {
+				b.suspect(func(f rules.Family, id tableID) bool {
 					return e.Table == id.String() && e.Family == f.Netfilter()
 				})
-			}, func() { note(func(rules.Family, tableID) bool { return true }) })
+			}, func() { b.suspect(func(rules.Family, tableID) bool { return true }) })
 		})
 	}
 	var others [len(rules.Families)][len(tableIDs)]int
@@ -59,7 +48,7 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 		damage := b.inspect(ctx, func(s *stack, id tableID) bool {
 			f := s.stack.Family
 			if b.variant == nft {
-				return written[f][id].Swap(false)
+				return b.written[f][id].Swap(false)
 			}
 			before := others[f][id]
 			others[f][id] = legacyEntries(f, id) - s.tables[id].entries()
@@ -67,6 +56,16 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 		})
 		if damage != "" {
 			damaged(damage)
+		}
+	}
+}
+
+func (b *Backend) suspect(is func(rules.Family, tableID) bool) {
+	for _, f := range rules.Families {
+		for _, id := range tableIDs {
+			if is(f, id) {
+				b.written[f][id].Store(true)
+			}
 		}
 	}
 }

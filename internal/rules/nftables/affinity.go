@@ -117,27 +117,25 @@ func (b *Backend) purge(maps []affinityID) error {
 
 // bindings reads a map's element for one client, or all of them if client is invalid.
 func (b *Backend) bindings(a affinity, client netip.Addr, each func(client, endpoint netip.Addr)) error {
-	var flags uint16 = unix.NLM_F_DUMP
-	if client.IsValid() {
-		flags = unix.NLM_F_ACK
-	}
-	var request netfilter.Buffer
-	start := request.Begin(netfilter.Nftables(unix.NFT_MSG_GETSETELEM), flags, a.family.proto, 0)
-	request.Text(unix.NFTA_SET_ELEM_LIST_TABLE, tableName)
-	request.Text(unix.NFTA_SET_ELEM_LIST_SET, a.set.name)
-	if client.IsValid() {
-		list := request.Open(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
-		element{set: a.set, address: rules.Address{IP: client}}.encode(&request, keyOnly)
-		request.Close(list)
-	}
-	request.End(start)
-	return b.conn.Do(request, func(m netfilter.Message) {
-		for _, e := range m.Attrs().Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
+	decode := func(list netfilter.Attrs) {
+		for _, e := range list.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			client, _ := netip.AddrFromSlice(e.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE))
 			endpoint, _ := netip.AddrFromSlice(e.Get(unix.NFTA_SET_ELEM_DATA).Get(unix.NFTA_DATA_VALUE))
 			each(client, endpoint)
 		}
-	})
+	}
+	if !client.IsValid() {
+		return b.dump(a.family, unix.NFT_MSG_GETSETELEM, a.set.name, decode)
+	}
+	var request netfilter.Buffer
+	start := request.Begin(netfilter.Nftables(unix.NFT_MSG_GETSETELEM), unix.NLM_F_ACK, a.family.proto, 0)
+	request.Text(unix.NFTA_SET_ELEM_LIST_TABLE, tableName)
+	request.Text(unix.NFTA_SET_ELEM_LIST_SET, a.set.name)
+	list := request.Open(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
+	element{set: a.set, address: rules.Address{IP: client}}.encode(&request, keyOnly)
+	request.Close(list)
+	request.End(start)
+	return b.conn.Do(request, func(m netfilter.Message) { decode(m.Attrs()) })
 }
 
 // Stick implements rules.Backend.

@@ -130,7 +130,7 @@ func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
 			main.addElements(t.family, e.newElements)
 			main.destroy(t.family, setNames(e.oldSets), chainNames(e.oldChains))
 		}
-		if err := b.commit(prepare, main); err != nil {
+		if err := b.commitTables(prepare, main); err != nil {
 			return err
 		}
 		var shrunk []affinityID
@@ -174,7 +174,7 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 		}
 		kept = append(kept, t.rewrite(prepare, main, services, found)...)
 	}
-	if err := b.commit(prepare, main); err != nil {
+	if err := b.commitTables(prepare, main); err != nil {
 		return err
 	}
 	return b.purge(kept)
@@ -183,8 +183,7 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 // rewrite encodes the step from whatever was found to the whole table. It returns the affinity
 // maps that it keeps.
 func (t *table) rewrite(prepare, main *batch, services []*rules.Service, found contents) (kept []affinityID) {
-	elements := 0
-	all := t.fill(services, func(element) { elements++ })
+	all := t.fill(services, func(element) {})
 	if len(found.chains) == 0 {
 		prepare = main // no packet is inside the table
 	}
@@ -214,7 +213,7 @@ func (t *table) rewrite(prepare, main *batch, services []*rules.Service, found c
 	main.destroy(t.family, unused(found.sets, t.sets), unused(found.chains, t.chains))
 
 	const bytesPerElement = 80 // a guess that spares most of the copying
-	main.Buffer = slices.Grow(main.Buffer, elements*bytesPerElement)
+	main.Buffer = slices.Grow(main.Buffer, t.size.elements*bytesPerElement)
 	w := elementWriter{batch: main, family: t.family, form: whole}
 	for _, s := range services {
 		t.service(elementsOnly(w.write), s)
@@ -230,42 +229,4 @@ func unused(found map[string]bool, users map[string]int) (names []string) {
 		}
 	}
 	return names
-}
-
-// contents are the names in a table. Anonymous objects go with their rules, and are left out.
-type contents struct{ sets, chains map[string]bool }
-
-func (b *Backend) list(f *family, into *contents) (err error) {
-	const chainFlags, boundChain = 10, 4
-	if into.chains, err = b.names(f, unix.NFT_MSG_GETCHAIN, unix.NFTA_CHAIN_NAME, chainFlags, boundChain); err != nil {
-		return err
-	}
-	into.sets, err = b.names(f, unix.NFT_MSG_GETSET, unix.NFTA_SET_NAME, unix.NFTA_SET_FLAGS, unix.NFT_SET_ANONYMOUS)
-	return err
-}
-
-func (b *Backend) names(f *family, kind int, nameAttr, flagsAttr uint16, anonymous uint64) (map[string]bool, error) {
-	var request netfilter.Buffer
-	start := request.Begin(netfilter.Nftables(kind), unix.NLM_F_DUMP, f.proto, 0)
-	request.Text(unix.NFTA_TABLE_NAME, tableName)
-	request.End(start)
-	names := map[string]bool{}
-	err := b.conn.Do(request, func(m netfilter.Message) {
-		if a := m.Attrs(); a.Get(unix.NFTA_TABLE_NAME).Text() == tableName && a.Get(flagsAttr).Uint()&anonymous == 0 {
-			names[a.Get(nameAttr).Text()] = true
-		}
-	})
-	if err != nil && !errors.Is(err, unix.ENOENT) {
-		return nil, fmt.Errorf("nftables: listing table %s %s: %w", f.name, tableName, err)
-	}
-	return names, nil
-}
-
-// Watch implements rules.Backend.
-func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
-	return b.monitor.Listen(ctx, func(e netfilter.Edit) {
-		if e.Table == tableName && (e.Family == unix.NFPROTO_IPV4 || e.Family == unix.NFPROTO_IPV6) {
-			damaged("another program changed table " + tableName)
-		}
-	}, func() { damaged("too many nftables changes at once to tell whose they were") })
 }

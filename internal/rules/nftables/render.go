@@ -20,9 +20,6 @@ func Render(to io.Writer, all *rules.Set) error {
 			if elements[e.set.name] == nil {
 				elements[e.set.name] = &strings.Builder{}
 			}
-			if e.set.kind == hairpinSet && t.hairpinUsers[e.address.IP] > 1 {
-				return
-			}
 			fmt.Fprintf(elements[e.set.name], "\t\t\t%s\n", e.line())
 		})
 		fmt.Fprintf(w, "table %[1]s %[2]s\ndelete table %[1]s %[2]s\ntable %[1]s %[2]s {\n", t.name, tableName)

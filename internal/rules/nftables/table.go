@@ -14,10 +14,13 @@ type table struct {
 	*layout
 	sets, chains map[string]int
 	hairpinUsers map[netip.Addr]int
+	size         size
 }
 
+type size struct{ rules, elements int }
+
 func newTable(l *layout) *table {
-	return &table{l, map[string]int{}, map[string]int{}, map[netip.Addr]int{}}
+	return &table{l, map[string]int{}, map[string]int{}, map[netip.Addr]int{}, size{}}
 }
 
 // count adds delta to a key's users, and reports whether it had some before and has some now.
@@ -56,13 +59,17 @@ func (v *inventory) set(s *set) {
 func (v *inventory) chain(c *chain) {
 	if before, _ := count(v.table.chains, c.name, 1); !before {
 		v.chains = append(v.chains, c)
+		v.table.size.rules += len(c.rules)
 	}
 }
 
 func (v *inventory) element(e element) {
 	if e.set.kind == hairpinSet {
-		count(v.table.hairpinUsers, e.address.IP, 1)
+		if before, _ := count(v.table.hairpinUsers, e.address.IP, 1); before {
+			return
+		}
 	}
+	v.table.size.elements++
 	v.onElement(e)
 }
 
@@ -131,7 +138,16 @@ func (t *table) apply(changes []rules.Change) edit {
 			e.newElements = append(e.newElements, el)
 		}
 	}
+	t.size.elements += len(e.newElements) - len(e.oldElements)
+	t.size.rules += countRules(e.newChains) - countRules(e.oldChains)
 	return e
+}
+
+func countRules(chains []*chain) (n int) {
+	for _, c := range chains {
+		n += len(c.rules)
+	}
+	return n
 }
 
 func settle[T any](users map[string]int, uses map[string]use[T]) (come, gone []T) {

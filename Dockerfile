@@ -1,0 +1,17 @@
+FROM golang:1.26 AS build
+WORKDIR /src
+COPY go.mod go.sum ./
+RUN go mod download
+COPY Makefile ./
+COPY cmd cmd
+COPY internal internal
+ARG VERSION=v0.0.0-dev
+RUN make build VERSION=$VERSION
+
+FROM debian:bookworm-slim
+# Both variants of iptables: for that mode, and to remove the chains that kube-proxy leaves.
+RUN apt-get update && apt-get install -y --no-install-recommends iptables && rm -rf /var/lib/apt/lists/*
+COPY --from=build /src/bin/wakeproxy /usr/local/bin/wakeproxy
+# kube-proxy's DaemonSet names this path.
+RUN ln -s wakeproxy /usr/local/bin/kube-proxy
+ENTRYPOINT ["/usr/local/bin/wakeproxy"]

@@ -1,0 +1,54 @@
+VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo "v0.0.0-$$(git rev-parse --short HEAD 2>/dev/null || echo dev)")
+BUILD = CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X main.version=$(VERSION)'
+UNIT = ./cmd/... ./internal/...
+LAB = go test -count=1 -timeout 40m -parallel 6
+# package:target
+FUZZ = internal/annotation:FuzzParse internal/proxier/manifest:FuzzParse internal/proxier/cluster:FuzzDecodeList \
+	internal/unidler:FuzzParsePacket internal/conntrack:FuzzParseFlow internal/unidler/report:FuzzDecode
+FUZZTIME ?= 30s
+
+export PATH := $(CURDIR)/.tools/env/bin:$(PATH):/usr/sbin:/sbin
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+
+.PHONY: build demo tools test lint parity fuzz soak bench dist
+
+build:
+	$(BUILD) -o bin/wakeproxy ./cmd/wakeproxy
+
+demo:
+	@echo "Building; the first time takes a few minutes."
+	@CGO_ENABLED=0 go run ./test/demo
+
+tools:
+	@hack/tools.sh
+
+test: tools
+	go test -race $(UNIT)
+	$(LAB) -race -v ./test/kernel 2>&1 | hack/brief.sh
+	$(LAB) -v ./test/e2e 2>&1 | hack/brief.sh
+	$(LAB) -v ./test/demo 2>&1 | hack/brief.sh
+
+lint: tools
+	@unformatted=$$(gofmt -l cmd internal test); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
+	go build ./...
+	go vet ./...
+	go mod tidy -diff
+	golangci-lint run ./...
+
+parity: tools
+	$(LAB) -v ./test/e2e -run 'Scenarios|KubeProxy' -parity 2>&1 | hack/brief.sh
+
+fuzz:
+	for f in $(FUZZ); do go test ./$${f%:*} -run '^$$' -fuzz "^$${f#*:}$$" -fuzztime $(FUZZTIME) || exit; done
+
+soak: tools
+	CGO_ENABLED=0 go run ./test/soak $(ARGS)
+
+bench: tools
+	CGO_ENABLED=0 go run ./test/bench -chart docs/performance.svg $(ARGS)
+
+dist:
+	rm -rf dist
+	for arch in amd64 arm64; do GOOS=linux GOARCH=$$arch $(BUILD) -o dist/wakeproxy-linux-$$arch ./cmd/wakeproxy || exit; done
+	cd dist && sha256sum wakeproxy-* >SHA256SUMS

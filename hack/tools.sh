@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Installs what the tests and the linter need. What cannot be had is named, and under CI=true fails.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+PATH=$PATH:/usr/sbin:/sbin
+
+conda="etcd=3.4.16 golangci-lint=2.12.2 kubernetes-client=1.34.3 kubernetes-server=1.34.3 traefik=3.7.1"
+debian="conntrack gcc iproute2 iptables libc6-dev nftables"
+status=0
+
+lacks() {
+	echo "SKIPPED: $1" >&2
+	[ "${CI:-}" != true ] || status=1
+}
+
+if [ "$(cat .tools/installed 2>/dev/null)" != "$conda" ]; then
+	rm -rf .tools
+	if ! command -v micromamba >/dev/null; then
+		lacks "the control plane, kube-proxy, Traefik and golangci-lint, and the tests that need them. Install micromamba, and run this again."
+	elif micromamba create --quiet --yes --prefix "$PWD/.tools/env" --override-channels --channel conda-forge $conda; then
+		echo "$conda" >.tools/installed
+	else
+		lacks "the tests that need these, which micromamba could not install: $conda"
+	fi
+fi
+
+for program in conntrack gcc ip ss iptables-nft iptables-legacy nft; do
+	command -v $program >/dev/null && continue
+	if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+		lacks "the tests that need $program. On Debian: sudo apt-get install $debian"
+	elif ! { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $debian >/dev/null; }; then
+		lacks "the tests that need these, which apt-get could not install: $debian"
+	fi
+	break
+done
+exit $status

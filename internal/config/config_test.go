@@ -1,0 +1,96 @@
+package config
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/spf13/pflag"
+)
+
+const header = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"
+
+func resolve(t *testing.T, line, file string) (*Config, error) {
+	t.Helper()
+	args := strings.Fields(line)
+	if file != "" {
+		path := filepath.Join(t.TempDir(), "config.conf")
+		if err := os.WriteFile(path, []byte(file), 0o644); err != nil {
+			t.Fatal(err)
+		}
+		args = append(args, "--config", path)
+	}
+	f, fs := NewFlags(), pflag.NewFlagSet("", pflag.ContinueOnError)
+	f.AddRuleFlags(fs)
+	f.AddAgentFlags(fs)
+	if err := fs.Parse(args); err != nil {
+		t.Fatal(err)
+	}
+	return f.Resolve(fs)
+}
+
+func TestValues(t *testing.T) {
+	rules := func(c *Config) string {
+		return fmt.Sprintf("%s %v %d %v %v", c.Settings.Mode, c.Settings.MasqueradeAll, c.Settings.MasqueradeBit, c.SyncPeriod, c.MinSyncPeriod)
+	}
+	servers := func(c *Config) string { return fmt.Sprint(c.Healthz, c.Metrics) }
+	conntrack := func(c *Config) string {
+		return fmt.Sprint(c.Conntrack.Max, c.Conntrack.Established, c.Conntrack.CloseWait, c.QPS)
+	}
+	const sections = "iptables: {masqueradeBit: 3, syncPeriod: 3s}\nnftables: {masqueradeAll: true, masqueradeBit: 0, minSyncPeriod: 2s}\n"
+	for _, c := range []struct {
+		line, file string
+		show       func(*Config) string
+		want       string
+	}{
+		{"", "", rules, " false 14 30s 0s"},
+		{"--proxy-mode=nftables --masquerade-all --iptables-masquerade-bit=2 --iptables-sync-period=9s", "", rules, "nftables true 2 9s 0s"},
+		{"--proxy-mode=nftables --masquerade-all", header + sections, rules, "iptables false 3 3s 0s"},
+		{"", header + sections + "mode: nftables", rules, "nftables true 0 30s 2s"},
+		{"--healthz-bind-address=127.0.0.1 --metrics-bind-address=[::]:9", "", servers, "127.0.0.1:10256 [::]:9"},
+		{"--healthz-bind-address=127.0.0.1 --healthz-port=7 --metrics-port=8", "", servers, "127.0.0.1:7 127.0.0.1:8"},
+		{"--healthz-port=0 --metrics-bind-address=", "", servers, "invalid AddrPort invalid AddrPort"},
+		{"--healthz-port=7", header + "bindAddress: '::'\nmetricsBindAddress: ''", servers, "[::]:10256 [::1]:10249"},
+		{"", header + "clientConnection: {qps: 0}\nconntrack: {maxPerCore: null, min: null, tcpEstablishedTimeout: null}", conntrack, fmt.Sprint(max(131072, 32768*runtime.NumCPU()), " 24h0m0s 1h0m0s 5")},
+		{"", header + "conntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}", conntrack, "0 0s 0s 5"},
+		{"--hostname-override=Flag --master=https://m -v=4 --unidle=all", header + "hostnameOverride: file", func(c *Config) string {
+			return fmt.Sprint(c.Settings.NodeName, " ", c.Master, " ", c.Logging.Verbosity, " ", c.Settings.Unidle)
+		}, "flag https://m 4 all"},
+	} {
+		if got, err := resolve(t, c.line, c.file); err != nil {
+			t.Errorf("%s %q: %v", c.line, c.file, err)
+		} else if c.show(got) != c.want {
+			t.Errorf("%s %q: got %s, want %s", c.line, c.file, c.show(got), c.want)
+		}
+	}
+}
+
+func TestFaultsNameFieldValueAndWhatIsAllowed(t *testing.T) {
+	for input, want := range map[string]string{
+		"--proxy-mode=ipvs":                                      `--proxy-mode is "ipvs"; want nftables or iptables: wakeproxy has no IPVS mode`,
+		"--cluster-cidr=10.0.0.0/8,11.0.0.0/8":                   `--cluster-cidr is "10.0.0.0/8,11.0.0.0/8"; want`,
+		"--nodeport-addresses=primary,10.0.0.0/8":                `--nodeport-addresses is "primary"; want CIDRs, or primary alone`,
+		"--iptables-masquerade-bit=32":                           `is "32"; want 0 to 31`,
+		"--detect-local-mode=BridgeInterface":                    `--pod-bridge-interface is ""`,
+		"--healthz-bind-address=localhost:1":                     `--healthz-bind-address is "localhost:1"; want an IP address`,
+		"--unidle=some":                                          "want annotated, all or off",
+		"--manifests=d --kubeconfig=k":                           "either it or a cluster",
+		"--config=/nowhere":                                      "/nowhere: no such file",
+		header + "mode: nftables\nnftables: {masqueradeBit: -1}": `config.conf: nftables.masqueradeBit is "-1"; want 0 to 31`,
+		header + "iptables: {syncPeriod: soon}":                  `config.conf: iptables.syncPeriod is "soon": time: invalid duration`,
+		header + "conntrack: {min: many}":                        `conntrack.min is "many": got a string, want int32`,
+		header + "detectLocalMode: InterfaceNamePrefix\ndetectLocal: {interfaceNamePrefix: 'a -j DROP'}": "detectLocal.interfaceNamePrefix",
+		"apiVersion: v1\nkind: ConfigMap": `kind "ConfigMap"; want kubeproxy.config.k8s.io/v1alpha1`,
+	} {
+		line, file := input, ""
+		if !strings.HasPrefix(input, "--") {
+			line, file = "", input
+		}
+		if _, err := resolve(t, line, file); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+}

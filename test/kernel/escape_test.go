@@ -1,0 +1,78 @@
+package kernel
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"regexp"
+	"strconv"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+// Every datagram here opens a flow of its own, so each is a chance to meet a commit half way.
+func TestNoPacketEscapesUntranslated(t *testing.T) {
+	onEach(t, func(t *testing.T, p lab.Proxy) {
+		n, node := network(), lab.Self()
+		// The first counts what was translated. The second comes after iptables' filter table.
+		node.Feed(t, `table inet watch {
+			chain before { type filter hook forward priority -10; udp dport 9 counter; }
+			chain after { type filter hook forward priority 10; udp dport 9 drop; udp dport 80 counter drop; }
+		}`, "nft", "-f", "-")
+		defer node.Run(t, "nft", "delete", "table", "inet", "watch")
+
+		r := rand.New(rand.NewPCG(1, 1))
+		var versions []plan.Update
+		var w world
+		for range map[string]int{"nftables": 3000, "iptables": 150}[p.Mode] {
+			s := lab.Service{
+				Name: "web", IP: "10.96.0.10", ExternalIP: "198.51.100.1", Ports: []corev1.ServicePort{{Name: "udp", Protocol: "UDP", Port: 80}},
+				InternalLocal: r.IntN(4) == 0, ExternalLocal: r.IntN(2) == 0, Affinity: int32(60 * (r.IntN(8) / 7)),
+			}
+			for i := range r.IntN(7) {
+				s.Endpoints = append(s.Endpoints, fmt.Sprintf("10.244.%d.%d port=9", 1+r.IntN(2), 10+i))
+			}
+			versions = append(versions, w.become(t, s))
+		}
+		d := newDriver(t, p)
+		defer d.backend.Close()
+		d.planner.Apply(versions[0])
+		d.commit(t, time.Now())
+
+		flood := lab.NewTraffic(t)
+		targets := append(lab.Twins("10.96.0.10:80"), lab.Twins("198.51.100.1:80")...)
+		for _, c := range []lab.Client{n.Pod(), n.Out()} {
+			var sockets []net.Conn
+			for i := range 200 {
+				conn, err := c.Waiting(time.Hour).Dial(lab.UDP, targets[i%len(targets)])
+				lab.Must(t, err)
+				defer conn.Close()
+				sockets = append(sockets, conn)
+			}
+			// A packet that is dropped leaves no conntrack entry, so the same sockets serve again.
+			flood.Add(0, func() error {
+				for _, conn := range sockets {
+					_, _ = conn.Write(nil) // a refusal comes back as an error
+				}
+				return nil
+			})
+		}
+		for _, version := range versions[1:] {
+			d.planner.Apply(version)
+			d.commit(t, time.Now())
+		}
+		flood.Finish(t)
+
+		counts := regexp.MustCompile(`packets (\d+)`).FindAllStringSubmatch(node.Run(t, "nft", "list", "table", "inet", "watch"), -1)
+		translated, _ := strconv.Atoi(counts[0][1])
+		t.Logf("%d commits, %d packets translated", len(versions), translated)
+		if escaped := counts[1][1]; escaped != "0" || translated < len(versions) {
+			t.Errorf("%s packets escaped, and %d were translated", escaped, translated)
+		}
+	})
+}

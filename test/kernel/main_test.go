@@ -1,0 +1,120 @@
+// Package kernel runs wakeproxy's packages inside the test process, against the real kernel and
+// under the race detector. The process's own namespace is the first node, so the tests take turns.
+package kernel
+
+import (
+	"context"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/proxier/manifest"
+	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/internal/rules/iptables"
+	"github.com/wakeproxy/wakeproxy/internal/rules/nftables"
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+var network = sync.OnceValue(func() *lab.Network { return lab.NewNetworkAround(&lab.Script{}, lab.Self()) })
+
+func settings(p lab.Proxy) plan.Settings {
+	s := plan.Settings{
+		Mode: plan.Mode(p.Mode), NodeName: "node1", MasqueradeBit: 14, Unidle: plan.UnidleAnnotated, UnidlerPort: 10276,
+		Host: plan.Host{Families: rules.Families[:], CanQueue: true},
+	}
+	for _, text := range lab.Both(lab.ClusterCIDR) {
+		cidr, _ := plan.ParseCIDR(text)
+		s.ClusterCIDRs = append(s.ClusterCIDRs, cidr)
+	}
+	return s
+}
+
+type fataler interface{ Fatal(...any) }
+
+func must(t fataler, err error) {
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func open(t fataler, p lab.Proxy) rules.Backend {
+	if p.Mode == "nftables" {
+		b, err := nftables.New(rules.Families[:])
+		must(t, err)
+		return b
+	}
+	b, err := iptables.New(context.Background(), rules.Families[:], true)
+	must(t, err)
+	return b
+}
+
+func removeRules(t fataler) {
+	_, err := nftables.Remove()
+	must(t, err)
+	_, err = iptables.Remove(context.Background())
+	must(t, err)
+}
+
+func onEach(t *testing.T, test func(*testing.T, lab.Proxy)) {
+	network()
+	for _, p := range lab.Backends {
+		t.Run(p.Name, func(t *testing.T) {
+			p.Hint(t, lab.Self())
+			defer removeRules(t)
+			test(t, p)
+		})
+	}
+}
+
+// A world remembers objects, so that it can say what differs from one set of Services to the next.
+type world struct{ objects plan.Update }
+
+func objectsOf(t fataler, services ...lab.Service) plan.Update {
+	text := lab.JSON(lab.NodeObject(1))
+	for _, s := range services {
+		text += s.Manifest()
+	}
+	file, err := manifest.Parse("test", []byte(text))
+	must(t, err)
+	objects, _ := manifest.Merge([]*manifest.File{file}, "node1", false)
+	return objects
+}
+
+func (w *world) become(t fataler, services ...lab.Service) plan.Update {
+	old := w.objects
+	w.objects = objectsOf(t, services...)
+	return w.objects.Since(old)
+}
+
+// A driver plans and commits by hand, as the sync loop would.
+type driver struct {
+	world
+	planner *plan.Planner
+	backend rules.Backend
+	started bool
+}
+
+func newDriver(t fataler, p lab.Proxy) *driver {
+	return &driver{planner: plan.New(settings(p)), backend: open(t, p)}
+}
+
+func (d *driver) sync(t fataler, now time.Time, services ...lab.Service) {
+	d.planner.Apply(d.become(t, services...))
+	d.commit(t, now)
+}
+
+func (d *driver) commit(t fataler, now time.Time) {
+	var changes []rules.Change
+	for _, c := range d.planner.Plan(now) {
+		changes = append(changes, rules.Change{Old: c.Old.Rules(), New: c.New.Rules()})
+	}
+	if d.started {
+		must(t, d.backend.Update(context.Background(), changes))
+	} else {
+		must(t, d.backend.Replace(context.Background(), d.planner.Rules()))
+	}
+	d.started = true
+}

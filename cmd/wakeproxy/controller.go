@@ -24,6 +24,7 @@ import (
 	logsapi "k8s.io/component-base/logs/api/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/httpserver"
 	"github.com/wakeproxy/wakeproxy/internal/unidler/controller"
 )
@@ -88,7 +89,7 @@ used, and back when a node holds a connection. Run one or more in a cluster; the
 	fs.StringVar(&address, "metrics-bind-address", ":10277", "the `address` for /metrics, /healthz, /livez and /readyz")
 	fs.BoolVar(&elect, "leader-elect", true, "work only while holding the Lease wakeproxy-controller")
 	limits.add(fs)
-	logsapi.AddFlags(logging, fs)
+	config.AddLoggingFlags(logging, fs)
 	return cmd
 }
 

@@ -8,7 +8,6 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/component-base/featuregate"
 	logsapi "k8s.io/component-base/logs/api/v1"
-	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/config"

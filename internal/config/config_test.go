@@ -53,6 +53,8 @@ func TestValues(t *testing.T) {
 		{"--healthz-bind-address=127.0.0.1 --metrics-bind-address=[::]:9", "", servers, "127.0.0.1:10256 [::]:9"},
 		{"--healthz-bind-address=127.0.0.1 --healthz-port=7 --metrics-port=8", "", servers, "127.0.0.1:7 127.0.0.1:8"},
 		{"--healthz-port=0 --metrics-bind-address=", "", servers, "invalid AddrPort invalid AddrPort"},
+		{"--service-proxy-name=x --metrics-bind-address=127.0.0.1:9", "", servers, "invalid AddrPort 127.0.0.1:9"},
+		{"--service-proxy-name=x", "", conntrack, "0 0s 0s 5"},
 		{"--healthz-port=7", header + "bindAddress: '::'\nmetricsBindAddress: ''", servers, "[::]:10256 [::1]:10249"},
 		{"", header + "clientConnection: {qps: 0}\nconntrack: {maxPerCore: null, min: null, tcpEstablishedTimeout: null}", conntrack, fmt.Sprint(max(131072, 32768*runtime.NumCPU()), " 24h0m0s 1h0m0s 5")},
 		{"", header + "conntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}", conntrack, "0 0s 0s 5"},

@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/pflag"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	logsapi "k8s.io/component-base/logs/api/v1"
+	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 
 	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
@@ -101,15 +102,20 @@ func (f *Flags) AddAgentFlags(fs *pflag.FlagSet) {
 	duration(&c.UDPStreamTimeout, "conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout", "conntrack's timeout for UDP streams; 0 leaves it alone")
 	fs.BoolVar(&c.TCPBeLiberal, f.field("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal"), false, "have conntrack accept TCP packets that are out of window")
 
-	logsapi.AddFlags(&p.Logging, fs)
+	AddLoggingFlags(&p.Logging, fs)
 	for _, name := range ignoredFlags {
 		fs.String(name, "", "")
 	}
 	fs.Bool(ignoredSwitch, false, "")
-	for _, name := range append([]string{
-		ignoredSwitch, "healthz-port", "metrics-port",
-		"log-json-info-buffer-size", "log-json-split-stream", "log-text-info-buffer-size", "log-text-split-stream",
-	}, ignoredFlags...) {
+	for _, name := range append([]string{ignoredSwitch, "healthz-port", "metrics-port"}, ignoredFlags...) {
+		fs.Lookup(name).Hidden = true
+	}
+}
+
+// AddLoggingFlags adds the logging flags of a Kubernetes component, and hides those that are alpha.
+func AddLoggingFlags(c *logsapi.LoggingConfiguration, fs *pflag.FlagSet) {
+	logsapi.AddFlags(c, fs)
+	for _, name := range []string{"log-json-info-buffer-size", "log-json-split-stream", "log-text-info-buffer-size", "log-text-split-stream"} {
 		fs.Lookup(name).Hidden = true
 	}
 }

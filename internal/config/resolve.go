@@ -177,7 +177,8 @@ func (r *resolver) resolveProcess(fs *pflag.FlagSet) {
 			at = netip.AddrPortFrom(at.Addr(), port)
 		}
 		r.check(err == nil || *text == "", server+"-bind-address", *text, "an IP address, with or without a port")
-		if !at.IsValid() || at.Port() == 0 {
+		// Beside another proxy, the standard ports are that one's.
+		if !at.IsValid() || at.Port() == 0 || r.Settings.ProxyName != "" && at.Port() == standard {
 			return netip.AddrPort{}
 		}
 		*text = at.String()
@@ -209,6 +210,9 @@ func (r *resolver) resolveConntrack() {
 	}
 	if *c.MaxPerCore > 0 {
 		r.Conntrack.Max = max(int(*c.MaxPerCore)*runtime.NumCPU(), int(*c.Min))
+	}
+	if r.Settings.ProxyName != "" { // and so are the sysctls
+		r.Conntrack = conntrack.Settings{}
 	}
 }
 

@@ -140,13 +140,29 @@ func (w waker) scaling() {
 	controller, _ := w.cluster.StartController(w.t, w.cluster.Config.Host)
 	controller.AwaitLog(w.t, "Watching for idle")
 	settle(controller.CPU)
-	changes, err := deployments.Watch(w.ctx, metav1.ListOptions{})
+	list, err := deployments.List(w.ctx, metav1.ListOptions{})
+	lab.Must(w.t, err)
+	changes, err := deployments.Watch(w.ctx, metav1.ListOptions{ResourceVersion: list.ResourceVersion})
 	lab.Must(w.t, err)
 	defer changes.Stop()
+	// The API server ends a watch that is not read.
+	counts := make(chan int32, 1000)
+	go func() {
+		for c := range changes.ResultChan() {
+			if c.Type == watch.Modified {
+				counts <- *c.Object.(*appsv1.Deployment).Spec.Replicas
+			}
+		}
+	}()
 	awaitScaled := func(count int, replicas int32) {
 		for count > 0 {
-			if c := <-changes.ResultChan(); c.Type == watch.Modified && *c.Object.(*appsv1.Deployment).Spec.Replicas == replicas {
-				count--
+			select {
+			case n := <-counts:
+				if n == replicas {
+					count--
+				}
+			case <-time.After(lab.Patience):
+				w.t.Fatalf("%d workloads were not scaled to %d", count, replicas)
 			}
 		}
 	}

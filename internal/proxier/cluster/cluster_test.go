@@ -22,7 +22,7 @@ import (
 func encodedList(t testing.TB, names ...string) []byte {
 	list := &corev1.ServiceList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "ServiceList"}, ListMeta: metav1.ListMeta{ResourceVersion: "7"}}
 	for _, name := range names {
-		list.Items = append(list.Items, corev1.Service{ObjectMeta: metav1.ObjectMeta{Name: name}})
+		list.Items = append(list.Items, corev1.Service{ObjectMeta: metav1.ObjectMeta{Name: name, ResourceVersion: "1"}})
 	}
 	encoded, err := runtime.Encode(protobuf.NewSerializer(scheme.Scheme, scheme.Scheme), list)
 	if err != nil {

@@ -89,7 +89,7 @@ func TestExplain(t *testing.T) {
 	}
 	for subject, want := range map[string]string{
 		"default/empty":                          "refused, because the port has no usable endpoint",
-		"10.96.0.13:80/udp --from 10.0.0.1":      "from 10.0.0.1 (outside): held",
+		"10.96.0.13:80/tcp --from 10.0.0.1":      "from 10.0.0.1 (outside): held",
 		"192.168.10.11:30080 --from pod -o json": `"kind": "NodePort"`,
 		"10.96.0.10:81":                          "has no such port",
 	} {

@@ -67,4 +67,3 @@ spec:
   clusterIP: 10.96.0.13
   ports:
     - {name: tcp, port: 80}
-    - {name: udp, port: 80, protocol: UDP}

@@ -34,9 +34,8 @@ type Cleaner struct {
 
 	mu   sync.Mutex
 	node rules.Node
-	// known has every UDP and SCTP address that is served, and the addresses of any protocol that
-	// await a sweep.
-	known map[rules.Address]*address
+	// known has every address that is served, and those that have gone and await a sweep.
+	known map[rules.Address]address
 	// due has the addresses that await a sweep, and the commit that last asked for it.
 	due     map[rules.Address]int
 	commits int
@@ -49,7 +48,7 @@ type address struct {
 
 // NewCleaner returns a Cleaner with nothing to do.
 func NewCleaner() *Cleaner {
-	return &Cleaner{bell: make(chan struct{}, 1), known: map[rules.Address]*address{}, due: map[rules.Address]int{}}
+	return &Cleaner{bell: make(chan struct{}, 1), known: map[rules.Address]address{}, due: map[rules.Address]int{}}
 }
 
 func eachAddress(p *plan.Plan, do func(rules.Address, []netip.AddrPort)) {
@@ -79,16 +78,13 @@ func (c *Cleaner) Committed(commit plan.Commit) {
 			before, existed := was[a]
 			delete(was, a)
 			lost := slices.ContainsFunc(before, func(e netip.AddrPort) bool { return !rules.InPool(serving, e) })
-			if a.Protocol != rules.TCP || !existed {
-				c.known[a] = &address{serving: serving}
-			}
-			if !existed || lost && a.Protocol != rules.TCP {
+			if c.known[a] = (address{serving: serving}); !existed || lost && a.Protocol != rules.TCP {
 				c.due[a] = c.commits
 			}
 		})
 	}
 	for a := range was {
-		if c.known[a], c.due[a] = (&address{gone: true}), c.commits; a.Protocol == rules.TCP {
+		if c.known[a], c.due[a] = (address{gone: true}), c.commits; a.Protocol == rules.TCP {
 			delete(c.known, a)
 			delete(c.due, a)
 		}
@@ -156,7 +152,7 @@ func (c *Cleaner) sweep() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	maps.DeleteFunc(c.due, func(a rules.Address, commit int) bool {
-		if commit <= upTo && (a.Protocol == rules.TCP || c.known[a].gone) {
+		if commit <= upTo && c.known[a].gone {
 			delete(c.known, a)
 		}
 		return commit <= upTo
@@ -181,9 +177,9 @@ func (c *Cleaner) Refresh(client netip.AddrPort, to rules.Address) {
 func (c *Cleaner) stale(f Flow, local func() []netip.Addr) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	a := c.known[f.Address]
-	if a == nil {
-		if a = c.known[f.Address.AsNodePort()]; a == nil {
+	a, ok := c.known[f.Address]
+	if !ok {
+		if a, ok = c.known[f.Address.AsNodePort()]; !ok {
 			return false
 		} else if _, ok := c.node.NodePortOf(f.Address, local()); !ok {
 			return false

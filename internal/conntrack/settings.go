@@ -7,6 +7,9 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/sysctl"
 )
 
@@ -22,6 +25,7 @@ const sysctlPrefix = "net/netfilter/nf_conntrack_"
 
 // Apply sets as many of the sysctls as it can.
 func (s Settings) Apply() (err error) {
+	loadModule()
 	liberal := 0
 	if s.BeLiberal {
 		liberal = 1
@@ -44,6 +48,19 @@ func (s Settings) Apply() (err error) {
 		err = errors.Join(err, resize(s.Max))
 	}
 	return err
+}
+
+// loadModule asks conntrack for its statistics, which loads it: until then it has no sysctls. If that
+// fails, so does setting them.
+func loadModule() {
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return
+	}
+	defer conn.Close()
+	var request netfilter.Buffer
+	request.End(request.Begin(msgGetStats, unix.NLM_F_ACK, unix.NFPROTO_UNSPEC, 0))
+	_ = conn.Do(request, nil)
 }
 
 // resize changes the hash table only if it could change the limit. Both are the whole machine's,

@@ -18,8 +18,9 @@ import (
 
 // The numbers of linux/netfilter/nfnetlink_conntrack.h.
 const (
-	msgGet    = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 1)
-	msgDelete = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 2)
+	msgGet      = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 1)
+	msgDelete   = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 2)
+	msgGetStats = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 5)
 
 	attrOriginal, attrReply, attrStatus, attrProtoInfo, attrTimeout = 1, 2, 3, 4, 7
 	attrID, attrZone, attrFilter, attrStatusMask                    = 12, 18, 25, 26

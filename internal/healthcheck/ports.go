@@ -77,7 +77,7 @@ func (p *Ports) Committed(c plan.Commit) {
 		s.plan = change.New
 		changed = append(changed, s)
 	}
-	if c.Full || len(changed) > 0 && len(changed) >= len(p.services) {
+	if c.Full {
 		changed = append(changed, p.findIPs()...)
 	}
 	p.adjust(changed)

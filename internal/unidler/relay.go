@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -35,7 +36,7 @@ const spliceFrom = 4 << 10
 
 var buffers = sync.Pool{New: func() any { return new([spliceFrom]byte) }}
 
-// forward copies one way, and reports whether writing failed. It takes a pipe or a buffer only
+// forward copies one way, and reports whether that broke off. It takes a pipe or a buffer only
 // while there are bytes to move: io.Copy would keep two descriptors for each idle direction.
 func forward(to, from *net.TCPConn, abort func()) (broke bool) {
 	for {
@@ -57,8 +58,9 @@ func forward(to, from *net.TCPConn, abort func()) (broke bool) {
 			buffers.Put(buffer)
 		}
 		if err != nil {
-			// The other direction still has to deliver what that end sent before it went, such as
-			// the reason for refusing an upload. It ends by itself then.
+			// Either end may have gone. The other direction gets a moment to deliver what was sent
+			// before that, such as the reason for refusing an upload.
+			_ = to.SetReadDeadline(time.Now().Add(time.Second))
 			return true
 		}
 	}

@@ -29,7 +29,7 @@ func compare(t *lab.Script) {
 	for i, p := range proxies {
 		starts, count, pause := 5, 100, 20*time.Millisecond
 		if p.Reference {
-			starts, count, pause = 1, 15, time.Second
+			starts, count, pause = 3, 15, time.Second
 		}
 		f := &results[i]
 		f.start = timed(starts, func(int) time.Duration {

@@ -16,6 +16,7 @@ import (
 
 var (
 	only    = flag.String("only", "compare,shapes,churn,wake,repair", "the parts to run")
+	named   = flag.String("shape", "", "of the other shapes, run only those whose name has this text")
 	chart   = flag.String("chart", "", "write the comparison to this SVG file")
 	profile = flag.String("profile", "", "write a CPU profile of the agent under churn to this file")
 )

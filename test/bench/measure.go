@@ -34,15 +34,22 @@ func (s shape) address(i int) netip.AddrPort { return lab.At(lab.Bulk(lab.Servic
 // await connects until a result is accepted. It tries without a pause only at first, to leave a slow
 // proxy its CPU.
 func await(t lab.T, c lab.Client, to netip.AddrPort, accept func(lab.Result) bool) time.Duration {
+	return awaitInBursts(t, c, to, 1, accept)
+}
+
+// awaitInBursts is for a result that only one connection in so many will have.
+func awaitInBursts(t lab.T, c lab.Client, to netip.AddrPort, burst int, accept func(lab.Result) bool) time.Duration {
 	start := time.Now()
-	for !accept(c.Waiting(20*time.Millisecond).Try(lab.TCP, to)) {
+	for try := 1; ; try++ {
+		if accept(c.Waiting(20*time.Millisecond).Try(lab.TCP, to)) {
+			return time.Since(start)
+		}
 		if waited := time.Since(start); waited > 5*time.Minute {
 			t.Fatalf("%s never answered", to)
-		} else if waited > 2*time.Millisecond {
+		} else if waited > 2*time.Millisecond && try%burst == 0 {
 			time.Sleep(waited / 50)
 		}
 	}
-	return time.Since(start)
 }
 
 func answered(r lab.Result) bool { return r.Outcome == lab.Answered }
@@ -123,7 +130,7 @@ func (tr *trial) move(service, drop int) func(lab.Result) bool {
 
 // change times one change, from the API server's answer to the first connection at a new endpoint.
 func (tr *trial) change(service, drop int) time.Duration {
-	return await(tr.t, tr.network.Pod(), tr.address(service), tr.move(service, drop))
+	return awaitInBursts(tr.t, tr.network.Pod(), tr.address(service), 1+tr.endpoints(service)/100, tr.move(service, drop))
 }
 
 // changes returns the median time and the mean CPU of changes, each made when the last has ended.

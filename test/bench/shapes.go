@@ -26,6 +26,9 @@ func shapes(t *lab.Script) {
 			s.Balancer, s.ExternalLocal, s.NodePort, s.HealthPort = lab.Bulk("198.18.0.0/15", 1+i), true, int32(20000+2*i), int32(20001+2*i)
 		}),
 	} {
+		if !strings.Contains(s.name, *named) {
+			continue
+		}
 		t.Scope(func(t *lab.Script) {
 			c := s.cluster(t)
 			tr := begin(t, s, c, lab.NFTables)

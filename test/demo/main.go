@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -52,20 +53,27 @@ func demo(t lab.T) {
 	fmt.Println("\n4. The pod connects to empty, which has no endpoints.")
 	show(pod.Try(lab.TCP, lab.At("10.96.0.12:80")), lab.Refused)
 
-	fmt.Println("\n5. It connects to sleepy, and sends it a datagram. That has no endpoints either, but has opted in.")
-	start := time.Now()
-	stream, datagram := pod.Start(lab.TCP, lab.At("10.96.0.13:80")), pod.Start(lab.UDP, lab.At("10.96.0.13:80"))
-	agent.AwaitMetric(t, `wakeproxy_hold_waiting{namespace="default",service="sleepy"}`, 2)
-	fmt.Println("   Both are held. In a cluster the controller would now start a pod; here a slice is added in a second.")
-	time.Sleep(time.Second)
-	manifests.Write(t, "pod.json", lab.JSON(lab.Service{Name: "sleepy", Only: "IPv4"}.With("10.244.1.30").Slices()[0]))
-	for _, held := range []struct {
-		how    string
-		result <-chan lab.Result
-	}{{"TCP, relayed", stream}, {"UDP, held in the kernel", datagram}} {
-		r := <-held.result
-		fmt.Printf("   %s, after %.2f s:", held.how, time.Since(start).Seconds())
+	hold := func(protocol rules.Protocol, s lab.Service) {
+		start, result := time.Now(), pod.Start(protocol, lab.At(s.IP+":80"))
+		agent.AwaitMetric(t, `wakeproxy_hold_waiting{namespace="default",service="`+s.Name+`"}`, 1)
+		fmt.Println("   It is held. In a cluster the controller would now start a pod; here a slice comes in a second.")
+		time.Sleep(time.Second)
+		manifests.Write(t, s.Name+"-pod.json", lab.JSON(s.With("10.244.1.30").Slices()[0]))
+		r := <-result
+		fmt.Printf("   After %.2f s:", time.Since(start).Seconds())
 		show(r, lab.Answered)
+	}
+	fmt.Println("\n5. It connects to sleepy, which has no endpoints either, but has opted in.")
+	hold(lab.TCP, lab.Service{Name: "sleepy", IP: "10.96.0.13", Only: "IPv4"})
+
+	fmt.Println("\n6. It sends a datagram to another such Service. That waits in the kernel, and keeps its source.")
+	dns := lab.Service{Name: "dns", IP: "10.96.0.14", Only: "IPv4"}.Annotated("wakeproxy.io/unidle", "true")
+	manifests.Put(t, dns)
+	agent.AwaitRules(t, "default/dns")
+	if strings.Contains(agent.Log(), "cannot be held") {
+		fmt.Println("   This kernel has no packet queue, so that cannot be shown here.")
+	} else {
+		hold(lab.UDP, dns)
 	}
 	fmt.Println("\nTo see the rules: go run ./cmd/wakeproxy render -f examples/demo")
 }

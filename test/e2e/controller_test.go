@@ -187,7 +187,7 @@ var sleepTests = map[string]func(*tenant){
 		n.deploy(lab.Deployment("plain", 0, nil))
 		n.service("plain", "plain")
 		n.deploy(lab.Deployment("big", 0, map[string]string{lab.NeverStarts: "yes"}))
-		n.Kubectl(n.t, "---\n"+`{apiVersion: v1, kind: ReplicationController, metadata: {name: rc}, spec: {replicas: 0, template: {metadata: {labels: {a: b}}, spec: {containers: [{name: c, image: i}]}}}}`, "create", "-n", n.namespace, "-f", "-")
+		replicasOfRC := n.replicationController(0)
 		state := func(targets string) []string {
 			return []string{unidle, "true", annotation.IdledAt, "2026-01-01T00:00:00Z", annotation.UnidleTargets, targets, annotation.HoldTimeout, "1s"}
 		}
@@ -203,7 +203,7 @@ var sleepTests = map[string]func(*tenant){
 		n.AwaitEvent(n.t, n.namespace, "kind", "WakeRefused", "ReplicationController may not be scaled")
 		n.AwaitEvent(n.t, n.namespace, "big", "WakeTimedOut")
 		lab.Must(n.t, lab.Equal("the replicas", fmt.Sprint(victim.replicas("web"), n.replicas("plain"), n.replicas("big")), "0 0 5"))
-		lab.Must(n.t, lab.Equal("the replicas of rc", n.Kubectl(n.t, "", "get", "rc", "rc", "-n", n.namespace, "-o", "jsonpath={.spec.replicas}"), "0"))
+		lab.Must(n.t, lab.Equal("the replicas of rc", replicasOfRC(), "0"))
 	},
 	"what could not return as it was does not sleep": func(n *tenant) {
 		n.app("big", 6, sleepsAlone...)
@@ -254,30 +254,6 @@ var sleepTests = map[string]func(*tenant){
 		lab.Must(n.t, lab.Has(n.run("idle", "hello"), "hello is asleep"))
 		lab.Must(n.t, lab.Has(n.run("wake", "hello", "--wait"), "hello is awake"))
 	},
-}
-
-// forceSleep puts a Service to sleep under traffic, and waits until new pods serve it.
-func (n *tenant) forceSleep(name string) {
-	n.t.Helper()
-	old := n.pods(name)
-	n.run("idle", name)
-	lab.Eventually(n.t, func() error {
-		now := n.pods(name)
-		for _, pod := range now {
-			for _, was := range old {
-				if pod.UID == was.UID {
-					return fmt.Errorf("pod %s is still there", pod.Name)
-				}
-			}
-		}
-		return lab.Equal("the number of pods", len(now), len(old))
-	})
-	n.awaitAwake(name)
-}
-
-// awaitHeld waits until the first node holds a Service.
-func (n *tenant) awaitHeld(name string) {
-	n.agents[0].AwaitRules(n.t, `"`+n.namespace+"/"+name+`:echo" : jump hold-`)
 }
 
 func TestController(t *testing.T) {

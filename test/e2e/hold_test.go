@@ -3,6 +3,7 @@ package e2e
 import (
 	"bytes"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -97,6 +98,23 @@ func TestRelayEdges(t *testing.T) {
 				t.Errorf("%d bytes came back, of %d", len(echo), len(want))
 			}
 		}
+
+		// A client that is reset in the middle of an upload leaves no socket to the pod behind.
+		store.Put(t, sleepy)
+		agent.AwaitMetric(t, "wakeproxy_endpoints", 0)
+		cut, slowPod := dial(t, n.Pod(), lab.TCP, lab.At(clusterIP)), n.Nodes[0].Endpoints.Listen(t, ":7001")
+		store.Put(t, sleepy.With(here1+" port=7001"))
+		server, err := slowPod.Accept()
+		lab.Must(t, err)
+		_ = cut.SetDeadline(time.Now().Add(500 * time.Millisecond))
+		_, _ = cut.Write(append(sent, sent...)) // until every buffer is full
+		lab.Must(t, cut.(*net.TCPConn).SetLinger(0))
+		lab.Must(t, cut.Close())
+		_ = server.SetDeadline(time.Now().Add(lab.Patience))
+		if _, err := io.Copy(io.Discard, server); !errors.Is(err, syscall.ECONNRESET) {
+			t.Errorf("the pod's connection ended with %v", err)
+		}
+		lab.Must(t, server.Close())
 
 		// A Service that is deleted takes its connections with it.
 		store.Put(t, sleepy)

@@ -165,3 +165,39 @@ func (n *tenant) needPods(namespace, service string) error {
 	}, lab.Create)
 	return err
 }
+
+// forceSleep puts a Service to sleep under traffic, and waits until new pods serve it.
+func (n *tenant) forceSleep(name string) {
+	n.t.Helper()
+	old := n.pods(name)
+	n.run("idle", name)
+	lab.Eventually(n.t, func() error {
+		now := n.pods(name)
+		for _, pod := range now {
+			for _, was := range old {
+				if pod.UID == was.UID {
+					return fmt.Errorf("pod %s is still there", pod.Name)
+				}
+			}
+		}
+		return lab.Equal("the number of pods", len(now), len(old))
+	})
+	n.awaitAwake(name)
+}
+
+// awaitHeld waits until the first node holds a Service.
+func (n *tenant) awaitHeld(name string) {
+	n.agents[0].AwaitRules(n.t, `"`+n.namespace+"/"+name+`:echo" : jump hold-`)
+}
+
+// replicationController makes one named rc, and returns a function that reads its count.
+func (n *tenant) replicationController(replicas int32) func() string {
+	d := lab.Deployment("rc", replicas, nil)
+	_, err := n.CoreV1().ReplicationControllers(n.namespace).Create(n.ctx, &corev1.ReplicationController{
+		ObjectMeta: d.ObjectMeta, Spec: corev1.ReplicationControllerSpec{Replicas: &replicas, Template: &d.Spec.Template},
+	}, lab.Create)
+	lab.Must(n.t, err)
+	return func() string {
+		return n.Kubectl(n.t, "", "get", "rc", "rc", "-n", n.namespace, "-o", "jsonpath={.spec.replicas}")
+	}
+}

@@ -83,6 +83,9 @@ func (l portLayout) make() {
 		switch f.Route {
 		case rules.Refuse:
 			add(n.general.verdicts, goTo(n.prefix+"refuse"))
+			if l.port.Hold != rules.NoHold {
+				l.picker(n.general, 1) // for its first pod, so that a wake takes one transaction
+			}
 		case rules.Drop:
 			add(n.general.verdicts, drop)
 		case rules.ToCluster, rules.ToLocal:
@@ -119,17 +122,23 @@ func (l portLayout) holdChain(guard []piece, hold piece) verdict {
 // toPool puts a pool into the slots of an address, and returns the verdict that picks one.
 func (l portLayout) toPool(r *routes, address rules.Address, route rules.Route) verdict {
 	pool := l.port.Pool(route)
-	shard := shardOf(l.owner)
-	picker := l.pickChain(pick{r, shard, len(pool)})
-	l.to.set(r.endpoints[shard])
-	l.to.chain(picker)
+	picker, slots := l.picker(r, len(pool))
 	for slot, endpoint := range pool {
-		l.to.element(element{set: r.endpoints[shard], address: address, slot: uint32(slot), endpoint: endpoint, label: l.label})
+		l.to.element(element{set: slots, address: address, slot: uint32(slot), endpoint: endpoint, label: l.label})
 	}
 	if l.port.Affinity > 0 {
 		return goTo(l.recallChain(route, goTo(picker.name)))
 	}
 	return goTo(picker.name)
+}
+
+// picker makes the chain that picks from a pool of a size, and the map that it looks in.
+func (l portLayout) picker(r *routes, size int) (*chain, *set) {
+	shard := shardOf(l.owner)
+	c := l.pickChain(pick{r, shard, size})
+	l.to.set(r.endpoints[shard])
+	l.to.chain(c)
+	return c, r.endpoints[shard]
 }
 
 func shardOf(n rules.Name) int {

@@ -61,7 +61,6 @@ func (h *Host) prepare(t T) {
 	h.Sysctl(t, "ipv4/icmp_ratemask", "0")
 	h.Sysctl(t, "ipv6/icmp/ratemask", "0")
 	h.Sysctl(t, "ipv6/ip_nonlocal_bind", "1")
-	h.Sysctl(t, "core/somaxconn", "16384")
 	Must(t, h.nl.LinkSetUp(h.link(t, "lo")))
 }
 

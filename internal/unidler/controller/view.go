@@ -60,8 +60,10 @@ type service struct {
 
 func newView(o objects, limits Limits) *view {
 	v := &view{Limits: limits, byName: map[string]*service{}, workloads: map[ref]*workload{}, users: map[ref][]*service{}, policies: o.policies}
+	index := labelIndex{all: o.workloads, byLabel: map[label][]*workload{}}
 	for _, w := range o.workloads {
 		v.workloads[w.ref()] = w
+		index.add(w)
 	}
 	for _, object := range o.services {
 		s := &service{Service: object, policy: annotation.Parse(object.Annotations)}
@@ -70,7 +72,7 @@ func newView(o objects, limits Limits) *view {
 	}
 	slices.SortFunc(v.services, func(a, b *service) int { return strings.Compare(a.Name, b.Name) })
 	for _, s := range v.services {
-		v.findTargets(s, o.workloads)
+		v.findTargets(s, index.candidates(s.Spec.Selector))
 		for _, d := range v.dependencies(s) {
 			d.dependents = append(d.dependents, s)
 		}

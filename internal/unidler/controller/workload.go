@@ -81,6 +81,31 @@ func (w *workload) selectedBy(selector map[string]string) bool {
 	return true
 }
 
+type label struct{ key, value string }
+
+// A labelIndex spares matching every Service against every workload, which a wake would wait for.
+type labelIndex struct {
+	all     []*workload
+	byLabel map[label][]*workload
+}
+
+func (x labelIndex) add(w *workload) {
+	for key, value := range w.podLabels {
+		x.byLabel[label{key, value}] = append(x.byLabel[label{key, value}], w)
+	}
+}
+
+// candidates returns at least the workloads that a selector matches.
+func (x labelIndex) candidates(selector map[string]string) []*workload {
+	fewest := x.all
+	for key, value := range selector {
+		if with := x.byLabel[label{key, value}]; key != appsv1.PodIndexLabel && key != appsv1.StatefulSetPodNameLabel && len(with) < len(fewest) {
+			fewest = with
+		}
+	}
+	return fewest
+}
+
 // Limits bound what a Service's annotations can have scaled.
 type Limits struct {
 	// Kinds are those beyond Deployments, StatefulSets and ReplicaSets.

@@ -144,7 +144,7 @@ func Deployment(name string, replicas int32, podAnnotations map[string]string) *
 
 // Selecting returns the Service with a selector for a workload, and TCP ports 80 and 81 (HTTP).
 func (s Service) Selecting(workload string) Service {
-	s.Ports = []corev1.ServicePort{{Name: "echo", Port: 80}, {Name: "http", Port: 81}}
+	s.Ports = []corev1.ServicePort{{Name: "echo", Port: 80, Protocol: "TCP"}, {Name: "http", Port: 81, Protocol: "TCP"}}
 	s.Ports[0].TargetPort.IntVal, s.Ports[1].TargetPort.IntVal = PodPort, PodHTTPPort
 	s.Edit = func(o *corev1.Service) { o.Spec.Selector = map[string]string{"app": workload} }
 	return s

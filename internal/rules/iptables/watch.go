@@ -19,10 +19,10 @@ import (
 
 const (
 	// glancePeriod is how often a table that another program has written to is compared.
-	glancePeriod = 3 * time.Second
+	glancePeriod = 2 * time.Second
 	// Every so many glances, each legacy table is compared regardless: replacing one rule by
 	// another leaves no sign.
-	glancesPerAudit = 10
+	glancesPerAudit = 15
 )
 
 // Watch implements rules.Backend. Reading a table is costly, so it waits for a sign that another
@@ -38,7 +38,12 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 			}, func() { b.suspect(func(rules.Family, tableID) bool { return true }) })
 		})
 	}
-	var others [len(rules.Families)][len(tableIDs)]int
+	// others has each legacy table's number of entries that are not ours, when it was last intact.
+	type place struct {
+		family rules.Family
+		table  tableID
+	}
+	others := map[place]int{}
 	for glance := 1; ; glance++ {
 		select {
 		case <-ctx.Done():
@@ -50,11 +55,13 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 			if b.variant == nft {
 				return b.written[f][id].Swap(false)
 			}
-			before := others[f][id]
-			others[f][id] = legacyEntries(f, id) - s.tables[id].entries()
-			return others[f][id] != before || glance%glancesPerAudit == 0
+			at := place{f, id}
+			before, known := others[at]
+			others[at] = legacyEntries(f, id) - s.tables[id].entries()
+			return !known || others[at] != before || glance%glancesPerAudit == 0
 		})
 		if damage != "" {
+			clear(others)
 			damaged(damage)
 		}
 	}

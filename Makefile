@@ -1,5 +1,5 @@
 VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo "v0.0.0-$$(git rev-parse --short HEAD 2>/dev/null || echo dev)")
-BUILD = CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X main.version=$(VERSION)'
+BUILD = go build -trimpath -ldflags '-s -w -X main.version=$(VERSION)'
 UNIT = ./cmd/... ./internal/...
 LAB = go test -count=1 -timeout 40m -parallel 6
 # package:target
@@ -8,6 +8,8 @@ FUZZ = internal/annotation:FuzzParse internal/proxier/manifest:FuzzParse interna
 FUZZTIME ?= 30s
 
 export PATH := $(CURDIR)/.tools/env/bin:$(PATH):/usr/sbin:/sbin
+# Only the race detector needs cgo. All else shares one build of the dependencies.
+export CGO_ENABLED := 0
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
@@ -18,14 +20,14 @@ build:
 
 demo:
 	@echo "Building; the first time takes a few minutes."
-	@CGO_ENABLED=0 go run ./test/demo
+	@go run ./test/demo
 
 tools:
 	@hack/tools.sh
 
 test: tools
-	go test -race $(UNIT)
-	$(LAB) -race -v ./test/kernel 2>&1 | hack/brief.sh
+	CGO_ENABLED=1 go test -race $(UNIT)
+	CGO_ENABLED=1 $(LAB) -race -v ./test/kernel 2>&1 | hack/brief.sh
 	$(LAB) -v ./test/e2e 2>&1 | hack/brief.sh
 	$(LAB) -v ./test/demo 2>&1 | hack/brief.sh
 
@@ -43,10 +45,10 @@ fuzz:
 	for f in $(FUZZ); do go test ./$${f%:*} -run '^$$' -fuzz "^$${f#*:}$$" -fuzztime $(FUZZTIME) || exit; done
 
 soak: tools
-	CGO_ENABLED=0 go run ./test/soak $(ARGS)
+	go run ./test/soak $(ARGS)
 
 bench: tools
-	CGO_ENABLED=0 go run ./test/bench -chart docs/performance.svg $(ARGS)
+	go run ./test/bench -chart docs/performance.svg $(ARGS)
 
 dist:
 	rm -rf dist

@@ -20,7 +20,7 @@ type Set struct {
 
 // Sorted returns the Services in order of name.
 func (s *Set) Sorted() []*Service {
-	return slices.SortedFunc(maps.Values(s.Services), func(a, b *Service) int { return a.Name.Compare(b.Name) })
+	return slices.SortedFunc(maps.Values(s.Services), func(a, b *Service) int { return a.Compare(b.Name) })
 }
 
 // Node is the part of the rules that belongs to no Service.

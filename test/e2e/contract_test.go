@@ -174,16 +174,11 @@ func (s *stage) checkRender(t *testing.T, p lab.Proxy) {
 	loaded := p.LoadRendered(t, slices.Concat([]string{"--kubeconfig", s.cluster.Admin}, p.RuleFlags(node), s.flags)...)
 	want := p.Listing(t, loaded)
 	// With iptables the marker answers once nat is written, ahead of the other tables.
-	lab.Within(t, 5*time.Second, func() error {
-		if got := p.Listing(t, node); got != want {
-			return fmt.Errorf("%s: (-render +installed)\n%s", p.Name, diff(want, got))
-		}
-		return nil
-	})
+	lab.Within(t, 5*time.Second, func() error { return lab.Same(p.Name+"'s rules, against render's", want, p.Listing(t, node)) })
 	if p.Mode == "nftables" {
 		again := lab.NewHost(t, "scratch")
 		again.Feed(t, node.Run(t, "nft", "list", "ruleset"), "nft", "-f", "-")
-		same(t, "the listing, loaded again", want, p.Listing(t, again))
+		lab.Must(t, lab.Same("the listing, loaded again", want, p.Listing(t, again)))
 	}
 }
 

@@ -298,11 +298,12 @@ conntrack: {maxPerCore: 0}`))
 			lab.Must(t, n.Node().Get("http://127.0.0.1:10256/healthz").Is(200))
 			lab.Must(t, lab.Equal("whether others reach /healthz", n.Out().Get("http://192.168.10.11:10256/healthz").Code == 200, name != "k3s"))
 			lab.Must(t, lab.Equal("the established timeout", node.Read(t, "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established"), line.established+"\n"))
-			if name == "kubeadm" {
+			switch name {
+			case "kubeadm":
 				lab.Must(t, os.Rename(write("next", kubeadm), filepath.Join(dir, "kubeadm.conf")))
 				agent.AwaitLog(t, "restart the agent")
 				lab.Must(t, lab.Equal("whether it runs", agent.Running(), true))
-			} else if name == "kind" {
+			case "kind":
 				write("kind.conf", kind)
 				lab.Must(t, lab.Equal("the exit code", agent.Wait(t), 1))
 				agent.AwaitLog(t, "kind.conf has changed")

@@ -3,10 +3,7 @@ package e2e
 
 import (
 	"flag"
-	"strings"
 	"testing"
-
-	"github.com/google/go-cmp/cmp"
 
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
@@ -24,17 +21,6 @@ func onEach(t *testing.T, proxies []lab.Proxy, test func(*testing.T, lab.Proxy, 
 			test(t, p, lab.NewNetwork(t))
 		})
 	}
-}
-
-func same(t lab.T, what, want, got string) {
-	t.Helper()
-	if got != want || got == "" {
-		t.Errorf("%s: (-want +got)\n%s", what, diff(want, got))
-	}
-}
-
-func diff(want, got string) string {
-	return cmp.Diff(strings.Split(want, "\n"), strings.Split(got, "\n"))
 }
 
 // web is the Service of most tests.

@@ -26,12 +26,7 @@ func cleanStart(t *testing.T, p lab.Proxy, store lab.Store, flags ...string) str
 
 func awaitListing(t *testing.T, p lab.Proxy, h *lab.Host, want string) {
 	t.Helper()
-	lab.Eventually(t, func() error {
-		if got := p.Listing(t, h); got != want {
-			return fmt.Errorf("(-want +got)\n%s", diff(want, got))
-		}
-		return nil
-	})
+	lab.Eventually(t, func() error { return lab.Same("the rules", want, p.Listing(t, h)) })
 }
 
 func TestRestartsLoseNothing(t *testing.T) {
@@ -61,13 +56,13 @@ func TestRestartsLoseNothing(t *testing.T) {
 		next := p.Launch(t, node, store, "--iptables-localhost-nodeports=false", "--masquerade-all")
 		next.AwaitLog(t, "Waiting for the other")
 		fails(t, node, lab.Command{Args: wakeproxy("--cleanup")}, "another wakeproxy agent")
-		same(t, "the rules while it waits", before, p.Listing(t, node))
+		lab.Must(t, lab.Same("the rules while it waits", before, p.Listing(t, node)))
 		agent.Stop(t)
 		next.AwaitLog(t, `"Serving"`)
 		traffic.Let(t, 100)
 		traffic.Finish(t)
 		quiet(t, n)
-		same(t, "the rules, against a clean start's", cleanStart(t, p, store, "--iptables-localhost-nodeports=false", "--masquerade-all"), p.Listing(t, node))
+		lab.Must(t, lab.Same("the rules, against a clean start's", cleanStart(t, p, store, "--iptables-localhost-nodeports=false", "--masquerade-all"), p.Listing(t, node)))
 	})
 }
 

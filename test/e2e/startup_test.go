@@ -158,8 +158,8 @@ func TestDryRunTouchesNothing(t *testing.T) {
 			}
 			return lab.Has(change, here1, there1)
 		})
-		same(t, "the rules", before, p.Listing(t, node))
-		same(t, "the listening sockets", sockets, node.Run(t, "ss", "-Hltnx"))
+		lab.Must(t, lab.Same("the rules", before, p.Listing(t, node)))
+		lab.Must(t, lab.Same("the listening sockets", sockets, node.Run(t, "ss", "-Hltnx")))
 		lab.Must(t, lab.Equal("the exit code", dry.Stop(t), 0))
 	})
 }

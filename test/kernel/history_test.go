@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/google/go-cmp/cmp"
 	"pgregory.net/rapid"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
@@ -76,9 +75,7 @@ func TestRulesDependOnlyOnThePresent(t *testing.T) {
 			removeRules(t)
 			restart(t)
 			sync(t)
-			if diff := cmp.Diff(strings.Split(p.Listing(outer, lab.Self()), "\n"), strings.Split(got, "\n")); diff != "" {
-				t.Fatalf("(-fresh +after the history)\n%s", diff)
-			}
+			must(t, lab.Same("the rules, against a fresh start's", p.Listing(outer, lab.Self()), got))
 		})
 	})
 }

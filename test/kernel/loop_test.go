@@ -135,7 +135,7 @@ func TestFailedWritesConverge(t *testing.T) {
 		defer fresh.backend.Close()
 		fresh.planner.Apply(f.objects)
 		fresh.commit(t, time.Now())
-		lab.Must(t, lab.Equal("the rules", got, p.Listing(t, lab.Self())))
+		lab.Must(t, lab.Same("the rules", p.Listing(t, lab.Self()), got))
 	})
 }
 

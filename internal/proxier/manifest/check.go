@@ -170,7 +170,7 @@ func checkSlice(c *checker, s *discoveryv1.EndpointSlice) {
 	}
 }
 
-func checkEndpoints(c *checker, e *corev1.Endpoints) {
+func checkEndpoints(c *checker, e *v1Endpoints) {
 	c.meta(&e.ObjectMeta, validation.IsDNS1123Subdomain)
 	for i, subset := range e.Subsets {
 		at := field.NewPath("subsets").Index(i)

@@ -116,7 +116,7 @@ func (m *merger) allocated(s *corev1.Service, name rules.Name, standIns bool) *c
 }
 
 // mirror returns the slices that the control plane would make of an Endpoints object.
-func mirror(e *corev1.Endpoints) (out []*discoveryv1.EndpointSlice) {
+func mirror(e *v1Endpoints) (out []*discoveryv1.EndpointSlice) {
 	for _, subset := range e.Subsets {
 		s := discoveryv1.EndpointSlice{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: e.Name}}}
 		for _, p := range subset.Ports {

@@ -18,13 +18,15 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/document"
 )
 
+type v1Endpoints = corev1.Endpoints //nolint:staticcheck // deprecated, but people's manifests have them
+
 // A File is the objects of one file that wakeproxy reads.
 type File struct {
 	Name         string
 	Warnings     []string
 	services     []*corev1.Service
 	slices       []*discoveryv1.EndpointSlice
-	endpoints    []*corev1.Endpoints
+	endpoints    []*v1Endpoints
 	nodes        []*corev1.Node
 	serviceCIDRs []*networkingv1.ServiceCIDR
 }

@@ -209,7 +209,7 @@ func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []ca
 
 	var serving []netip.AddrPort
 	if p.Protocol != rules.TCP || s.policy.IdleAfter > 0 {
-		serving = addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && !(d.out.asleep && c.terminating) })
+		serving = addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !d.out.asleep) })
 	}
 	d.out.Ports, d.out.Serving = append(d.out.Ports, p), append(d.out.Serving, serving)
 	return p

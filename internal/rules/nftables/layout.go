@@ -29,7 +29,7 @@ type lane struct {
 	// key loads a frontend from a packet, and original from a connection after translation.
 	key, original tuple
 
-	sources, relayed, queued     *set
+	sources, held, queued        *set
 	sticky, members              *set
 	shortcuts, always, unlessPod *set
 	general, shortcut            *routes
@@ -60,7 +60,7 @@ func newLane(f *family, prefix string, key, original tuple) *lane {
 	return &lane{
 		prefix: prefix, key: key, original: original,
 		sources:   named("sources", verdictMap),
-		relayed:   named("relayed", verdictMap),
+		held:      named("held", verdictMap),
 		queued:    named("queued", verdictMap),
 		sticky:    named("sticky", verdictMap),
 		members:   &set{name: prefix + "sticky-endpoints", kind: memberSet, key: slices.Concat(original, tuple{f.daddr()})},
@@ -131,13 +131,13 @@ func (l *layout) base(to sink) {
 
 // dispatch makes the chains that decide a new connection in one lane.
 func (l *layout) dispatch(to sink, n *lane, otherwise []piece) {
-	for _, s := range []*set{n.sources, n.relayed, n.shortcuts, n.shortcut.verdicts, n.always, n.unlessPod, n.general.verdicts, n.sticky, n.members} {
+	for _, s := range []*set{n.sources, n.held, n.shortcuts, n.shortcut.verdicts, n.always, n.unlessPod, n.general.verdicts, n.sticky, n.members} {
 		to.set(s)
 	}
 	mark := setMark(l.node.Mark)
 	steps := []piece{
 		n.key.vmap(n.sources),
-		n.key.vmap(n.relayed),
+		n.key.vmap(n.held),
 		rule(n.key.in(n.shortcuts), jump(n.prefix+"shortcut").now()),
 		rule(n.key.in(n.always), mark),
 	}
@@ -149,9 +149,6 @@ func (l *layout) dispatch(to sink, n *lane, otherwise []piece) {
 	to.chain(&chain{name: n.prefix + "dispatch", rules: slices.Concat(steps, []piece{n.key.vmap(n.general.verdicts)}, otherwise)})
 	to.chain(&chain{name: n.prefix + "shortcut", rules: append(shortcut, rule(fromNode, mark, n.key.vmap(n.shortcut.verdicts)))})
 	to.chain(&chain{name: n.prefix + "refuse", rules: []piece{
-		// A commit can land between two look-ups of one packet. Without this second look, a
-		// packet could miss both a Service's last endpoint and the hold that replaces it.
-		n.key.vmap(n.relayed),
 		reset, // ICMP errors are rate-limited
 		l.reject(),
 	}})

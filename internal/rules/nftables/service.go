@@ -62,11 +62,19 @@ func (l portLayout) make() {
 			add(n.sources, allow)
 			guard = []piece{allow.now()}
 		}
+		refuse := goTo(n.prefix + "refuse")
 		switch l.port.Hold {
 		case rules.Relay:
-			add(n.relayed, l.holdChain(nil, l.dnatTo(rules.TCP, l.stack.Unidler)))
+			ignored := back
+			if f.Route == rules.Refuse {
+				ignored = refuse
+			}
+			add(n.held, l.holdChain(nil, ignored, l.dnatTo(rules.TCP, l.stack.Unidler)))
 		case rules.Packet:
-			add(n.queued, l.holdChain(guard, rule(opensConnection(f.Protocol), enqueue(l.node.Queue, l.queueViaXtables))))
+			add(n.queued, l.holdChain(guard, back, rule(opensConnection(f.Protocol), enqueue(l.node.Queue, l.queueViaXtables))))
+			if f.Route == rules.Refuse {
+				add(n.held, refuse)
+			}
 		case rules.NoHold:
 		}
 		if f.Shortcut {
@@ -82,9 +90,14 @@ func (l portLayout) make() {
 		}
 		switch f.Route {
 		case rules.Refuse:
-			add(n.general.verdicts, goTo(n.prefix+"refuse"))
-			if l.port.Hold != rules.NoHold {
-				l.picker(n.general, 1) // for its first pod, so that a wake takes one transaction
+			if l.port.Hold == rules.NoHold {
+				add(n.general.verdicts, refuse)
+			} else {
+				// The held map decides, and this waits for the first pod. So a wake adds no verdict,
+				// for which the kernel would validate the whole table. And a packet that misses the
+				// hold as it is being committed is dropped, not refused, and held when it comes again.
+				picker, _ := l.picker(n.general, 1)
+				add(n.general.verdicts, goTo(picker.name))
 			}
 		case rules.Drop:
 			add(n.general.verdicts, drop)
@@ -115,8 +128,8 @@ func (l portLayout) ownChain(kind string, body []piece) string {
 	return c.name
 }
 
-func (l portLayout) holdChain(guard []piece, hold piece) verdict {
-	return jump(l.ownChain("hold", append(append(guard, l.each(l.saddr(), l.port.Ignore, back)...), hold)))
+func (l portLayout) holdChain(guard []piece, ignored verdict, hold piece) verdict {
+	return jump(l.ownChain("hold", append(append(guard, l.each(l.saddr(), l.port.Ignore, ignored)...), hold)))
 }
 
 // toPool puts a pool into the slots of an address, and returns the verdict that picks one.

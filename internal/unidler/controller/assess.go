@@ -51,6 +51,11 @@ func (l Limits) tooMany(r ref, replicas int32) error {
 // asleep reports whether a Service has finished going to sleep, and has not begun to wake.
 func (s *service) asleep() bool { return s.policy.State.Idled() && s.policy.State.Phase == "" }
 
+// forced reports whether a Service is on its way to a sleep that was asked for by hand.
+func (s *service) forced() bool {
+	return s.policy.State.Own && s.policy.State.Phase == annotation.Forced
+}
+
 // whyAwake says for each Service that is awake or settling why it must stay awake. Those that may
 // sleep have a nil. busy adds reasons of the caller's.
 func (v *view) whyAwake(f fleet, now time.Time, busy func(*service) error) map[*service]error {

@@ -38,7 +38,7 @@ func (p *pass) planSleeps(why map[*service]error) map[*service]step {
 		switch {
 		case state.Phase == annotation.Requested:
 			p.planForced(s, steps)
-		case state.Phase == annotation.Forced && state.Own:
+		case s.forced():
 			if wait := p.memory(s).since.Add(forcedWait).Sub(p.now); wait > 0 {
 				p.lookAgain(wait)
 			} else if !slices.ContainsFunc(p.siblings(s), func(o *service) bool { return !o.policy.State.Idled() && !o.headless }) {

@@ -76,7 +76,7 @@ func (p *pass) startWakes(ctx context.Context, demands map[string]demand) (wakin
 	}
 	for _, s := range p.services {
 		// A forced sleep is finished first; the demand keeps.
-		if p.memory(s).wake != nil && !(s.policy.State.Phase == annotation.Forced && s.policy.State.Own) {
+		if p.memory(s).wake != nil && !s.forced() {
 			waking = append(waking, s)
 		}
 	}

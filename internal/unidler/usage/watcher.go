@@ -120,7 +120,7 @@ func (w *Watcher) note(plans []*plan.Plan, used func(*plan.Plan) bool, began tim
 		if p.Policy.State.Idled() {
 			entry.IdledAt = p.Policy.State.IdledAt.Unix()
 		}
-		r.Services[p.Name.String()] = entry
+		r.Services[p.String()] = entry
 	}
 	return fit(r)
 }

@@ -1,9 +1,12 @@
 package lab
 
 import (
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/google/go-cmp/cmp"
 )
 
 var (
@@ -50,6 +53,14 @@ func (p Proxy) Listing(t T, h *Host) string {
 	chainOf := func(line string) string { return strings.Join(strings.Fields(line)[:3], " ") }
 	slices.SortStableFunc(parts, func(a, b string) int { return strings.Compare(chainOf(a), chainOf(b)) })
 	return strings.Join(parts, "")
+}
+
+// Same returns an error unless a listing is the one wanted, and not empty.
+func Same(what, want, got string) error {
+	if got != want || got == "" {
+		return fmt.Errorf("%s: (-want +got)\n%s", what, cmp.Diff(strings.Split(want, "\n"), strings.Split(got, "\n")))
+	}
+	return nil
 }
 
 // LoadRendered loads what wakeproxy render prints into an empty host, and returns that host.

@@ -2,6 +2,7 @@ package conntrack
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"net/netip"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/internal/rules"
 )
@@ -32,6 +34,11 @@ var (
 type Cleaner struct {
 	bell chan struct{}
 
+	// deleting guards refreshed, which has the flows that Refresh has deleted since the last sweep
+	// began. That sweep may have read one already, and its successor tends to get the same ID.
+	deleting  sync.Mutex
+	refreshed map[flowKey]bool
+
 	mu   sync.Mutex
 	node rules.Node
 	// known has every address that is served, and those that have gone and await a sweep.
@@ -41,6 +48,11 @@ type Cleaner struct {
 	commits int
 }
 
+type flowKey struct {
+	client netip.AddrPort
+	to     rules.Address
+}
+
 type address struct {
 	serving []netip.AddrPort
 	gone    bool
@@ -48,7 +60,7 @@ type address struct {
 
 // NewCleaner returns a Cleaner with nothing to do.
 func NewCleaner() *Cleaner {
-	return &Cleaner{bell: make(chan struct{}, 1), known: map[rules.Address]address{}, due: map[rules.Address]int{}}
+	return &Cleaner{bell: make(chan struct{}, 1), refreshed: map[flowKey]bool{}, known: map[rules.Address]address{}, due: map[rules.Address]int{}}
 }
 
 func eachAddress(p *plan.Plan, do func(rules.Address, []netip.AddrPort)) {
@@ -138,13 +150,11 @@ func (c *Cleaner) sweep() error {
 	}
 	c.mu.Unlock()
 
-	local := sync.OnceValue(host.Addresses)
+	c.deleting.Lock()
+	c.refreshed = map[flowKey]bool{}
+	c.deleting.Unlock()
 	for s := range scopes {
-		timer := prometheus.NewTimer(sweepSeconds.WithLabelValues(s.family.String()))
-		deleted, err := s.sweep(func(f Flow) bool { return c.stale(f, local) })
-		timer.ObserveDuration()
-		deletedFlows.WithLabelValues(s.family.String()).Add(float64(deleted))
-		if err != nil {
+		if err := c.sweepScope(s); err != nil {
 			return err
 		}
 	}
@@ -160,6 +170,29 @@ func (c *Cleaner) sweep() error {
 	return nil
 }
 
+func (c *Cleaner) sweepScope(s scope) error {
+	defer prometheus.NewTimer(sweepSeconds.WithLabelValues(s.family.String())).ObserveDuration()
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	local, deleted := sync.OnceValue(host.Addresses), deletedFlows.WithLabelValues(s.family.String())
+	var failure error
+	err = walk(s.family.Netfilter(), s.filter, func(f Flow) {
+		if f.Address.Protocol != s.protocol || failure != nil || !c.stale(f, local) {
+			return
+		}
+		c.deleting.Lock()
+		defer c.deleting.Unlock()
+		if !c.refreshed[flowKey{f.Client, f.Address}] {
+			failure = f.remove(conn)
+			deleted.Inc()
+		}
+	})
+	return errors.Join(err, failure)
+}
+
 // Refresh does for one flow, at once, what a sweep that is still due would do.
 func (c *Cleaner) Refresh(client netip.AddrPort, to rules.Address) {
 	c.mu.Lock()
@@ -168,9 +201,26 @@ func (c *Cleaner) Refresh(client netip.AddrPort, to rules.Address) {
 	if !due {
 		return
 	}
-	if err := deleteOne(client, to, func(f Flow) bool { return c.stale(f, host.Addresses) }); err != nil {
+	if err := c.refresh(flowKey{client, to}); err != nil {
 		klog.ErrorS(err, "Could not delete a stale conntrack entry", "client", client, "address", to)
 	}
+}
+
+func (c *Cleaner) refresh(key flowKey) error {
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	c.deleting.Lock()
+	defer c.deleting.Unlock()
+	f, found, err := find(conn, key.client, key.to)
+	if err != nil || !found || !c.stale(f, host.Addresses) {
+		return err
+	}
+	err = f.remove(conn)
+	c.refreshed[key] = err == nil
+	return err
 }
 
 // stale judges by the latest commit, which may be later than the one that started the sweep.

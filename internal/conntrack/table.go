@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -132,61 +133,30 @@ func (s scope) filter(b *netfilter.Buffer) {
 	}
 }
 
-// sweep deletes the stale flows of a scope, and returns how many there were.
-func (s scope) sweep(stale func(Flow) bool) (deleted int, err error) {
-	conn, err := netfilter.Dial()
-	if err != nil {
-		return 0, err
-	}
-	defer conn.Close()
-	var requests netfilter.Buffer
-	var last int
-	var failure error
-	flush := func() {
-		if len(requests) == 0 || failure != nil {
-			return
-		}
-		requests.Ack(last)
-		// An entry may have expired since it was read.
-		if err := conn.Do(requests, nil); err != nil && !errors.Is(err, unix.ENOENT) {
-			failure = fmt.Errorf("deleting conntrack entries: %w", err)
-		}
-		requests = requests[:0]
-	}
-	err = walk(s.family.Netfilter(), s.filter, func(f Flow) {
-		if f.Address.Protocol != s.protocol || failure != nil || !stale(f) {
-			return
-		}
-		last = f.encodeDelete(&requests)
-		if deleted++; len(requests) > 16<<10 {
-			flush()
-		}
-	})
-	flush()
-	return deleted, errors.Join(err, failure)
-}
-
-// encodeDelete names the flow by its ID too, so that a newer one with the same addresses is safe.
-func (f Flow) encodeDelete(b *netfilter.Buffer) (start int) {
-	start = b.Begin(msgDelete, 0, rules.FamilyOf(f.Address.IP).Netfilter(), 0)
+// deletion returns the request to delete a flow. The ID spares most newer ones with the same addresses.
+func (f Flow) deletion() (b netfilter.Buffer) {
+	start := b.Begin(msgDelete, unix.NLM_F_ACK, rules.FamilyOf(f.Address.IP).Netfilter(), 0)
 	b.Bytes(attrOriginal|unix.NLA_F_NESTED, f.encoded.Get(attrOriginal))
 	b.Uint32(attrID, f.ID)
 	if zone := f.encoded.Get(attrZone); zone != nil {
 		b.Bytes(attrZone, zone)
 	}
 	b.End(start)
-	return start
+	return b
 }
 
-// deleteOne deletes a client's flow to an address, if there is one and it is stale.
-func deleteOne(client netip.AddrPort, to rules.Address, stale func(Flow) bool) error {
-	conn, err := netfilter.Dial()
-	if err != nil {
-		return err
+// remove deletes a flow, unless it has expired since it was read.
+func (f Flow) remove(conn *netfilter.Conn) error {
+	if err := conn.Do(f.deletion(), nil); err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("deleting a conntrack entry: %w", err)
 	}
-	defer conn.Close()
+	return nil
+}
+
+// find reads a client's flow to an address, if there is one.
+func find(conn *netfilter.Conn, client netip.AddrPort, to rules.Address) (f Flow, found bool, err error) {
 	family := rules.FamilyOf(to.IP)
-	var get, del netfilter.Buffer
+	var get netfilter.Buffer
 	start := get.Begin(msgGet, unix.NLM_F_ACK, family.Netfilter(), 0)
 	tuple := get.Open(attrOriginal)
 	ips := get.Open(tupleIP)
@@ -200,16 +170,9 @@ func deleteOne(client netip.AddrPort, to rules.Address, stale func(Flow) bool) e
 	get.Close(proto)
 	get.Close(tuple)
 	get.End(start)
-	err = conn.Do(get, func(m netfilter.Message) {
-		if f := parseFlow(m.Attrs()); stale(f) {
-			del.Ack(f.encodeDelete(&del))
-		}
-	})
-	if err == nil && del != nil {
-		err = conn.Do(del, nil)
-	}
+	err = conn.Do(get, func(m netfilter.Message) { f, found = parseFlow(slices.Clone(m.Attrs())), true })
 	if errors.Is(err, unix.ENOENT) {
-		return nil
+		err = nil
 	}
-	return err
+	return f, found, err
 }

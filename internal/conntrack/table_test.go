@@ -21,8 +21,7 @@ func FuzzParseFlow(f *testing.F) {
 	f.Add([]byte(b))
 	f.Fuzz(func(t *testing.T, encoded []byte) {
 		flow := parseFlow(encoded)
-		var request netfilter.Buffer
-		flow.encodeDelete(&request)
+		request := flow.deletion()
 		const headers = 20
 		if again := parseFlow(netfilter.Attrs(request[headers:])); again.ID != flow.ID {
 			t.Errorf("the request to delete flow %d names %d", flow.ID, again.ID)

@@ -148,7 +148,7 @@ var scenarios = []scenario{
 	}},
 	{name: "slices", steps: []step{
 		{given(web.With(here1, here2+" port=8081")), `pod 10.96.0.10:80 -> 10.244.1.10 10.244.1.11:8081`},
-		{given(web.With(there1+" gone slice=a", there1+" slice=b", there2+" slice=a", there2+" gone slice=b")), `pod 10.96.0.10:80 -> 10.244.2.10 10.244.2.11`},
+		{given(web.With(there1+" slice=a", there1+" slice=b", there2+" slice=b")), `pod 10.96.0.10:80 -> 10.244.2.10 10.244.2.11`},
 		{given(edited(web.With(here1), func(s *lab.Service) {
 			s.EditSlice = func(o *discoveryv1.EndpointSlice) {
 				o.Endpoints[0].Addresses = append(o.Endpoints[0].Addresses, lab.InFamily(here2, corev1.IPFamily(o.AddressType)))
@@ -160,7 +160,8 @@ var scenarios = []scenario{
 			pod 10.96.0.10:80 -> refused [udp]
 			pod 10.96.0.10:80 -> refused [sctp]`},
 	}},
-	{name: "two copies of a local endpoint", beyond: true, steps: []step{ // kube-proxy takes whichever it reads last
+	{name: "copies of an endpoint that disagree", beyond: true, steps: []step{ // kube-proxy goes by the order in which it reads them
+		{given(web.With(there1+" gone slice=a", there1+" slice=b", there2+" slice=a", there2+" gone slice=b")), `pod 10.96.0.10:80 -> 10.244.2.10 10.244.2.11`},
 		{given(web.With(here1+" gone slice=a", here1+" slice=b", here2+" slice=a", here2+" gone slice=b")), `pod 10.96.0.10:80 -> 10.244.1.10 10.244.1.11`},
 	}},
 	{name: "FQDN slices", steps: []step{

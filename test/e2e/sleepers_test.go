@@ -68,10 +68,14 @@ func (n *tenant) deploy(d *appsv1.Deployment) {
 func (n *tenant) app(name string, replicas int32, annotations ...string) string {
 	n.t.Helper()
 	n.deploy(lab.Deployment(name, replicas, nil))
+	n.awaitPods(name, int(replicas)) // first, or it could sleep before they have all started
+	shown := []string{n.namespace + "/" + name + ":"}
+	for _, pod := range n.pods(name) {
+		shown = append(shown, pod.Status.PodIP)
+	}
 	address := n.service(name, name, annotations...)
-	n.awaitPods(name, int(replicas))
 	for _, a := range n.agents {
-		a.AwaitRules(n.t, n.namespace+"/"+name+":")
+		a.AwaitRules(n.t, shown...)
 	}
 	return address
 }

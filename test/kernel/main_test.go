@@ -111,9 +111,10 @@ func (d *driver) sync(t fataler, now time.Time, services ...lab.Service) {
 	d.commit(t, now)
 }
 
-func (d *driver) commit(t fataler, now time.Time) {
+func (d *driver) commit(t fataler, now time.Time) []plan.Change {
+	planned := d.planner.Plan(now)
 	var changes []rules.Change
-	for _, c := range d.planner.Plan(now) {
+	for _, c := range planned {
 		changes = append(changes, rules.Change{Old: c.Old.Rules(), New: c.New.Rules()})
 	}
 	if d.started {
@@ -122,4 +123,5 @@ func (d *driver) commit(t fataler, now time.Time) {
 		must(t, d.backend.Replace(context.Background(), d.planner.Rules()))
 	}
 	d.started = true
+	return planned
 }

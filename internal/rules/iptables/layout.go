@@ -59,7 +59,9 @@ func (l layout) newTable(id tableID) *table {
 		}
 	case filter:
 		t.roots = append(t.roots, healthRoot)
-		untranslated := "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT -j " + services
+		// A confirmed packet is the retry of one that came before its Service, and nat has not seen
+		// it. Refusing it would fail a client that is served once that entry has been deleted.
+		untranslated := "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT ! --ctstatus CONFIRMED -j " + services
 		t.chains[prefix+"OUTPUT"] = []string{untranslated}
 		t.chains[prefix+"INPUT"] = append(l.input(), "-j "+healthRoot, untranslated)
 		var forward []string

@@ -3,7 +3,6 @@
 package document
 
 import (
-	"bufio"
 	"bytes"
 	"encoding/json"
 	"errors"
@@ -103,10 +102,9 @@ func splitYAML(data []byte) (documents []Document, err error) {
 		}
 		return nil
 	}
-	lines := bufio.NewScanner(bytes.NewReader(data))
-	lines.Buffer(nil, 2*MaxSize)
-	for lines.Scan() {
-		l := lines.Bytes()
+	// To YAML a lone carriage return ends a line too, and so can come before a marker.
+	data = bytes.ReplaceAll(bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n"))
+	for l := range bytes.Lines(data) {
 		line++
 		if len(text) == 0 && bytes.HasPrefix(l, []byte("%YAML")) {
 			start++
@@ -118,9 +116,9 @@ func splitYAML(data []byte) (documents []Document, err error) {
 			}
 			text, start, l = nil, line, bytes.TrimLeft(l[len("---"):], " \t")
 		}
-		text = append(append(text, l...), '\n')
+		text = append(text, l...)
 	}
-	if err := errors.Join(lines.Err(), finish()); err != nil {
+	if err := finish(); err != nil {
 		return nil, err
 	}
 	return documents, nil

@@ -4,8 +4,10 @@ import (
 	"context"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
@@ -49,7 +51,11 @@ func compare(t *lab.Script) {
 	last.agent.Kill() // the rules stay
 	progress(t, "connecting")
 	connects := connectTimes(t, ways...)
-	floor := figures{start: bareList(t, c), change: bareWatch(t, last), connect: connects[0]}
+	floor, watcher := figures{start: bareList(t, c), connect: connects[0]}, last.bareWatcher()
+	floor.change = timed(100, func(i int) time.Duration {
+		time.Sleep(20 * time.Millisecond)
+		return watcher(i)
+	})
 	for i := range results {
 		results[i].connect = connects[1+i]
 	}
@@ -95,19 +101,33 @@ func bareList(t lab.T, c *lab.Cluster) time.Duration {
 	})
 }
 
-// bareWatch times a watcher that does nothing, from the API server's answer to its event.
-func bareWatch(t lab.T, tr *trial) time.Duration {
+// bareWatcher returns a way to time a watcher that does nothing, from the API server's answer to a
+// change of a Service until its event.
+func (tr *trial) bareWatcher() func(service int) time.Duration {
 	api := tr.cluster.DiscoveryV1().EndpointSlices("default")
 	list, err := api.List(context.Background(), metav1.ListOptions{Limit: 1})
-	lab.Must(t, err)
+	lab.Must(tr.t, err)
 	watch, err := api.Watch(context.Background(), metav1.ListOptions{ResourceVersion: list.ResourceVersion})
-	lab.Must(t, err)
-	defer watch.Stop()
-	return timed(100, func(i int) time.Duration {
-		time.Sleep(20 * time.Millisecond)
-		tr.move(i, 0)
+	lab.Must(tr.t, err)
+	tr.t.Cleanup(watch.Stop)
+	var awaited atomic.Value
+	seen := make(chan struct{}, 1)
+	go func() {
+		for e := range watch.ResultChan() {
+			if slice, ok := e.Object.(metav1.Object); ok && awaited.CompareAndSwap(slice.GetLabels()[discoveryv1.LabelServiceName], "") {
+				seen <- struct{}{}
+			}
+		}
+	}()
+	return func(service int) time.Duration {
+		awaited.Store(tr.service(service).Name)
+		tr.move(service, 0)
 		start := time.Now()
-		<-watch.ResultChan()
+		select {
+		case <-seen:
+		case <-time.After(lab.Patience):
+			tr.t.Fatalf("the watch has ended")
+		}
 		return time.Since(start)
-	})
+	}
 }

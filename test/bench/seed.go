@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/client-go/kubernetes/scheme"
 
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -30,10 +31,12 @@ type shape struct {
 	services  int
 	endpoints func(service int) int
 	edit      func(*lab.Service, int)
+	// asleep is how many more there are, which are held and have no endpoints.
+	asleep int
 }
 
 func plain(services, endpoints int) shape {
-	return shape{fmt.Sprintf("%d × %d", services, endpoints), services, func(int) int { return endpoints }, func(*lab.Service, int) {}}
+	return shape{fmt.Sprintf("%d × %d", services, endpoints), services, func(int) int { return endpoints }, func(*lab.Service, int) {}, 0}
 }
 
 // stride leaves each Service's endpoints a range of their own. Changes move them past all of those.
@@ -41,6 +44,9 @@ const stride, spare = 256, 3 << 20
 
 func (s shape) service(i int) lab.Service {
 	out := lab.Service{Name: fmt.Sprint("s", i), IP: lab.Bulk(lab.ServiceCIDR, 256+i), Only: corev1.IPv4Protocol, Ports: lab.TCPOnly, EditSlice: asControllerWrites}
+	if i >= s.services {
+		return out.Annotated(annotation.Unidle, "true")
+	}
 	step := min(stride, spare/s.services)
 	for j := range s.endpoints(i) {
 		// One endpoint in fifty is on this node, and a slice has a hundred at most.
@@ -78,7 +84,7 @@ func (s shape) cluster(t lab.T) *lab.Cluster {
 			key := strings.ReplaceAll(fmt.Sprintf("/registry/%s/%s/%s", resource, m.GetNamespace(), m.GetName()), "//", "/")
 			puts = append(puts, map[string]put{"request_put": {[]byte(key), value}})
 		}
-		for i := range s.services {
+		for i := range s.services + s.asleep {
 			service := s.service(i)
 			store("services/specs", service.Object())
 			store("ipaddresses", &networkingv1.IPAddress{

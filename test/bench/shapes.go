@@ -18,9 +18,11 @@ func (s shape) with(name string, edit func(*lab.Service, int)) shape {
 func shapes(t *lab.Script) {
 	spread := plain(2500, 0)
 	spread.name, spread.endpoints = "2500 × 1 to 250", func(i int) int { return 1 + i%250 }
+	sleepy := plain(5000, 10)
+	sleepy.name, sleepy.asleep = sleepy.name+", and 5000 asleep", 5000
 	header("Other shapes, with nftables", "Services × endpoints", "bare list", "start", "peak memory", "longest transaction", "change", "change of count", "connect, over the floor")
 	for _, s := range []shape{
-		plain(3000, 10), plain(30_000, 10), plain(44_000, 1), plain(5000, 50), plain(1, 5000), spread,
+		plain(3000, 10), plain(30_000, 10), plain(44_000, 1), plain(5000, 50), plain(1, 5000), spread, sleepy,
 		plain(5000, 10).with("affinity", func(s *lab.Service, _ int) { s.Affinity = 10800 }),
 		plain(5000, 10).with("load balancers, Local", func(s *lab.Service, i int) {
 			s.Balancer, s.ExternalLocal, s.NodePort, s.HealthPort = lab.Bulk("198.18.0.0/15", 1+i), true, int32(20000+2*i), int32(20001+2*i)
@@ -45,7 +47,7 @@ func shapes(t *lab.Script) {
 }
 
 func churn(t *lab.Script) {
-	const rate, period = 200, 15 * time.Second
+	const rate, period = 200, 30 * time.Second
 	s := plain(10_000, 10)
 	c := s.cluster(t)
 	tr := begin(t, s, c, lab.NFTables, "--profiling")
@@ -58,7 +60,7 @@ func churn(t *lab.Script) {
 
 	progress(t, "churning")
 	const writers = 8
-	load := lab.NewTraffic(t)
+	load, start := lab.NewTraffic(t), time.Now()
 	tick := time.NewTicker(time.Second / rate)
 	defer tick.Stop()
 	for w := range writers {
@@ -75,19 +77,24 @@ func churn(t *lab.Script) {
 			profiled <- tr.network.Node().Patient().Get(fmt.Sprint("http://127.0.0.1:10249/debug/pprof/profile?seconds=", period.Seconds())).Body
 		}()
 	}
-	var samples []time.Duration
-	for i, start := 0, time.Now(); time.Since(start) < period; i++ {
-		samples = append(samples, tr.change(i%1000, 0))
-		time.Sleep(20 * time.Millisecond)
+	sample := func(change func(service int) time.Duration) (samples []time.Duration) {
+		for i, start := 0, time.Now(); time.Since(start) < period; i++ {
+			samples = append(samples, change(i%1000))
+			time.Sleep(20 * time.Millisecond)
+		}
+		return samples
 	}
+	samples := sample(func(service int) time.Duration { return tr.change(service, 0) })
+	floor := sample(tr.bareWatcher())
 	load.Finish(t)
+	took := time.Since(start)
 	if *profile != "" {
 		lab.Must(t, os.WriteFile(*profile, []byte(<-profiled), 0o644))
 	}
 	writes, _ := load.Counts()
-	header(s.name+" under churn, with nftables", "quiet median", "changes a second", "median", "99th percentile", "against the quiet median", "CPU when idle")
-	row(show(quiet), fmt.Sprintf("%.0f", float64(writes+len(samples))/period.Seconds()), show(median(samples)), show(percentile(samples, 99)),
-		times(percentile(samples, 99), quiet), fmt.Sprintf("%.3f%% of a core", 100*idle))
+	header(s.name+" under churn, with nftables", "quiet median", "changes a second", "median", "99th percentile", "against the quiet median", "a bare watcher's", "CPU when idle")
+	row(show(quiet), fmt.Sprintf("%.0f", float64(writes+len(samples)+len(floor))/took.Seconds()), show(median(samples)), show(percentile(samples, 99)),
+		times(percentile(samples, 99), quiet), show(percentile(floor, 99)), fmt.Sprintf("%.3f%% of a core", 100*idle))
 }
 
 func repair(t *lab.Script) {

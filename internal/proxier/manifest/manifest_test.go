@@ -74,6 +74,8 @@ func TestFormsThatPeopleHave(t *testing.T) {
 		"Knative":         "apiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n---\n" + both,
 		"a directive":     "%YAML 1.1\n---\n" + both,
 		"CRLF":            strings.ReplaceAll(both, "\n", "\r\n"),
+		"CR":              strings.ReplaceAll(both, "\n", "\r"),
+		"other kinds":     "apiVersion: v1\nkind: ConfigMap\n---\napiVersion: networking.k8s.io/v1\nkind: Ingress\n---\n" + both,
 		"a BOM":           "\ufeff" + both,
 		"UTF-16 LE":       utf16(unicode.LittleEndian),
 		"UTF-16 BE":       utf16(unicode.BigEndian),
@@ -95,7 +97,8 @@ func TestWarnings(t *testing.T) {
 	for text, want := range map[string]string{
 		exposed:                         "Service default/web has no cluster IP yet; 198.18.0.1 stands in",
 		service + "  sessionAfinity: x": `app.yaml: Service "web": unknown field "spec.sessionAfinity"`,
-		service + "---\n" + service:     "app.yaml: Service default/web is ignored, as app.yaml has it already",
+		service + "---\n" + strings.Replace(slice, "Slice", "Slices", 1): `app.yaml: EndpointSlices "web-1" is skipped, as discovery.k8s.io/v1 has no such kind`,
+		service + "---\n" + service:                                      "app.yaml: Service default/web is ignored, as app.yaml has it already",
 	} {
 		if routes, got, err := read(text); got != want || routes == "" || err != nil {
 			t.Errorf("got %q, %q, %v; want %q", routes, got, err, want)

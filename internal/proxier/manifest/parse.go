@@ -7,6 +7,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -14,6 +16,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/client-go/kubernetes/scheme"
 
 	"github.com/wakeproxy/wakeproxy/internal/document"
 )
@@ -58,7 +61,7 @@ func (h *header) String() string {
 	if len(h.Metadata.Namespace) > 0 {
 		name = strings.Trim(string(h.Metadata.Namespace), `"`) + "/" + name
 	}
-	return fmt.Sprintf("%s %.320q", h.Kind, name)
+	return fmt.Sprintf("%.80s %.320q", h.Kind, name)
 }
 
 // add reads one object, or each in a list. The items of a typed list have no type of their own.
@@ -130,6 +133,9 @@ func (f *File) addObject(h *header, text []byte) error {
 		return decode(f, h, text, &f.nodes, checkNode)
 	case "ServiceCIDR":
 		return decode(f, h, text, &f.serviceCIDRs, checkServiceCIDR)
+	}
+	if slices.Contains(slices.Collect(maps.Values(versions)), h.APIVersion) && !scheme.Scheme.Recognizes(h.GroupVersionKind()) {
+		f.Warnings = append(f.Warnings, fmt.Sprintf("%s: %s is skipped, as %s has no such kind", f.Name, h, h.APIVersion))
 	}
 	return nil
 }

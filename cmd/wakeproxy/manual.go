@@ -117,16 +117,10 @@ func wakeCommand() *cobra.Command {
 			}
 			failed = errors.Join(failed, err)
 		}
-		for _, name := range woken {
-			if !*wait {
-				break
-			} else if err := client.AwaitWake(ctx, name); err != nil {
-				failed = errors.Join(failed, err)
-			} else {
-				fmt.Fprintln(cmd.OutOrStdout(), name, "is awake")
-			}
+		if !*wait {
+			return failed
 		}
-		return failed
+		return errors.Join(failed, client.AwaitWakes(ctx, woken, func(name rules.Name) { fmt.Fprintln(cmd.OutOrStdout(), name, "is awake") }))
 	})
 	return cmd
 }
@@ -165,7 +159,9 @@ func statusCommand() *cobra.Command {
 		for _, r := range rows {
 			lastUse := "<none>"
 			if !r.LastUse.IsZero() {
-				lastUse = duration.HumanDuration(max(0, time.Since(r.LastUse))) + " ago"
+				lastUse = ago(r.LastUse)
+			} else if r.State == controller.Asleep { // nodes do not report these
+				lastUse = "over " + ago(r.IdledAt)
 			}
 			line(r.Namespace, r.Name.Name, string(r.State), lastUse, cmp.Or(strings.Join(r.Targets, ","), "<none>"), r.WhyAwake)
 		}
@@ -173,3 +169,5 @@ func statusCommand() *cobra.Command {
 	})
 	return cmd
 }
+
+func ago(t time.Time) string { return duration.HumanDuration(max(0, time.Since(t))) + " ago" }

@@ -39,6 +39,12 @@ type State struct {
 // Idled reports whether the Service is asleep, or on its way there or back.
 func (s State) Idled() bool { return !s.IdledAt.IsZero() }
 
+// Asleep reports whether the Service has finished going to sleep, and has not begun to wake.
+func (s State) Asleep() bool { return s.Idled() && s.Phase == "" }
+
+// Forced reports whether the Service is held for a sleep that was asked for by hand.
+func (s State) Forced() bool { return s.Own && s.Phase == Forced }
+
 // A Phase is a step that the controller has yet to finish.
 type Phase string
 

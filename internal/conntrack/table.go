@@ -31,9 +31,9 @@ const (
 	infoTCP, infoSCTP, infoState  = 1, 3, 1
 	filterOriginal, filterByProto = 1, 1 << 3
 
-	statusSeenReply, statusDNAT = 1 << 1, 1 << 5
-	tcpEstablished              = 3
-	sctpEstablished             = 4
+	statusSeenReply, statusDNAT              = 1 << 1, 1 << 5
+	tcpEstablished, tcpFinWait, tcpCloseWait = 3, 4, 5
+	sctpEstablished                          = 4
 )
 
 // A Flow is one entry.
@@ -45,8 +45,9 @@ type Flow struct {
 	Server  netip.AddrPort
 	// Translated is set if the destination was changed, and Answered if a reply has been seen.
 	Translated, Answered bool
-	// Established is set for a TCP or SCTP connection that is open in both directions.
-	Established bool
+	// Established is set for a TCP or SCTP connection that is open in both directions, and
+	// HalfClosed for a TCP one that is open in one.
+	Established, HalfClosed bool
 	// Timeout is how long the entry has left. Each packet renews it.
 	Timeout time.Duration
 
@@ -80,7 +81,9 @@ func parseFlow(encoded netfilter.Attrs) Flow {
 		case attrStatus:
 			f.Translated, f.Answered = value.Uint()&statusDNAT != 0, value.Uint()&statusSeenReply != 0
 		case attrProtoInfo:
-			f.Established = value.Get(infoTCP).Get(infoState).Uint() == tcpEstablished || value.Get(infoSCTP).Get(infoState).Uint() == sctpEstablished
+			tcp := value.Get(infoTCP).Get(infoState).Uint()
+			f.HalfClosed = tcp == tcpFinWait || tcp == tcpCloseWait
+			f.Established = tcp == tcpEstablished || value.Get(infoSCTP).Get(infoState).Uint() == sctpEstablished
 		case attrTimeout:
 			f.Timeout = time.Duration(value.Uint()) * time.Second
 		case attrID:

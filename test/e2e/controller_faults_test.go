@@ -144,6 +144,19 @@ func TestControllerFaults(t *testing.T) {
 		lab.Eventually(t, func() error { return lab.Equal("replicas", replicas(), "2") })
 	})
 
+	t.Run("a sleep by hand waits for a node that is behind", func(t *testing.T) {
+		n := w.tenant(t)
+		w.StartController(t, w.Config.Host, "--leader-elect=false")
+		n.app("web", 1, unidle, "true")
+		w.agents[1].Signal(syscall.SIGSTOP)
+		defer w.agents[1].Signal(syscall.SIGCONT)
+		n.annotate("web", annotation.PhaseKey+"="+string(annotation.Requested))
+		n.awaitHeld("web")
+		lab.Throughout(t, 3*time.Second, func() error { return lab.Equal("replicas", n.replicas("web"), 1) })
+		w.agents[1].Signal(syscall.SIGCONT)
+		n.awaitAsleep("web", "web")
+	})
+
 	t.Run("a silent node blocks sleep until it is deleted", func(t *testing.T) {
 		n := w.tenant(t)
 		controller, _ := w.StartController(t, w.Config.Host, "--leader-elect=false")

@@ -264,8 +264,10 @@ func TestController(t *testing.T) {
 	_, standby := w.StartController(t, w.Config.Host, "--max-wake-replicas=5")
 	// They mostly wait, so they run all at once whatever -parallel says.
 	var wg sync.WaitGroup
-	for name, test := range sleepTests {
-		wg.Go(func() { t.Run(name, func(t *testing.T) { test(w.tenant(t)) }) })
+	for _, tests := range []map[string]func(*tenant){sleepTests, mishapTests} {
+		for name, test := range tests {
+			wg.Go(func() { t.Run(name, func(t *testing.T) { test(w.tenant(t)) }) })
+		}
 	}
 	wg.Wait()
 

@@ -122,8 +122,7 @@ func (n *tenant) state(service string) annotation.State {
 func (n *tenant) awaitAsleep(service, app string) {
 	n.t.Helper()
 	lab.Eventually(n.t, func() error {
-		s := n.state(service)
-		return lab.Equal("whether "+service+" is asleep", s.Idled() && s.Phase == "", true)
+		return lab.Equal("whether "+service+" is asleep", n.state(service).Asleep(), true)
 	})
 	n.awaitPods(app, 0)
 }
@@ -204,4 +203,26 @@ func (n *tenant) replicationController(replicas int32) func() string {
 	return func() string {
 		return n.Kubectl(n.t, "", "get", "rc", "rc", "-n", n.namespace, "-o", "jsonpath={.spec.replicas}")
 	}
+}
+
+// denyScaling has the API server refuse to scale a Deployment, until the result is called.
+func (n *tenant) denyScaling(name string) (allow func()) {
+	n.Kubectl(n.t, fmt.Sprintf(`
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: %[1]s}
+spec:
+  matchConstraints:
+    resourceRules: [{apiGroups: [apps], apiVersions: [v1], operations: [UPDATE], resources: [deployments/scale]}]
+  validations: [{expression: "request.namespace != '%[1]s' || request.name != '%[2]s'", message: frozen}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: %[1]s}
+spec: {policyName: %[1]s, validationActions: [Deny]}`, n.namespace, name), "apply", "-f", "-")
+	lab.Eventually(n.t, func() error {
+		_, err := n.AppsV1().Deployments(n.namespace).Patch(n.ctx, name, types.MergePatchType, []byte("{}"), metav1.PatchOptions{}, "scale")
+		return lab.Has(fmt.Sprint(err), "frozen")
+	})
+	return func() { n.Kubectl(n.t, "", "delete", "validatingadmissionpolicybinding", n.namespace) }
 }

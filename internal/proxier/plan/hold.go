@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"net/netip"
 	"slices"
 	"time"
 
@@ -106,7 +107,7 @@ func (d *draft) waits(id portID, family rules.Family) bool {
 }
 
 // decideHold sets how a port is held, and reports whether it is held or lately was.
-func (d *draft) decideHold(p *rules.Port) (lenient bool) {
+func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool) {
 	g := d.entry.graces
 	if g == nil {
 		return false
@@ -138,7 +139,14 @@ func (d *draft) decideHold(p *rules.Port) (lenient bool) {
 	}
 	p.MayQueue = way == rules.Packet || grace.held == rules.Packet
 	if p.Hold != rules.NoHold {
-		p.Ignore = tidy(p.Family.Select(policy.Ignore))
+		p.Ignore = p.Family.Select(policy.Ignore)
+		// Its own pods' calls are not use, and would call off each sleep or wake it as they end.
+		for _, c := range candidates {
+			if policy.State.Own && c.node == d.self && c.ip != d.ips[p.Family] {
+				p.Ignore = append(p.Ignore, netip.PrefixFrom(c.ip, c.ip.BitLen()))
+			}
+		}
+		p.Ignore = tidy(p.Ignore)
 	}
 	return remembered
 }

@@ -175,7 +175,7 @@ func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []ca
 	if s.internalLocal || s.externalLocal {
 		p.Local = d.selector(candidates, true, d.out.asleep).pool(candidates)
 	}
-	lenient := d.decideHold(&p)
+	lenient := d.decideHold(&p, candidates)
 
 	var usesCluster, usesLocal, shortcut bool
 	taken := map[rules.Address]bool{}

@@ -79,22 +79,34 @@ func (b *Backend) suspect(is func(rules.Family, tableID) bool) {
 
 // inspect compares the suspect tables with what was installed, and describes a difference.
 func (b *Backend) inspect(ctx context.Context, suspect func(*stack, tableID) bool) string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, s := range b.stacks {
+	for i := range rules.Families {
 		for _, id := range tableIDs {
-			if !s.uses(id) || !suspect(s, id) {
-				continue
-			}
-			found, err := s.tool.save(ctx, id.String())
-			if err != nil {
-				if ctx.Err() == nil {
-					klog.ErrorS(err, "Could not check the rules")
-				}
-			} else if chain := s.tables[id].firstDifference(id, found); chain != "" {
-				return fmt.Sprintf("another program changed chain %s of %s table %s", chain, s.stack.Family, id)
+			if damage := b.inspectTable(ctx, i, id, suspect); damage != "" {
+				return damage
 			}
 		}
+	}
+	return ""
+}
+
+// inspectTable takes the lock for one table only, as syncs wait for it.
+func (b *Backend) inspectTable(ctx context.Context, index int, id tableID, suspect func(*stack, tableID) bool) string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if index >= len(b.stacks) {
+		return ""
+	}
+	s := b.stacks[index]
+	if !s.uses(id) || !suspect(s, id) {
+		return ""
+	}
+	found, err := s.tool.save(ctx, id.String())
+	if err != nil {
+		if ctx.Err() == nil {
+			klog.ErrorS(err, "Could not check the rules")
+		}
+	} else if chain := s.tables[id].firstDifference(id, found); chain != "" {
+		return fmt.Sprintf("another program changed chain %s of %s table %s", chain, s.stack.Family, id)
 	}
 	return ""
 }

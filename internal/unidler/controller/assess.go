@@ -48,13 +48,7 @@ func (l Limits) tooMany(r ref, replicas int32) error {
 	return nil
 }
 
-// asleep reports whether a Service has finished going to sleep, and has not begun to wake.
-func (s *service) asleep() bool { return s.policy.State.Idled() && s.policy.State.Phase == "" }
-
-// forced reports whether a Service is on its way to a sleep that was asked for by hand.
-func (s *service) forced() bool {
-	return s.policy.State.Own && s.policy.State.Phase == annotation.Forced
-}
+func (s *service) asleep() bool { return s.policy.State.Asleep() }
 
 // whyAwake says for each Service that is awake or settling why it must stay awake. Those that may
 // sleep have a nil. busy adds reasons of the caller's.

@@ -87,7 +87,7 @@ type goal struct {
 
 // goals returns what to scale to wake a Service. An error is a refusal to scale some of it.
 func (v *view) goals(s *service) (goals []goal, err error) {
-	if s.policy.NoTargets {
+	if s.policy.NoTargets && !s.policy.State.Own { // what we scaled down is ours to restore
 		return nil, nil
 	}
 	for _, t := range s.policy.State.Targets {
@@ -131,12 +131,7 @@ func (v *view) recordedBy(r ref) int32 {
 // scaleUp scales those of the goals that are at zero, and returns them.
 func (c *Client) scaleUp(ctx context.Context, v *view, s *service, goals []goal) (scaled []string, err error) {
 	for _, g := range goals {
-		changed, scaleErr := c.scaler.set(ctx, s.Namespace, g.ref, v.workloads[g.ref], func(now int32) int32 {
-			if now > 0 {
-				return now
-			}
-			return g.replicas
-		})
+		changed, scaleErr := c.scaler.raise(ctx, s.Namespace, g, v.workloads[g.ref])
 		if err = errors.Join(err, scaleErr); changed {
 			scaled = append(scaled, fmt.Sprintf("%s to %d", g.ref, g.replicas))
 		}

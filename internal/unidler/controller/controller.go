@@ -12,7 +12,6 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/kubernetes/scheme"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/record"
@@ -26,8 +25,6 @@ const (
 	passTimeout = 30 * time.Second
 	// resync keeps the metrics moving, and finds changes to workloads of kinds that are not watched.
 	resync = 15 * time.Second
-	// reportDelay gathers the reports of many nodes into one pass.
-	reportDelay = 100 * time.Millisecond
 )
 
 // A Controller works on one namespace at a time in each worker.
@@ -43,6 +40,8 @@ type Controller struct {
 	namespaces map[string]*namespace
 	demands    map[string]map[string]demand
 	reports    map[string]*nodeReport
+	// snapshot is shared by passes until a Node or a report changes, which sets it to nil.
+	snapshot *fleet
 }
 
 // New returns a Controller.
@@ -86,13 +85,15 @@ func (c *Controller) work(ctx context.Context, name string) {
 	c.mu.Lock()
 	n := c.namespaces[name]
 	if n == nil {
-		n = &namespace{name: name, memories: map[string]*memory{}}
+		n = &namespace{name: name, memories: map[string]*memory{}, scaledDown: map[ref]int32{}}
 		c.namespaces[name] = n
 	}
-	demands, f := c.demands[name], fleet{reports: maps.Clone(c.reports)}
+	if c.snapshot == nil {
+		c.snapshot = &fleet{nodes: reporters(c.cache.allNodes()), reports: maps.Clone(c.reports)}
+	}
+	demands, f := c.demands[name], *c.snapshot
 	delete(c.demands, name)
 	c.mu.Unlock()
-	f.nodes = c.cache.readyNodes()
 
 	ctx, cancel := context.WithTimeout(ctx, passTimeout)
 	defer cancel()
@@ -100,13 +101,12 @@ func (c *Controller) work(ctx context.Context, name string) {
 	if err := p.run(ctx, demands); err == nil {
 		c.queue.Forget(name)
 	} else {
-		// A conflict only means that the cache was behind.
-		if slices.ContainsFunc(p.errors, func(err error) bool { return !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) }) {
+		if slices.ContainsFunc(p.errors, func(err error) bool { return !outdated(err) }) {
 			klog.ErrorS(err, "Some steps failed, and will be taken again", "namespace", name)
 		}
 		c.queue.AddRateLimited(name)
 	}
-	if slices.ContainsFunc(p.services, func(s *service) bool { return concerns(s.Service) || len(s.placeholders) > 0 }) {
+	if len(n.scaledDown) > 0 || slices.ContainsFunc(p.services, func(s *service) bool { return concerns(s.Service) || len(s.placeholders) > 0 }) {
 		p.lookAgain(resync)
 		c.queue.AddAfter(name, p.again)
 		return

@@ -3,6 +3,7 @@ package controller
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -11,19 +12,26 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/unidler/report"
 )
 
-// missedReports is how many intervals may pass before a node counts as silent.
-const missedReports = 3
+const (
+	// missedReports is how many intervals may pass before a node counts as silent.
+	missedReports = 3
+	// joinTime is how soon after a node was made its first report must come, for wakeproxy to
+	// count as the only proxy that it has had.
+	joinTime = 5 * time.Minute
+)
 
 // A nodeReport is a node's latest report, and when it came by this machine's clock.
 type nodeReport struct {
 	report.Report
 	err error
 	at  time.Time
+	// first is when the node first reported.
+	first time.Time
 }
 
 // reportIn reads a Lease. One that was listed, and not seen to change, is as old as it says.
 func reportIn(lease *coordinationv1.Lease, listed bool, now time.Time) *nodeReport {
-	r := &nodeReport{at: now}
+	r := &nodeReport{at: now, first: lease.CreationTimestamp.Time}
 	if renewed := lease.Spec.RenewTime; listed && renewed != nil && renewed.Time.Before(now) {
 		r.at = renewed.Time
 	}
@@ -39,9 +47,21 @@ func mustReport(n *corev1.Node) bool {
 	})
 }
 
+func reporters(all []*corev1.Node) []*corev1.Node {
+	nodes := slices.DeleteFunc(all, func(n *corev1.Node) bool { return !mustReport(n) })
+	slices.SortFunc(nodes, func(a, b *corev1.Node) int { return strings.Compare(a.Name, b.Name) })
+	return nodes
+}
+
+// neverUsed reports whether a node has watched a Service ever since it joined, and seen no use.
+func (r *nodeReport) neverUsed(node *corev1.Node, entry report.Service) bool {
+	began := r.at.Add(-entry.Quiet.Duration())
+	return !entry.Used && began.Before(r.first.Add(time.Second)) && r.first.Before(node.CreationTimestamp.Add(joinTime))
+}
+
 // A fleet is the nodes that must report, sorted, and every report there is.
 type fleet struct {
-	nodes   []string
+	nodes   []*corev1.Node
 	reports map[string]*nodeReport
 	// err is set if they could not be read.
 	err error
@@ -56,8 +76,11 @@ func (f fleet) inUse(s *service, now time.Time) error {
 	}
 	key, quiet := s.key.String(), report.Service{Quiet: report.MillisOf(s.policy.IdleAfter)}
 	var where string
-	for _, node := range f.nodes {
-		r := f.reports[node]
+	// Nodes that come all the time must not keep everything awake, so one that is new need not have
+	// watched for the whole period, if another has.
+	newcomers := 0
+	for _, n := range f.nodes {
+		node, r := n.Name, f.reports[n.Name]
 		switch {
 		case r == nil:
 			return fmt.Errorf("node %s has never reported", node)
@@ -71,9 +94,14 @@ func (f fleet) inUse(s *service, now time.Time) error {
 			return fmt.Errorf("node %s does not report this Service", node)
 		} else if entry.CannotHold {
 			return fmt.Errorf("node %s cannot hold its connections", node)
+		} else if entry.Quiet.Duration() < s.policy.IdleAfter && r.neverUsed(n, entry) {
+			newcomers++
 		} else if entry.Quiet < quiet.Quiet {
 			quiet, where = entry, node
 		}
+	}
+	if newcomers == len(f.nodes) {
+		where = f.nodes[0].Name
 	}
 	if where == "" {
 		return nil
@@ -86,8 +114,8 @@ func (f fleet) inUse(s *service, now time.Time) error {
 // holds reports whether every node has had the Service's state in its rules for a whole scan.
 func (f fleet) holds(s *service) bool {
 	key := s.key.String()
-	return !slices.ContainsFunc(f.nodes, func(node string) bool {
-		r := f.reports[node]
+	return !slices.ContainsFunc(f.nodes, func(node *corev1.Node) bool {
+		r := f.reports[node.Name]
 		return r == nil || r.Services[key].IdledAt != s.policy.State.IdledAt.Unix()
 	})
 }

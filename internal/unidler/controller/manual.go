@@ -8,9 +8,14 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
 	"k8s.io/client-go/util/retry"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
@@ -44,19 +49,19 @@ func (c *Client) change(ctx context.Context, name rules.Name, do func(*view, *se
 // Idle has the controller put a Service to sleep, used or not, and waits for that until ctx ends.
 // Only the controller scales down, so that a sleep and a wake can never cross.
 func (c *Client) Idle(ctx context.Context, name rules.Name) error {
-	asleep := false
+	var found *service
 	err := c.change(ctx, name, func(v *view, s *service) error {
-		if asleep = s.asleep(); asleep {
+		if found = s; s.asleep() {
 			return nil
 		} else if err := v.unfit(s); err != nil {
 			return fmt.Errorf("Service %s cannot sleep: %w", name, err)
 		}
 		return c.setPhase(ctx, s, annotation.Requested)
 	})
-	if err != nil || asleep {
+	if err != nil || found.asleep() {
 		return err
 	}
-	if err = c.awaitSleep(ctx, name); ctx.Err() == nil {
+	if err = c.awaitSleep(ctx, found); ctx.Err() == nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
@@ -70,23 +75,27 @@ func (c *Client) Idle(ctx context.Context, name rules.Name) error {
 		}))
 }
 
-// awaitSleep looks more often than forcedWait, as a Service in use is awake again a moment later.
-func (c *Client) awaitSleep(ctx context.Context, name rules.Name) error {
-	taken := false
-	return wait.PollUntilContextCancel(ctx, pollPeriod/4, true, func(ctx context.Context) (bool, error) {
-		s, err := c.api.CoreV1().Services(name.Namespace).Get(ctx, name.Name, metav1.GetOptions{})
-		if err != nil {
-			return false, err
+// awaitSleep sees every version of the Service, as one in use is awake again a moment later.
+func (c *Client) awaitSleep(ctx context.Context, s *service) error {
+	only := fields.OneTermEqualSelector("metadata.name", s.Name).String()
+	versions := &cache.ListWatch{WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
+		o.FieldSelector = only
+		return c.api.CoreV1().Services(s.Namespace).Watch(ctx, o)
+	}}
+	_, err := watchtools.Until(ctx, s.ResourceVersion, versions, func(e watch.Event) (bool, error) {
+		now, ok := e.Object.(*corev1.Service)
+		if e.Type == watch.Deleted {
+			return false, fmt.Errorf("Service %s was deleted", s.key)
+		} else if !ok {
+			return false, fmt.Errorf("could not follow Service %s: %w", s.key, apierrors.FromObject(e.Object))
 		}
-		state := annotation.Parse(s.Annotations).State
-		switch taken = taken || state.Idled(); {
-		case state.Phase == annotation.Requested || state.Phase == annotation.Forced:
-			return false, nil
-		case !taken:
-			return false, fmt.Errorf("the controller refused; see the Events of Service %s", name)
+		state := annotation.Parse(now.Annotations).State
+		if state.Asleep() || state.Phase == annotation.Requested || state.Phase == annotation.Forced {
+			return state.Asleep(), nil
 		}
-		return true, nil
+		return false, fmt.Errorf("the controller refused; see the Events of Service %s", s.key)
 	})
+	return err
 }
 
 // Sleepers returns the Services that are asleep or at zero, in one namespace or, for "", in all.
@@ -129,22 +138,44 @@ func (c *Client) Wake(ctx context.Context, name rules.Name) (woken []rules.Name,
 	return woken, err
 }
 
-// AwaitWake waits until a Service has a ready endpoint, and clears its state if no controller has.
-func (c *Client) AwaitWake(ctx context.Context, name rules.Name) error {
-	err := wait.PollUntilContextCancel(ctx, pollPeriod, true, func(ctx context.Context) (awake bool, err error) {
-		err = c.change(ctx, name, func(_ *view, s *service) error {
-			if awake = s.ready; awake && s.policy.State.Phase == annotation.Waking {
-				if err := c.clearState(ctx, s, ""); err != nil {
-					return err
-				}
-				return c.syncPlaceholders(ctx, s)
+// AwaitWakes waits until each Service has a ready endpoint, and then calls awake. It clears the
+// state of one if no controller has.
+func (c *Client) AwaitWakes(ctx context.Context, names []rules.Name, awake func(rules.Name)) (failed error) {
+	names = slices.Clone(names)
+	err := wait.PollUntilContextCancel(ctx, pollPeriod, true, func(ctx context.Context) (bool, error) {
+		views := map[string]*view{}
+		names = slices.DeleteFunc(names, func(name rules.Name) bool {
+			done, err := c.checkWake(ctx, name, views)
+			if done && err == nil {
+				awake(name)
+			} else if ctx.Err() != nil || err == nil || outdated(err) {
+				return false
 			}
-			return nil
+			failed = errors.Join(failed, err)
+			return true
 		})
-		return awake, err
+		return len(names) == 0, nil
 	})
-	if err != nil && ctx.Err() != nil {
-		return fmt.Errorf("Service %s has no ready endpoint yet", name)
+	if err != nil {
+		failed = errors.Join(failed, fmt.Errorf("no endpoint is ready yet for the Services %v", names))
 	}
-	return err
+	return failed
+}
+
+// checkWake lists the Service's namespace, unless views has it.
+func (c *Client) checkWake(ctx context.Context, name rules.Name, views map[string]*view) (done bool, err error) {
+	if views[name.Namespace] == nil {
+		if views[name.Namespace], _, err = c.find(ctx, name); err != nil {
+			return false, err
+		}
+	}
+	s := views[name.Namespace].byName[name.Name]
+	if s == nil {
+		return false, fmt.Errorf("Service %s was deleted", name)
+	} else if !s.ready || s.policy.State.Phase != annotation.Waking {
+		return s.ready, nil
+	} else if err := c.clearState(ctx, s, ""); err != nil {
+		return false, err
+	}
+	return true, c.syncPlaceholders(ctx, s)
 }

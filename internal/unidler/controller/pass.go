@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
@@ -41,6 +42,8 @@ type memory struct {
 type namespace struct {
 	name     string
 	memories map[string]*memory
+	// scaledDown has the count of each workload that sleeps, in case its Service loses it.
+	scaledDown map[ref]int32
 	// shown has the Services in the metrics, which were last counted at that time.
 	shown   map[string]bool
 	counted time.Time
@@ -107,6 +110,7 @@ func (p *pass) run(ctx context.Context, demands map[string]demand) error {
 	waking := p.startWakes(ctx, demands)
 	p.each(ctx, waking, p.scaleUp)
 	p.each(ctx, waking, p.finishWake)
+	p.restoreOrphans(ctx)
 
 	why := p.whyAwake(p.fleet, p.now, func(s *service) error {
 		if m := p.memory(s); m.wake != nil {
@@ -130,13 +134,25 @@ func (p *pass) run(ctx context.Context, demands map[string]demand) error {
 		p.lookAgain(0)
 	}
 	p.each(ctx, due, func(ctx context.Context, s *service) error {
+		step := steps[s]
 		if !p.tidy(s) {
-			return p.tidyUp(ctx, s) // a sleep must not come before it
+			step = p.tidyUp // a sleep must not come before it
 		}
-		return steps[s](ctx, s)
+		err := step(ctx, s)
+		if phase := s.policy.State.Phase; err == nil || outdated(err) {
+			return err
+		} else if phase != "" && phase != annotation.Waking {
+			return p.callOff(ctx, s, err)
+		} else if steps[s] != nil {
+			p.warn(s, "SleepRefused", err)
+		}
+		return err
 	})
 	return errors.Join(p.errors...)
 }
+
+// outdated reports whether an error only means that the cache was behind.
+func outdated(err error) bool { return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) }
 
 // remember brings the memories in line with the view.
 func (p *pass) remember() {

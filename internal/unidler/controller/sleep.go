@@ -15,8 +15,9 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
 )
 
-// forcedWait is how long the nodes get to hold a Service that is put to sleep by hand.
-const forcedWait = time.Second
+// forcedWait is how long the nodes get to confirm that they hold a Service which is put to sleep by
+// hand. It then sleeps regardless.
+const forcedWait = 10 * time.Second
 
 type step = func(context.Context, *service) error
 
@@ -38,8 +39,8 @@ func (p *pass) planSleeps(why map[*service]error) map[*service]step {
 		switch {
 		case state.Phase == annotation.Requested:
 			p.planForced(s, steps)
-		case s.forced():
-			if wait := p.memory(s).since.Add(forcedWait).Sub(p.now); wait > 0 {
+		case state.Forced():
+			if wait := p.memory(s).since.Add(forcedWait).Sub(p.now); wait > 0 && !p.fleet.holds(s) {
 				p.lookAgain(wait)
 			} else if !slices.ContainsFunc(p.siblings(s), func(o *service) bool { return !o.policy.State.Idled() && !o.headless }) {
 				steps[s] = p.scaleDown
@@ -72,8 +73,7 @@ func (p *pass) planForced(s *service, steps map[*service]step) {
 	for _, member := range group {
 		if err := p.unfit(member); err != nil {
 			steps[s] = func(ctx context.Context, s *service) error {
-				p.event(s, corev1.EventTypeWarning, "SleepRefused", "Service %s: %v", member.key.Name, err)
-				return p.clearState(ctx, s, "")
+				return p.callOff(ctx, s, fmt.Errorf("Service %s: %w", member.key.Name, err))
 			}
 			return
 		}
@@ -85,6 +85,15 @@ func (p *pass) planForced(s *service, steps map[*service]step) {
 	}
 }
 
+// callOff ends a sleep that cannot be finished. Whatever it has scaled down is woken.
+func (p *pass) callOff(ctx context.Context, s *service, cause error) error {
+	p.event(s, corev1.EventTypeWarning, "SleepRefused", "%v", cause)
+	if s.policy.State.Idled() {
+		return p.setPhase(ctx, s, annotation.Waking)
+	}
+	return p.setPhase(ctx, s, "")
+}
+
 // record reads the targets' present counts. For one at zero, a count recorded earlier stands.
 func (p *pass) record(ctx context.Context, s *service) (text string, err error) {
 	var targets []annotation.Target
@@ -94,8 +103,7 @@ func (p *pass) record(ctx context.Context, s *service) (text string, err error) 
 			err = p.tooMany(r, live.replicas)
 		}
 		if err != nil {
-			p.warn(s, "SleepRefused", fmt.Errorf("it could not be woken again: %w", err))
-			return "", err
+			return "", fmt.Errorf("it could not be woken again: %w", err)
 		}
 		if live.replicas == 0 && slices.ContainsFunc(p.users[r], func(o *service) bool { return slices.Contains(p.recordedRefs(o), r) }) {
 			live.replicas = p.recordedBy(r)

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
@@ -92,12 +93,11 @@ func (c *Client) fleet(ctx context.Context, now time.Time) fleet {
 	if err != nil {
 		return fleet{err: fmt.Errorf("unknown: %w", err)}
 	}
-	f := fleet{reports: map[string]*nodeReport{}}
+	var all []*corev1.Node
 	for _, n := range nodes.Items {
-		if mustReport(&n) {
-			f.nodes = append(f.nodes, n.Name)
-		}
+		all = append(all, &n)
 	}
+	f := fleet{nodes: reporters(all), reports: map[string]*nodeReport{}}
 	for _, l := range leases.Items {
 		f.reports[l.Name] = reportIn(&l, true, now)
 	}

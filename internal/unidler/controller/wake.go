@@ -39,8 +39,9 @@ func (d demand) counts(s *service, now time.Time) bool {
 
 // A wake is one that is under way.
 type wake struct {
-	began time.Time
-	cause string
+	// raised is when it last scaled a workload up, or else when it began.
+	began, raised time.Time
+	cause         string
 	// scaled is set once the workloads are up. They are not scaled again without a new demand.
 	scaled, timedOut bool
 	// foreign is set if something else scaled them.
@@ -55,6 +56,8 @@ func (p *pass) startWakes(ctx context.Context, demands map[string]demand) (wakin
 		switch {
 		case demanded && s.policy.Holds() && d.counts(s, p.now):
 			p.startWake(s, "a connection is waiting")
+		case state.Phase == annotation.Requested:
+			p.memory(s).wake = nil
 		case p.memory(s).wake != nil:
 		case state.Phase == annotation.Waking:
 			p.startWake(s, "it was asked to wake")
@@ -76,7 +79,7 @@ func (p *pass) startWakes(ctx context.Context, demands map[string]demand) (wakin
 	}
 	for _, s := range p.services {
 		// A forced sleep is finished first; the demand keeps.
-		if p.memory(s).wake != nil && !s.forced() {
+		if state := s.policy.State; p.memory(s).wake != nil && state.Phase != annotation.Requested && !state.Forced() {
 			waking = append(waking, s)
 		}
 	}
@@ -89,7 +92,7 @@ func (p *pass) startWake(first *service, cause string) {
 		if s != first && s.ready && !s.policy.State.Idled() {
 			continue
 		} else if m.wake == nil {
-			m.wake = &wake{began: p.now, cause: cause}
+			m.wake = &wake{began: p.now, raised: p.now, cause: cause}
 			if s != first {
 				m.wake.cause = "it wakes with Service " + first.Name
 			}
@@ -143,6 +146,7 @@ func (p *pass) scaleUp(ctx context.Context, s *service) error {
 	}
 	scaled, err := p.Client.scaleUp(ctx, p.view, s, goals)
 	if len(scaled) > 0 {
+		w.raised, w.timedOut = p.now, false
 		p.event(s, corev1.EventTypeNormal, "Waking", "Scaled %s, because %s", strings.Join(scaled, " and "), w.cause)
 	}
 	if w.scaled = err == nil; err != nil {
@@ -156,7 +160,7 @@ func (p *pass) finishWake(ctx context.Context, s *service) error {
 	m := p.memory(s)
 	w, state := m.wake, s.policy.State
 	hasState := state.Idled() || state.Phase == annotation.Waking
-	deadline := w.began.Add(s.policy.HoldTimeout)
+	deadline := w.raised.Add(s.policy.HoldTimeout)
 	switch {
 	case !w.scaled:
 		return nil

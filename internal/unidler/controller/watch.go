@@ -49,14 +49,11 @@ func (c caches) objects(namespace string) objects {
 	return o
 }
 
-func (c caches) readyNodes() (names []string) {
+func (c caches) allNodes() (nodes []*corev1.Node) {
 	for _, n := range c.nodes.List() {
-		if node := n.(*corev1.Node); mustReport(node) {
-			names = append(names, node.Name)
-		}
+		nodes = append(nodes, n.(*corev1.Node))
 	}
-	slices.Sort(names)
-	return names
+	return nodes
 }
 
 func concerns(s *corev1.Service) bool { return annotation.Parse(s.Annotations) != annotation.Default }
@@ -116,7 +113,7 @@ func (c *Controller) watch(ctx context.Context) (failed error) {
 		services: follow(coreinformers.NewServiceInformer(c.api, all, 0, byNamespace()), c.objectChanged),
 		slices:   follow(discoveryinformers.NewEndpointSliceInformer(c.api, all, 0, byNamespace()), c.objectChanged),
 		policies: follow(networkinginformers.NewNetworkPolicyInformer(c.api, all, 0, byNamespace()), c.objectChanged),
-		nodes:    follow(coreinformers.NewNodeInformer(c.api, 0, nil), func(metav1.Object, bool, bool) { c.lookAtAll() }),
+		nodes:    follow(coreinformers.NewNodeInformer(c.api, 0, nil), func(metav1.Object, bool, bool) { c.fleetChanged() }),
 		workloads: []cache.Indexer{
 			follow(appsinformers.NewDeploymentInformer(c.api, all, 0, byNamespace()), c.objectChanged),
 			follow(appsinformers.NewStatefulSetInformer(c.api, all, 0, byNamespace()), c.objectChanged),
@@ -142,11 +139,14 @@ func (c *Controller) objectChanged(object metav1.Object, _, _ bool) {
 	}
 }
 
-func (c *Controller) lookAtAll() {
+func (c *Controller) fleetChanged() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.snapshot = nil
+	// The delay gathers many nodes' reports into one pass, and keeps the queue free for wakes.
+	delay := min(100*time.Millisecond+4*time.Millisecond*time.Duration(len(c.namespaces)), 2*time.Second)
 	for name := range c.namespaces {
-		c.queue.AddAfter(name, reportDelay)
+		c.queue.AddAfter(name, delay)
 	}
 }
 
@@ -157,7 +157,7 @@ func (c *Controller) leaseChanged(object metav1.Object, listed, gone bool) {
 		delete(c.reports, object.GetName())
 	}
 	c.mu.Unlock()
-	c.lookAtAll()
+	c.fleetChanged()
 }
 
 // eventChanged goes by the namespace that the Event is in, never by one that it names.

@@ -1,6 +1,7 @@
 package controller
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -162,6 +163,11 @@ func (s scaler) get(ctx context.Context, namespace string, r ref) (scale, error)
 	}
 	replicas, _, err := unstructured.NestedInt64(object.Object, "spec", "replicas")
 	return scale{int32(replicas), object.GetResourceVersion()}, err
+}
+
+// raise scales a workload up if it is at zero, and reports whether it was.
+func (s scaler) raise(ctx context.Context, namespace string, g goal, cached *workload) (bool, error) {
+	return s.set(ctx, namespace, g.ref, cached, func(now int32) int32 { return cmp.Or(now, g.replicas) })
 }
 
 // set changes a workload's count to what want makes of it, and reports whether that was a change.

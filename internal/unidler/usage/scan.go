@@ -67,9 +67,10 @@ func (s *scan) see(f conntrack.Flow) {
 		viaService = s.frontends[nodePort]
 	}
 	owners := s.targets[rules.AddressOf(f.Address.Protocol, f.Server)]
+	toEndpoint := len(owners) > 0
 	if viaService != nil {
 		owners = []*plan.Plan{viaService}
-	} else if len(owners) == 0 {
+	} else if !toEndpoint {
 		return
 	}
 
@@ -85,10 +86,12 @@ func (s *scan) see(f conntrack.Flow) {
 	}
 	client := f.Client.Addr()
 	_, fromNode := slices.BinarySearchFunc(s.local, client, netip.Addr.Compare)
-	active := f.Established || !seen || renewed
+	// The entry of a connection to a pod that has vanished stays open for a day.
+	_, relayed := slices.BinarySearchFunc(s.local, f.Server.Addr(), netip.Addr.Compare)
+	active := !seen || renewed || (f.Established || f.HalfClosed) && (toEndpoint || relayed)
 	if fromNode && !f.Translated && f.Address.Protocol == rules.TCP && s.isHere(owners, f.Server.Addr()) {
 		// It is kubelet's probe, unless it lasts.
-		active = was.established
+		active = was.established && f.Established
 	}
 	for _, p := range owners {
 		// A host-network endpoint has the node's address, which all of the node's clients share.

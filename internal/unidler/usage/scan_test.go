@@ -1,6 +1,7 @@
 package usage
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -24,16 +25,22 @@ func TestWhatCountsAsUse(t *testing.T) {
 		Serving: [][]netip.AddrPort{{at(here + ":8080"), at(there + ":8080")}}, Here: []netip.Addr{netip.MustParseAddr(here)},
 		Policy: annotation.Parse(map[string]string{annotation.IgnoreSources: "203.0.113.0/24"}),
 	}
-	const open, closed = true, false
+	// A letter for each scan: open, half-closed or closed.
+	const open, closed = "ooo", "ccc"
 	// Each flow is seen in three scans, five seconds apart, with these timeouts left.
 	running, renewed := [3]int{120, 115, 109}, [3]int{120, 115, 120}
 	for _, c := range []struct {
 		name, from, to string
-		established    bool
+		states         string
 		timeouts       [3]int
 		want           string
 	}{
 		{"an open connection", client, service, open, running, "[true true true]"},
+		{"one that waits for its answer", client, service, "ohh", running, "[true true true]"},
+		{"one to a pod that has gone", client, service + ">10.244.9.9:8080", open, running, "[true false false]"},
+		{"one that is relayed", client, service + ">" + node + ":10276", open, running, "[true true true]"},
+		{"a probe that was caught open", node, here + ":8080", "occ", running, "[false false false]"},
+		{"a probe that the pod never closes", node, here + ":8080", "ohh", running, "[false false false]"},
 		{"one that has closed", client, service, closed, running, "[true false false]"},
 		{"one that saw another packet", client, service, closed, renewed, "[true false true]"},
 		{"a NodePort", client, node + ":30080", closed, running, "[true false false]"},
@@ -48,9 +55,16 @@ func TestWhatCountsAsUse(t *testing.T) {
 	} {
 		var memory sightings
 		var used []bool
+		to, server, translated := strings.Cut(c.to, ">")
+		if to == service && !translated {
+			server = there + ":8080"
+		}
 		for i, timeout := range c.timeouts {
 			s := newScan(rules.Node{Stacks: []rules.Stack{{}}}, []*plan.Plan{p}, []netip.Addr{netip.MustParseAddr(node)}, memory, time.Unix(int64(5*i), 0))
-			s.see(conntrack.Flow{ID: 1, Client: at(c.from + ":5000"), Address: rules.AddressOf(rules.TCP, at(c.to)), Server: at(c.to), Established: c.established, Timeout: time.Duration(timeout) * time.Second})
+			s.see(conntrack.Flow{
+				ID: 1, Client: at(c.from + ":5000"), Address: rules.AddressOf(rules.TCP, at(to)), Server: at(cmp.Or(server, to)),
+				Established: c.states[i] == 'o', HalfClosed: c.states[i] == 'h', Timeout: time.Duration(timeout) * time.Second,
+			})
 			memory, used = s.sightings, append(used, s.used[p])
 		}
 		if fmt.Sprint(used) != c.want {
@@ -62,9 +76,13 @@ func TestWhatCountsAsUse(t *testing.T) {
 func TestAReportFitsItsLease(t *testing.T) {
 	r := report.Report{Services: map[string]report.Service{}}
 	for i := range 5000 {
-		r.Services[fmt.Sprint(strings.Repeat("n", 120), i)] = report.Service{Quiet: 1 << 35, Used: true, IdledAt: 1 << 31, CannotHold: true}
+		r.Services[fmt.Sprint("a/", strings.Repeat("n", 120), i)] = report.Service{Quiet: 1 << 35, Used: true, IdledAt: 1 << 31, CannotHold: true}
 	}
-	if size := len(fit(r).Encode()); size > report.MaxSize || size < report.MaxSize*9/10 {
+	r.Services["z/web"] = report.Service{Used: true}
+	if r = fit(r); !r.Services["z/web"].Used {
+		t.Error("one namespace crowded out another")
+	}
+	if size := len(r.Encode()); size > report.MaxSize || size < report.MaxSize*9/10 {
 		t.Errorf("it has %d bytes", size)
 	}
 }

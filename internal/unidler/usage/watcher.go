@@ -7,6 +7,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -22,11 +23,13 @@ import (
 // longestScanPeriod is half the time for which conntrack remembers a connection that was reset.
 const longestScanPeriod = 5 * time.Second
 
-// A Watcher follows the Services that have idle-after.
+// A Watcher follows the Services that have idle-after, and those being put to sleep by hand.
 type Watcher struct {
 	interval time.Duration
 	write    func(context.Context, report.Report)
 	canHold  func() bool
+	// hurry asks for a report ahead of its time.
+	hurry chan struct{}
 
 	mu       sync.Mutex
 	node     rules.Node
@@ -43,7 +46,7 @@ type service struct {
 // NewWatcher returns a Watcher that calls write once in each interval. canHold reports whether the
 // unidler has its port and its queue.
 func NewWatcher(interval time.Duration, write func(context.Context, report.Report), canHold func() bool) *Watcher {
-	return &Watcher{interval: interval, write: write, canHold: canHold, services: map[rules.Name]*service{}}
+	return &Watcher{interval: interval, write: write, canHold: canHold, hurry: make(chan struct{}, 1), services: map[rules.Name]*service{}}
 }
 
 // Committed notes which Services to watch.
@@ -53,8 +56,14 @@ func (w *Watcher) Committed(c plan.Commit) {
 	w.node = c.Node
 	for _, change := range c.Changes {
 		p, s := change.New, w.services[change.Name]
+		if forced(p) && !forced(change.Old) { // clients are held until every node has confirmed that
+			select {
+			case w.hurry <- struct{}{}:
+			default:
+			}
+		}
 		switch {
-		case p == nil || p.Policy == nil || p.Policy.IdleAfter == 0:
+		case p == nil || p.Policy == nil || p.Policy.IdleAfter == 0 && !forced(p):
 			delete(w.services, change.Name)
 		case s == nil || s.plan.UID != p.UID || s.plan.Policy.State.Idled() && !p.Policy.State.Idled():
 			// After a wake the Service gets a whole period, whoever woke it.
@@ -65,7 +74,9 @@ func (w *Watcher) Committed(c plan.Commit) {
 	}
 }
 
-// Run scans and reports until ctx ends. It does neither while no Service has idle-after.
+func forced(p *plan.Plan) bool { return p != nil && p.Policy != nil && p.Policy.State.Forced() }
+
+// Run scans and reports until ctx ends. It does neither while it follows no Service.
 func (w *Watcher) Run(ctx context.Context) error {
 	// At least two scans to a report keep a sleep within three intervals of when it is due.
 	scans := max(2, int((w.interval+longestScanPeriod-1)/longestScanPeriod))
@@ -77,20 +88,29 @@ func (w *Watcher) Run(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		case <-tick.C:
+		case <-w.hurry:
+			n = 0
 		}
 		w.mu.Lock()
-		node, plans := w.node, make([]*plan.Plan, 0, len(w.services))
+		node, followed := w.node, len(w.services)
+		var plans []*plan.Plan
 		for _, s := range w.services {
-			plans = append(plans, s.plan)
+			// Every node's every report goes into etcd, so it leaves out what nobody reads.
+			if !s.plan.Policy.State.Asleep() {
+				plans = append(plans, s.plan)
+			}
 		}
 		w.mu.Unlock()
-		if len(plans) == 0 {
+		if followed == 0 {
 			memory = nil
 			continue
 		}
 
+		var err error
 		sc := newScan(node, plans, host.Addresses(), memory, time.Now())
-		err := conntrack.Walk(sc.see)
+		if len(plans) > 0 {
+			err = conntrack.Walk(sc.see)
+		}
 		if memory = sc.sightings; err != nil {
 			klog.ErrorS(err, "Could not look for use; every Service counts as used")
 		}
@@ -125,12 +145,19 @@ func (w *Watcher) note(plans []*plan.Plan, used func(*plan.Plan) bool, began tim
 	return fit(r)
 }
 
-// fit leaves out the Services that are last by name until the report is small enough. They then
-// stay awake, and their status says that the node does not report them.
+// fit leaves out Services of the namespaces that have most, until the report is small enough. They
+// then stay awake, and their status says that the node does not report them.
 func fit(r report.Report) report.Report {
 	const perService = len(`"":{"quietMs":99999999999,"used":true,"idledAt":9999999999},`)
+	names, rank, counts := slices.Sorted(maps.Keys(r.Services)), map[string]int{}, map[string]int{}
+	for _, name := range names {
+		namespace, _, _ := strings.Cut(name, "/")
+		counts[namespace]++
+		rank[name] = counts[namespace]
+	}
+	slices.SortStableFunc(names, func(a, b string) int { return rank[a] - rank[b] })
 	size := 100
-	for _, name := range slices.Sorted(maps.Keys(r.Services)) {
+	for _, name := range names {
 		if size += len(name) + perService; r.Services[name].CannotHold {
 			size += len(`,"cannotHold":true`)
 		}

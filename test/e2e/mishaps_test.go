@@ -1,0 +1,94 @@
+package e2e
+
+import (
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/unidler/report"
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+// mishapTests are the ways in which a workload might never sleep, or never wake.
+var mishapTests = map[string]func(*tenant){
+	"a sleep that cannot be finished is called off": func(n *tenant) {
+		address := n.app("web", 2, unidle, "true", annotation.Targets, "deployment/web,deployment/worker")
+		n.deploy(lab.Deployment("worker", 1, nil))
+		n.denyScaling("worker")
+		fails(n.t, lab.Self(), lab.Command{Args: n.command("idle", "web")}, "the controller refused")
+		n.AwaitEvent(n.t, n.namespace, "web", "SleepRefused", "deployment/worker", "frozen")
+		n.awaitAwake("web")
+		n.connect(address)
+		n.awaitPods("web", 2)
+	},
+	"a wake that is allowed late is still ours": func(n *tenant) {
+		n.app("web", 2, annotation.IdleAfter, "1h", annotation.HoldTimeout, "5s")
+		n.run("idle", "web")
+		n.awaitAsleep("web", "web")
+		allow := n.denyScaling("web")
+		lab.Must(n.t, n.needPods(n.namespace, "web"))
+		n.AwaitEvent(n.t, n.namespace, "web", "WakeFailed", "frozen")
+		time.Sleep(5 * time.Second)
+		allow()
+		n.awaitAwake("web")
+		lab.Must(n.t, lab.Equal("awake-until", n.annotations("web")[annotation.AwakeUntil], ""))
+	},
+	"a bad value does not keep it asleep": func(n *tenant) {
+		address := n.app("web", 3, unidle, "true")
+		n.run("idle", "web")
+		n.annotate("web", annotation.Targets+"=web")
+		n.connect(address)
+		n.awaitPods("web", 3)
+	},
+	"its workload returns when the Service is replaced or deleted": func(n *tenant) {
+		n.app("web", 3, unidle, "true")
+		n.run("idle", "web")
+		n.annotate("web", annotation.Unidle+"-", annotation.IdledAt+"-", annotation.UnidleTargets+"-")
+		lab.Eventually(n.t, func() error { return lab.Equal("replicas", n.replicas("web"), 3) })
+		n.annotate("web", annotation.Unidle+"=true")
+		n.run("idle", "web")
+		n.Kubectl(n.t, "", "delete", "service", "web", "-n", n.namespace)
+		lab.Eventually(n.t, func() error { return lab.Equal("replicas", n.replicas("web"), 3) })
+	},
+	"one that is waking can be put back to sleep": func(n *tenant) {
+		n.deploy(lab.Deployment("web", 2, map[string]string{lab.NeverStarts: "yes"}))
+		n.service("web", "web", unidle, "true")
+		n.run("idle", "web")
+		lab.Must(n.t, n.needPods(n.namespace, "web"))
+		n.awaitStatus("waking")
+		n.run("idle", "web")
+		lab.Throughout(n.t, 2*time.Second, func() error { return lab.Equal("replicas", n.replicas("web"), 0) })
+	},
+	"pods that call their own Service let it sleep": func(n *tenant) {
+		n.deploy(lab.Deployment("web", 1, map[string]string{lab.OnNode: "node1"}))
+		n.awaitPods("web", 1)
+		pod := lab.Client{Host: n.Nodes[0].Endpoints, From: netip.MustParseAddr(n.pods("web")[0].Status.PodIP)}
+		address, answers := n.service("web", "web", sleepsAlone...), 0
+		calls := lab.NewTraffic(n.t).Add(100*time.Millisecond, func() error {
+			if pod.Try(lab.TCP, lab.At(address)).Outcome == lab.Answered {
+				answers++
+			}
+			return nil
+		})
+		n.AwaitEvent(n.t, n.namespace, "web", "Asleep")
+		calls.Finish(n.t)
+		lab.Must(n.t, lab.Equal("whether its calls were answered", answers > 5, true))
+	},
+	"nodes stop reporting one that sleeps": func(n *tenant) {
+		n.app("web", 1, sleepsAlone...)
+		for _, want := range []bool{true, false} {
+			lab.Eventually(n.t, func() error {
+				lease, err := n.CoordinationV1().Leases(report.Namespace).Get(n.ctx, "node1", lab.Get)
+				if err != nil {
+					return err
+				}
+				r, err := report.Decode(lease.Annotations[report.Annotation])
+				lab.Must(n.t, err)
+				_, reported := r.Services[fmt.Sprint(n.namespace, "/web")]
+				return lab.Equal("whether it is reported", reported, want)
+			})
+		}
+		n.awaitStatus("asleep", "over ")
+	},
+}

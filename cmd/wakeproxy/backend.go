@@ -76,7 +76,7 @@ func openBackend(ctx context.Context, s *plan.Settings) (*opened, error) {
 func openInSomeFamilies(ctx context.Context, s *plan.Settings) (*opened, error) {
 	families := host.Families()
 	b, err := openIn(ctx, s, families)
-	if errors.Is(err, rules.ErrUnusable) && len(families) > 1 {
+	if (errors.Is(err, rules.ErrUnusable) || errors.Is(err, iptables.ErrNotInstalled)) && len(families) > 1 {
 		if b, v4Err := openIn(ctx, s, families[:1]); v4Err == nil {
 			klog.InfoS("Warning: serving IPv4 only", "cause", err.Error())
 			return b, nil

@@ -23,24 +23,28 @@ spec:
       terminationGracePeriodSeconds: 30
       initContainers:
         # A container's /proc/sys is read-only unless it is privileged. Remove this one if the
-        # nodes set their own conntrack sysctls.
+        # nodes set their own conntrack sysctls, and move its anchors to the agent.
         - name: sysctls
           image: wakeproxy
-          args: [--init-only]
+          command: [/usr/local/bin/wakeproxy, --init-only]
+          # These are the agent's flags too.
+          args: &args
+            - --master=$(API_SERVER)
+            - --cluster-cidr=$(CLUSTER_CIDR)
+            - --hostname-override=$(NODE_NAME)
+          envFrom: &envFrom
+            - configMapRef: {name: wakeproxy}
+          env: &env
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
           securityContext: {privileged: true}
       containers:
         - name: wakeproxy
           image: wakeproxy
-          args:
-            - --master=$(API_SERVER)
-            - --cluster-cidr=$(CLUSTER_CIDR)
-            - --hostname-override=$(NODE_NAME)
-          envFrom:
-            - configMapRef: {name: wakeproxy}
-          env:
-            - name: NODE_NAME
-              valueFrom:
-                fieldRef: {fieldPath: spec.nodeName}
+          args: *args
+          envFrom: *envFrom
+          env: *env
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

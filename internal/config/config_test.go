@@ -4,11 +4,12 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"testing"
 
 	"github.com/spf13/pflag"
+
+	"github.com/wakeproxy/wakeproxy/internal/host"
 )
 
 const header = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"
@@ -50,13 +51,15 @@ func TestValues(t *testing.T) {
 		{"--proxy-mode=nftables --masquerade-all --iptables-masquerade-bit=2 --iptables-sync-period=9s", "", rules, "nftables true 2 9s 0s"},
 		{"--proxy-mode=nftables --masquerade-all", header + sections, rules, "iptables false 3 3s 0s"},
 		{"", header + sections + "mode: nftables", rules, "nftables true 0 30s 2s"},
+		{"", header + "mode: ipvs\nmode: nftables\n---\nkind: Other", rules, "nftables false 14 30s 0s"},
+		{"--bind-address= --cluster-cidr=0.0.0.0/0", "", func(c *Config) string { return fmt.Sprint(c.Settings.NodeIP, c.Settings.ClusterCIDRs) }, "invalid IP [0.0.0.0/0]"},
 		{"--healthz-bind-address=127.0.0.1 --metrics-bind-address=[::]:9", "", servers, "127.0.0.1:10256 [::]:9"},
 		{"--healthz-bind-address=127.0.0.1 --healthz-port=7 --metrics-port=8", "", servers, "127.0.0.1:7 127.0.0.1:8"},
 		{"--healthz-port=0 --metrics-bind-address=", "", servers, "invalid AddrPort invalid AddrPort"},
 		{"--service-proxy-name=x --metrics-bind-address=127.0.0.1:9", "", servers, "invalid AddrPort 127.0.0.1:9"},
 		{"--service-proxy-name=x", "", conntrack, "0 0s 0s 5"},
 		{"--healthz-port=7", header + "bindAddress: '::'\nmetricsBindAddress: ''", servers, "[::]:10256 [::1]:10249"},
-		{"", header + "clientConnection: {qps: 0}\nconntrack: {maxPerCore: null, min: null, tcpEstablishedTimeout: null}", conntrack, fmt.Sprint(max(131072, 32768*runtime.NumCPU()), " 24h0m0s 1h0m0s 5")},
+		{"", header + "clientConnection: {qps: 0}\nconntrack: {maxPerCore: null, min: null, tcpEstablishedTimeout: null}", conntrack, fmt.Sprint(max(131072, 32768*host.CPUs()), " 24h0m0s 1h0m0s 5")},
 		{"", header + "conntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}", conntrack, "0 0s 0s 5"},
 		{"--hostname-override=Flag --master=https://m -v=4 --unidle=all", header + "hostnameOverride: file", func(c *Config) string {
 			return fmt.Sprint(c.Settings.NodeName, " ", c.Master, " ", c.Logging.Verbosity, " ", c.Settings.Unidle)

@@ -66,13 +66,20 @@ func readFile(path string) (*kubeproxy.KubeProxyConfiguration, []error, error) {
 	documents, err := document.Split(data)
 	if err != nil {
 		return nil, nil, err
-	} else if len(documents) != 1 {
-		return nil, nil, fmt.Errorf("it has %d documents; want one %s", len(documents), fileType.Kind)
+	} else if len(documents) == 0 {
+		return nil, nil, fmt.Errorf("it is empty; want a %s", fileType.Kind)
 	}
 	p := &kubeproxy.KubeProxyConfiguration{}
 	warnings, err := document.Decode(documents[0].JSON, p)
 	if p.TypeMeta != fileType && err == nil {
 		err = fmt.Errorf("it has apiVersion %q and kind %q; want %s and %s", p.APIVersion, p.Kind, fileType.APIVersion, fileType.Kind)
+	}
+	// kube-proxy starts with both of these, so a change of image must not fail on them.
+	if documents[0].Repeated != nil {
+		warnings = append(warnings, fmt.Errorf("%w; the last one counts", documents[0].Repeated))
+	}
+	if len(documents) > 1 {
+		warnings = append(warnings, fmt.Errorf("all from line %d on is ignored", documents[1].Line))
 	}
 	if len(p.FeatureGates) > 0 {
 		warnings = append(warnings, errors.New("featureGates is ignored"))

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"regexp"
-	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -17,6 +16,7 @@ import (
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/host"
 	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
 )
 
@@ -102,7 +102,7 @@ func (r *resolver) resolveNode() {
 	s.NodeName = strings.ToLower(strings.TrimSpace(cmp.Or(p.HostnameOverride, hostname)))
 	r.check(s.NodeName != "", "hostname-override", p.HostnameOverride, "the name of this Node")
 
-	ip, err := netip.ParseAddr(p.BindAddress)
+	ip, err := netip.ParseAddr(cmp.Or(p.BindAddress, "0.0.0.0"))
 	if r.check(err == nil, "bind-address", p.BindAddress, "an IP address"); !ip.IsUnspecified() {
 		s.NodeIP = ip.Unmap()
 	}
@@ -145,7 +145,7 @@ func (r *resolver) resolveDetector() {
 		ok := true
 		for text := range strings.SplitSeq(p.ClusterCIDR, ",") {
 			cidr, valid := plan.ParseCIDR(text)
-			ok = ok && valid && cidr.Bits() > 0 && !slices.ContainsFunc(s.ClusterCIDRs, func(c netip.Prefix) bool { return c.Addr().Is4() == cidr.Addr().Is4() })
+			ok = ok && valid && !slices.ContainsFunc(s.ClusterCIDRs, func(c netip.Prefix) bool { return c.Addr().Is4() == cidr.Addr().Is4() })
 			s.ClusterCIDRs = append(s.ClusterCIDRs, cidr)
 		}
 		r.check(ok, "cluster-cidr", p.ClusterCIDR, "the pods' CIDR, or one of each family with a comma between")
@@ -209,7 +209,7 @@ func (r *resolver) resolveConntrack() {
 		BeLiberal:        c.TCPBeLiberal,
 	}
 	if *c.MaxPerCore > 0 {
-		r.Conntrack.Max = max(int(*c.MaxPerCore)*runtime.NumCPU(), int(*c.Min))
+		r.Conntrack.Max = max(int(*c.MaxPerCore)*host.CPUs(), int(*c.Min))
 	}
 	if r.Settings.ProxyName != "" { // and so are the sysctls
 		r.Conntrack = conntrack.Settings{}

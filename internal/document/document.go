@@ -31,6 +31,8 @@ type Document struct {
 	// Line is where it starts.
 	Line int
 	JSON []byte
+	// Repeated is set if its YAML has a key twice. The last one has won.
+	Repeated error
 }
 
 // Read returns the bytes of a file, up to the limit.
@@ -76,7 +78,7 @@ func splitJSON(data []byte) (documents []Document, ok bool) {
 		}
 		start := int(decoder.InputOffset()) - len(value)
 		line, counted = line+bytes.Count(data[counted:start], []byte("\n")), start
-		documents = append(documents, Document{line, value})
+		documents = append(documents, Document{Line: line, JSON: value})
 	}
 }
 
@@ -88,17 +90,22 @@ var (
 func splitYAML(data []byte) (documents []Document, err error) {
 	var text []byte
 	start, line := 1, 0
-	finish := func() error {
-		// A repeated key is an error: it is most often two objects with no --- between them.
-		converted, err := yaml.YAMLToJSONStrict(text)
-		if err != nil {
-			return errors.New(lineNumber.ReplaceAllStringFunc(string(bytes.Join(bytes.Fields([]byte(err.Error())), []byte(" "))), func(s string) string {
-				n, _ := strconv.Atoi(s[len("line "):])
-				return "line " + strconv.Itoa(start+n-1)
-			}))
+	located := func(err error) error {
+		return errors.New(lineNumber.ReplaceAllStringFunc(strings.Join(strings.Fields(err.Error()), " "), func(s string) string {
+			n, _ := strconv.Atoi(s[len("line "):])
+			return "line " + strconv.Itoa(start+n-1)
+		}))
+	}
+	finish := func() (err error) {
+		d := Document{Line: start}
+		if d.JSON, err = yaml.YAMLToJSONStrict(text); err != nil {
+			d.Repeated = located(err)
+			if d.JSON, err = yaml.YAMLToJSON(text); err != nil {
+				return located(err)
+			}
 		}
-		if string(converted) != "null" {
-			documents = append(documents, Document{start, converted})
+		if string(d.JSON) != "null" {
+			documents = append(documents, d)
 		}
 		return nil
 	}

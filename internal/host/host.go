@@ -1,13 +1,16 @@
-// Package host finds out what this machine's network has, and keeps two agents from sharing it.
+// Package host finds out what this machine has, and keeps two agents from sharing it.
 package host
 
 import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"slices"
+	"strings"
 
 	"k8s.io/klog/v2"
+	"k8s.io/utils/cpuset"
 
 	"github.com/wakeproxy/wakeproxy/internal/rules"
 )
@@ -35,6 +38,13 @@ func IPs() (ips [len(rules.Families)]netip.Addr) {
 		}
 	}
 	return ips
+}
+
+// CPUs counts the machine's, however few of them this process may use.
+func CPUs() int {
+	text, _ := os.ReadFile("/sys/devices/system/cpu/online") // without it, the process's will do
+	online, _ := cpuset.Parse(strings.TrimSpace(string(text)))
+	return max(online.Size(), runtime.NumCPU())
 }
 
 // Families returns the families that the kernel has.

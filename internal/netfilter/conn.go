@@ -106,6 +106,27 @@ func (c *Conn) Do(requests Buffer, each func(Message)) error {
 	}
 }
 
+// Dump passes on each nftables object of a kind in a table, or the elements of one set. What does
+// not exist has none.
+func (c *Conn) Dump(kind int, family uint8, table, set string, each func(Attrs)) error {
+	var request Buffer
+	start := request.Begin(Nftables(kind), unix.NLM_F_DUMP, family, 0)
+	request.Text(unix.NFTA_TABLE_NAME, table)
+	if set != "" {
+		request.Text(unix.NFTA_SET_ELEM_LIST_SET, set)
+	}
+	request.End(start)
+	err := c.Do(request, func(m Message) {
+		if m.Attrs().Get(unix.NFTA_TABLE_NAME).Text() == table { // chains come for every table
+			each(m.Attrs())
+		}
+	})
+	if errors.Is(err, unix.ENOENT) {
+		return nil
+	}
+	return err
+}
+
 func refusalIn(m Message, requests Buffer) error {
 	if len(m.body) < 4 || binary.NativeEndian.Uint32(m.body) == 0 {
 		return nil

@@ -52,6 +52,17 @@ func (b *Buffer) Ack(start int) {
 	binary.NativeEndian.PutUint16(flags, binary.NativeEndian.Uint16(flags)|unix.NLM_F_ACK)
 }
 
+// BeginBatch starts an nftables transaction.
+func (b *Buffer) BeginBatch() {
+	b.End(b.Begin(unix.NFNL_MSG_BATCH_BEGIN, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES))
+}
+
+// EndBatch finishes a transaction, whose last message began at last.
+func (b *Buffer) EndBatch(last int) {
+	b.Ack(last)
+	b.End(b.Begin(unix.NFNL_MSG_BATCH_END, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES))
+}
+
 // Open starts a nested attribute, which Close must finish.
 func (b *Buffer) Open(attr uint16) (start int) {
 	start = len(*b)

@@ -19,6 +19,8 @@ type Edit struct {
 	Port   uint32
 	Family uint8
 	Table  string
+	// Chain is set for a chain or a rule.
+	Chain string
 }
 
 // NewMonitor starts to collect changes.
@@ -76,9 +78,16 @@ func (m *Monitor) Listen(ctx context.Context, edited func(Edit), lost func()) er
 		}
 		for msg := range messages(b) {
 			// Every kind of object has its table as attribute 1.
-			if msg.Type != Nftables(unix.NFT_MSG_NEWGEN) {
-				edited(Edit{msg.Port, msg.Family(), msg.Attrs().Get(unix.NFTA_TABLE_NAME).Text()})
+			e := Edit{Port: msg.Port, Family: msg.Family(), Table: msg.Attrs().Get(unix.NFTA_TABLE_NAME).Text()}
+			switch msg.Type {
+			case Nftables(unix.NFT_MSG_NEWGEN):
+				continue
+			case Nftables(unix.NFT_MSG_NEWCHAIN), Nftables(unix.NFT_MSG_DELCHAIN):
+				e.Chain = msg.Attrs().Get(unix.NFTA_CHAIN_NAME).Text()
+			case Nftables(unix.NFT_MSG_NEWRULE), Nftables(unix.NFT_MSG_DELRULE):
+				e.Chain = msg.Attrs().Get(unix.NFTA_RULE_CHAIN).Text()
 			}
+			edited(e)
 		}
 	}
 }

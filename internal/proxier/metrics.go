@@ -80,6 +80,7 @@ func newMetrics(s plan.Settings) *metrics {
 		noLocal.WithLabelValues(f.String(), "external")
 		programmingSeconds.WithLabelValues(f.String())
 		partialSyncSeconds.WithLabelValues(f.String())
+		lastSync.WithLabelValues(f.String()) // or no alert could tell of an agent that never syncs
 	}
 	return m
 }

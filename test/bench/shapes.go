@@ -98,15 +98,19 @@ func churn(t *lab.Script) {
 }
 
 func repair(t *lab.Script) {
+	const period = 30 * time.Second // long enough for one of the legacy variant's full comparisons
 	s := plain(maxForKubeProxy, 10)
 	c := s.cluster(t)
-	header("Repair, at "+s.name, "back end", "longest of 5, from a flush to an answer", "CPU while another program writes its own table 20 times a second")
+	header("Repair, at "+s.name, "back end", "longest of 5, from a flush to an answer", "CPU while another program writes rules of its own without pause")
 	for _, p := range lab.Backends {
 		tr := begin(t, s, c, p)
 		node := tr.network.Nodes[0]
 		flush, foreign := "nft flush ruleset", "nft add table ip theirs ; delete table ip theirs"
 		if p.Mode == "iptables" {
-			flush, foreign = "iptables-"+p.Variant+" --wait -t nat -F WAKE-IP", "iptables-"+p.Variant+" --wait -t mangle -A INPUT"
+			flush, foreign = "iptables-"+p.Variant+" --wait -t nat -F WAKE-IP", "iptables-"+p.Variant+" --wait -t nat -A THEIRS"
+		}
+		if p.Mode == "iptables" {
+			node.Run(t, "iptables-"+p.Variant, "--wait", "-t", "nat", "-N", "THEIRS")
 		}
 		var longest time.Duration
 		for range 5 {
@@ -116,13 +120,13 @@ func repair(t *lab.Script) {
 			time.Sleep(time.Second)
 		}
 		time.Sleep(4 * time.Second)
-		ctx, stop := context.WithTimeout(context.Background(), 6*time.Second)
+		ctx, stop := context.WithTimeout(context.Background(), period)
 		before := tr.agent.CPU()
 		for ; ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
 			node.Run(t, strings.Fields(foreign)...)
 		}
 		stop()
-		row(p.Name, show(longest), fmt.Sprintf("%.2f%% of a core", (tr.agent.CPU()-before).Seconds()/6*100))
+		row(p.Name, show(longest), fmt.Sprintf("%.2f%% of a core", (tr.agent.CPU()-before).Seconds()/period.Seconds()*100))
 		tr.agent.Kill()
 	}
 }

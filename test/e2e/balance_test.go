@@ -153,6 +153,21 @@ func TestAffinityIgnoresOtherServices(t *testing.T) {
 	})
 }
 
+func TestAffinityToAnAddressThatIsItsOwnEndpoint(t *testing.T) {
+	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		const node, to = "192.168.10.11", "192.168.10.11:8080"
+		sticky := edited(itself, func(s *lab.Service) { s.Affinity = 600 })
+		store := lab.NewManifests(t, sticky.With(node+" on=node1"))
+		agent := p.Start(t, n.Nodes[0].Host, store)
+		lab.Must(t, n.Out().Patient().Try(lab.TCP, lab.At(to)).By(node))
+		store.Put(t, sticky.With(node+" on=node1", here1, here2))
+		agent.AwaitRules(t, here2)
+		for range 20 {
+			lab.Must(t, n.Out().Patient().Try(lab.TCP, lab.At(to)).By(node))
+		}
+	})
+}
+
 func TestMasqueradingKeepsOtherMarkBits(t *testing.T) {
 	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node := n.Nodes[0].Host

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -145,4 +146,29 @@ func TestIPTablesFailuresAreExplainedAndRetried(t *testing.T) {
 	agent.AwaitLog(t, "held the xtables lock")
 	lab.Must(t, lock.Close())
 	awaitAnswer(t, n.Pod(), clusterIP, there1)
+}
+
+// One rule that only nft can print makes iptables-save print none of the table.
+func TestTablesThatIPTablesCannotList(t *testing.T) {
+	t.Parallel()
+	n, store := lab.NewNetwork(t), lab.NewManifests(t, web.With(here1))
+	node := n.Nodes[0].Host
+	node.Feed(t, `table ip filter { chain FORWARD { type filter hook forward priority 0; ct state established accept; }; }
+		table ip nat { chain theirs { ct state established accept; }; }
+	`, "nft", "-f", "-")
+	ruleset := func() string { return node.Run(t, "nft", "list", "ruleset") }
+	lab.IPTables.Start(t, node, store).Kill()
+	agent := lab.IPTables.Start(t, node, store)
+	lab.Must(t, lab.Has(node.Run(t, "iptables-nft-save"), "incompatible"))
+	node.Run(t, "nft", "flush", "chain", "ip", "nat", "WAKE-IP")
+	agent.AwaitMetric(t, "wakeproxy_repairs_total", 1)
+	awaitAnswer(t, n.Pod(), clusterIP, here1)
+	lab.Throughout(t, 5*time.Second, func() error { return lab.Equal("repairs", agent.Metric("wakeproxy_repairs_total"), 1) })
+	lab.Must(t, lab.Equal("the jumps in both families", strings.Count(ruleset(), "jump WAKE-FORWARD"), 2))
+
+	agent.Stop(t)
+	fails(t, node, lab.Command{Args: wakeproxy("--cleanup"), Env: []string{"PATH=/nowhere"}}, "cannot remove chain WAKE-", "not installed")
+	node.Run(t, wakeproxy("--cleanup")...)
+	lab.Must(t, lab.Equal("our rules and theirs", fmt.Sprint(strings.Count(ruleset(), "WAKE-"), strings.Count(ruleset(), "ct state established")), "0 2"))
+	lab.Must(t, lab.Equal("route_localnet", node.Read(t, "/proc/sys/net/ipv4/conf/all/route_localnet"), "0\n"))
 }

@@ -69,7 +69,10 @@ func TestRestartsLoseNothing(t *testing.T) {
 func TestDamageIsRepaired(t *testing.T) {
 	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node := n.Nodes[0].Host
-		agent := p.Start(t, node, lab.NewManifests(t, exposed.With(here1), edited(other.With(here2), func(s *lab.Service) { s.Affinity = 60 })))
+		agent := p.Start(t, node, lab.NewManifests(t, exposed.With(here1), edited(other.With(here2), func(s *lab.Service) {
+			// iptables prints this address in another spelling, which must not pass for damage.
+			s.Affinity, s.Edit = 60, func(o *corev1.Service) { o.Spec.ExternalIPs = []string{"::102:304"} }
+		})))
 		want := p.Listing(t, node)
 		damage := []string{
 			"flush ruleset", "delete table ip6 wakeproxy", "flush chain ip wakeproxy dispatch", "flush map ip wakeproxy services",
@@ -205,15 +208,17 @@ func TestHostileObjectsStopNothing(t *testing.T) {
 				s.Endpoints = append(s.Endpoints, s.Endpoints...)
 				s.Ports[1].Port, s.Ports[2].Port = nil, new(int32(1<<20))
 			}}.With(here1),
+		lab.Service{Name: "sticky", IP: "10.96.1.6", Ports: ports(100), Affinity: 60}.With(many(101)...),
+		lab.Service{Name: "just-fits", IP: "10.96.1.7", Ports: ports(100), Only: corev1.IPv4Protocol, Edit: func(s *corev1.Service) { s.Spec.ExternalIPs = many(1650)[1000:] }}.With(here1),
 		web.With(here1))
 	controller, _ := c.StartController(t, c.Config.Host, "--leader-elect=false")
 	for _, p := range lab.Backends {
 		n := lab.NewNetwork(t)
 		agent := p.Start(t, n.Nodes[0].Host, c)
-		for _, to := range []string{clusterIP, "10.96.1.1:65535", "10.96.1.5:80", "198.51.100.6:80", "198.51.100.7:80"} {
+		for _, to := range []string{clusterIP, "10.96.1.1:65535", "10.96.1.5:80", many(1650)[1649] + ":100", "198.51.100.6:80", "198.51.100.7:80"} {
 			lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(to)).By(here1))
 		}
-		agent.AwaitMetric(t, "wakeproxy_services_refused", 2)
+		agent.AwaitMetric(t, "wakeproxy_services_refused", 3)
 		if strings.Contains(agent.Log(), "\x1b") || strings.Contains(agent.Log(), "\n-A INPUT") || strings.Contains(agent.Log(), "Sync failed") {
 			t.Errorf("%s: the log:\n%s", p.Name, agent.Log())
 		}

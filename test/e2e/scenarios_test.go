@@ -41,6 +41,7 @@ func edited(s lab.Service, edit func(*lab.Service)) lab.Service {
 var (
 	externalLocal = edited(exposed, func(s *lab.Service) { s.ExternalLocal = true })
 	internalLocal = edited(exposed, func(s *lab.Service) { s.InternalLocal = true })
+	itself        = lab.Service{Name: "web", IP: "10.96.0.10", ExternalIP: "192.168.10.11", ExternalLocal: true, NodePort: 30080, Ports: lab.TCPOn(8080)}
 	other         = lab.Service{Name: "other", IP: "10.96.0.11"}
 )
 
@@ -188,6 +189,16 @@ var scenarios = []scenario{
 		{given(exposed.With(here1), edited(other.With(here2), func(s *lab.Service) { s.Labels = ours })), `
 			pod 10.96.0.10:80,10.96.0.99:80,198.51.100.1:80 -> untouched
 			pod 10.96.0.11:80 -> 10.244.1.11`},
+	}},
+	{name: "an address that is its own endpoint", steps: []step{
+		{given(itself.With("192.168.10.11 on=node1", here1)), `outside 192.168.10.11:8080 -> 192.168.10.11 10.244.1.10 [tcp]`},
+		{given(edited(itself.With(there1, here1), func(s *lab.Service) { s.ExternalIP, s.ExternalLocal = there1, false })), `
+			pod,node 10.244.2.10:8080 -> 10.244.2.10 10.244.1.10 masqueraded [tcp]`},
+	}},
+	{name: "an address that is its own endpoint on another node", beyond: true, steps: []step{ // kube-proxy drops the pod too
+		{given(edited(itself.With("10.244.1.11 on=node2"), func(s *lab.Service) { s.ExternalIP = here2 })), `
+			pod 10.244.1.11:8080 -> 10.244.1.11 [tcp]
+			outside 10.244.1.11:8080 -> dropped [tcp]`},
 	}},
 	{name: "two Services claim one address", beyond: true, steps: []step{
 		{given(edited(other.With(here2), func(s *lab.Service) { s.ExternalIP = "10.96.0.10" }), web.With(here1)), `pod 10.96.0.10:80 -> 10.244.1.10`},

@@ -115,7 +115,9 @@ func TestDeployedAgent(t *testing.T) {
 	expand := strings.NewReplacer("$(API_SERVER)", c.Config.Host, "$(CLUSTER_CIDR)", settings.Data["CLUSTER_CIDR"], "$(NODE_NAME)", "node1")
 	args := wakeproxy(append(strings.Fields(expand.Replace(strings.Join(pod.Containers[0].Args, " "))), "--conntrack-max-per-core=0")...)
 
-	node.Run(t, wakeproxy(append(pod.InitContainers[0].Args, "--conntrack-max-per-core=0")...)...)
+	lab.Must(t, lab.Equal("the flags of the init container", fmt.Sprint(pod.InitContainers[0].Args), fmt.Sprint(pod.Containers[0].Args)))
+	node.Run(t, slices.Concat(args, pod.InitContainers[0].Command[1:], []string{"--proxy-mode=iptables"})...)
+	lab.Must(t, lab.Equal("route_localnet", node.Read(t, "/proc/sys/net/ipv4/conf/all/route_localnet"), "1\n"))
 	lab.Must(t, lab.Equal("the established timeout", node.Read(t, "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established"), "86400\n"))
 	secrets := map[string]string{"token": c.Token, "ca.crt": c.CA(t), "namespace": "kube-system"}
 	agent := node.Start(t, lab.Command{Args: args, Secrets: secrets, Capabilities: lab.AgentCapabilities(), Env: []string{"KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=443"}})
@@ -130,7 +132,7 @@ func TestDeployedAgent(t *testing.T) {
 	lab.Must(t, err)
 	c.Put(t, web.With(here2))
 	node.Start(t, lab.Command{
-		Args: wakeproxy("--hostname-override", " Node1 ", "--conntrack-max-per-core=0"), Secrets: secrets,
+		Args: wakeproxy("--hostname_override", " Node1 ", "--conntrack-max-per-core=0"), Secrets: secrets,
 		Env: []string{"KUBERNETES_SERVICE_HOST=" + server.Hostname(), "KUBERNETES_SERVICE_PORT=" + server.Port()},
 	}).AwaitLog(t, `node="node1"`)
 	awaitAnswer(t, n.Pod(), clusterIP, here2)

@@ -39,7 +39,8 @@ func Parse(name string, data []byte) (*File, error) {
 	f := &File{Name: name}
 	documents, err := document.Split(data)
 	for _, d := range documents {
-		if err = f.add(d.JSON, metav1.TypeMeta{}, d.Line); err != nil {
+		// A repeated key is most often two objects with no --- between them.
+		if err = cmp.Or(d.Repeated, f.add(d.JSON, metav1.TypeMeta{}, d.Line)); err != nil {
 			break
 		}
 	}

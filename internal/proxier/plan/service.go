@@ -15,6 +15,7 @@ const (
 	maxAddresses    = 65_536  // ports × addresses
 	maxEntries      = 500_000 // ports × addresses × (endpoints + source ranges)
 	maxAffinityMaps = 2_000   // ports × target ports, with affinity
+	maxSticky       = 20_000  // ports × endpoints, with affinity
 	maxProblems     = 10
 )
 
@@ -67,7 +68,7 @@ func (d *draft) planPorts() error {
 	if s.addressCount() > maxAddresses {
 		return fmt.Errorf("its ports times its addresses exceed %d", maxAddresses)
 	}
-	affinityMaps := 0
+	affinityMaps, sticky := 0, 0
 	for _, clusterIP := range d.out.ClusterIPs {
 		family := rules.FamilyOf(clusterIP)
 		candidates, ok := d.entry.gather(family)
@@ -86,6 +87,9 @@ func (d *draft) planPorts() error {
 			if s.affinity > 0 {
 				if affinityMaps += targetPorts(p.Cluster) + targetPorts(p.Local); affinityMaps > maxAffinityMaps {
 					return fmt.Errorf("with affinity, its ports times their target ports exceed %d", maxAffinityMaps)
+				}
+				if sticky += len(p.Endpoints()); sticky > maxSticky {
+					return fmt.Errorf("with affinity, its ports times its endpoints exceed %d", maxSticky)
 				}
 			}
 			if d.waits(port.portID, family) {

@@ -133,10 +133,10 @@ func (s *stack) rewrite(ctx context.Context, id tableID) error {
 		return err
 	}
 	if !s.stack.LoopbackNodePorts {
-		closeLoopback(found)
+		s.tool.closeLoopback(found)
 	}
 	e := edit{write: s.tables[id].chains}
-	for name := range found {
+	for name := range found.chains {
 		if _, wanted := e.write[name]; isOurs(name) && !wanted {
 			e.remove = append(e.remove, name)
 		}
@@ -145,7 +145,7 @@ func (s *stack) rewrite(ctx context.Context, id tableID) error {
 		return err
 	}
 	for _, h := range hooks[id] {
-		if err := s.ensure(id, h, found[h.builtin]); err != nil {
+		if err := s.ensure(id, h, found.chains[h.builtin]); err != nil {
 			return fmt.Errorf("adding a jump to %s %s: %w", id, h.builtin, err)
 		}
 	}
@@ -187,23 +187,17 @@ func (s *stack) ensure(id tableID, h hook, builtin []string) error {
 //
 // Tables commit one by one. A queue rule comes before the endpoints go and goes after they have
 // come, so that no packet is refused between. Filter follows nat so that a new Service is not
-// refused either.
+// refused either, except that it must already let by an address that is its own endpoint.
 func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	var queueing, others []rules.Change
-	for _, c := range changes {
-		if c.New != nil && slices.ContainsFunc(c.New.Ports, func(p rules.Port) bool { return p.Hold == rules.Packet }) {
-			queueing = append(queueing, c)
-		} else {
-			others = append(others, c)
-		}
-	}
+	rawFirst, rawLast := partition(changes, func(p rules.Port) bool { return p.Hold == rules.Packet })
+	filterFirst, filterLast := partition(changes, anyLeadsToItself)
 	for _, s := range b.stacks {
 		for _, step := range []struct {
 			id      tableID
 			changes []rules.Change
-		}{{raw, queueing}, {nat, changes}, {filter, changes}, {raw, others}} {
+		}{{raw, rawFirst}, {filter, filterFirst}, {nat, changes}, {filter, filterLast}, {raw, rawLast}} {
 			var old, now []part
 			for _, c := range step.changes {
 				old, now = append(old, s.service(step.id, c.Old)), append(now, s.service(step.id, c.New))
@@ -215,4 +209,16 @@ func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
 		}
 	}
 	return nil
+}
+
+// partition separates the changes that lead to a Service with such a port.
+func partition(changes []rules.Change, such func(rules.Port) bool) (with, without []rules.Change) {
+	for _, c := range changes {
+		if c.New != nil && slices.ContainsFunc(c.New.Ports, such) {
+			with = append(with, c)
+		} else {
+			without = append(without, c)
+		}
+	}
+	return with, without
 }

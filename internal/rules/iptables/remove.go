@@ -43,7 +43,10 @@ func remove(ctx context.Context, doomed func(chain string) bool, except variant)
 	for _, v := range []variant{nft, legacy} {
 		for _, f := range rules.Families {
 			t, missing := findTool(v, f)
-			if v == except || missing != nil {
+			if v == except {
+				continue
+			} else if missing != nil {
+				err = errors.Join(err, t.checkAbsent(doomed, missing))
 				continue
 			}
 			// Filter goes first: its rules drop what nat does not translate.
@@ -56,6 +59,18 @@ func remove(ctx context.Context, doomed func(chain string) bool, except variant)
 	return removed, err
 }
 
+// checkAbsent fails if there are chains to remove, for which the commands are missing.
+func (t tool) checkAbsent(doomed func(chain string) bool, missing error) error {
+	found, _ := t.outline(nat.String()) // a kernel without this variant has none
+	for name := range found.chains {
+		if doomed(name) && name != markMasq {
+			return fmt.Errorf("cannot remove chain %s and others: %w", name, missing)
+		}
+	}
+	return nil
+}
+
+// builtins are in the order of the kernel's hooks.
 var builtins = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 
 // removeChains deletes chains, and the jumps to them from built-in chains. One that another
@@ -68,20 +83,22 @@ func (t tool) removeChains(ctx context.Context, table string, doomed func(chain 
 		return false, err
 	}
 	var unhook []string
-	needed := map[string]bool{}
-	for name, body := range found {
-		for _, rule := range body {
+	needed, handles := map[string]bool{}, map[string][]uint64{}
+	for name, body := range found.chains {
+		for i, rule := range body {
 			switch target := targetOf(rule); {
 			case doomed(name) || !doomed(target):
-			case slices.Contains(builtins, name) && target != markMasq:
-				unhook = append(unhook, fmt.Sprintf("-D %s %s", name, rule))
-			default:
+			case !slices.Contains(builtins, name) || target == markMasq:
 				needed[target] = true
+			case found.outline:
+				handles[name] = append(handles[name], found.handles[name][i])
+			default:
+				unhook = append(unhook, fmt.Sprintf("-D %s %s", name, rule))
 			}
 		}
 	}
 	e := edit{write: listing{}}
-	for name, body := range found {
+	for name, body := range found.chains {
 		if doomed(name) && !needed[name] {
 			e.remove = append(e.remove, name)
 		} else if doomed(name) && name != markMasq && len(body) > 0 {
@@ -89,7 +106,10 @@ func (t tool) removeChains(ctx context.Context, table string, doomed func(chain 
 		}
 	}
 	if doomed(prefix + "INPUT") {
-		closeLoopback(found)
+		t.closeLoopback(found)
+	}
+	if err := t.deleteRules(table, handles); err != nil {
+		return false, err
 	}
 	return !e.empty(), t.restore(ctx, table, e, unhook...)
 }
@@ -98,9 +118,15 @@ const routeLocalnet = "net/ipv4/conf/all/route_localnet"
 
 // closeLoopback is called before our guard leaves a table. It turns route_localnet off, unless
 // kubelet's guard stays.
-func closeLoopback(found listing) {
-	guarded := slices.ContainsFunc(found[prefix+"INPUT"], func(rule string) bool { return essence(rule) == essence(loopbackGuard) })
-	if guarded && len(found["KUBE-FIREWALL"]) == 0 {
+func (t tool) closeLoopback(found snapshot) {
+	input := found.chains[prefix+"INPUT"]
+	if found.outline && len(input) > 0 {
+		if client, err := t.client(); err == nil {
+			input, _ = client.List(filter.String(), prefix+"INPUT")
+		}
+	}
+	guarded := slices.ContainsFunc(input, func(rule string) bool { return essence(rule) == essence(loopbackGuard) })
+	if guarded && len(found.chains["KUBE-FIREWALL"]) == 0 {
 		if err := sysctl.Set(routeLocalnet, 0); err != nil {
 			klog.ErrorS(err, "Neighbours can reach this node's loopback addresses until route_localnet is turned off")
 		}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/rules"
@@ -49,23 +50,23 @@ type portLayout struct {
 	comment string
 }
 
-func chainName(kind string, owner rules.Name, port *rules.Port, detail fmt.Stringer) string {
-	return prefix + kind + "-" + rules.Digest(owner.String(), port.Name, port.Protocol.String(), detail.String())
+func chainName(kind string, owner rules.Name, port *rules.Port, detail string) string {
+	return prefix + kind + "-" + rules.Digest(owner.String(), port.Name, port.Protocol.String(), detail)
 }
 
 // endpointName names both the chain and the recent list of an endpoint with affinity.
 func endpointName(owner rules.Name, port *rules.Port, endpoint netip.AddrPort) string {
-	return chainName("E", owner, port, endpoint)
+	return chainName("E", owner, port, endpoint.String())
 }
 
-func (l portLayout) ownChain(kind string, detail fmt.Stringer, body []string) string {
+func (l portLayout) ownChain(kind string, detail string, body []string) string {
 	name := chainName(kind, l.owner, l.port, detail)
 	l.chain(name, body)
 	return name
 }
 
 // lead adds a frontend to the table's tree, for the given sources or, with none, for all.
-func (l portLayout) lead(f rules.Frontend, sources []netip.Prefix, rank int, target string) {
+func (l portLayout) lead(f rules.Frontend, sources []netip.Prefix, rank int, action string) {
 	var leaf, match string
 	if f.IsNodePort() {
 		l.lines = append(l.lines, l.toNodePorts()...)
@@ -74,7 +75,7 @@ func (l portLayout) lead(f rules.Frontend, sources []netip.Prefix, rank int, tar
 		l.lines = append(l.lines, line{services, 0, "-j " + addressRoot})
 		leaf, match = l.byIP(addressRoot, f.IP), matchIP("-d", f.IP)
 	}
-	text := match + matchPort(f.Protocol, f.Port) + l.comment + "-j " + target
+	text := match + matchPort(f.Protocol, f.Port) + l.comment + action
 	if len(sources) == 0 {
 		l.lines = append(l.lines, line{leaf, rank, text})
 	}
@@ -89,7 +90,7 @@ func (l portLayout) holdChain(hold string) string {
 	for _, p := range l.port.Ignore {
 		body = append(body, matchPrefix("-s", p)+"-j RETURN")
 	}
-	return l.ownChain("H", l.port.Hold, append(body, hold))
+	return l.ownChain("H", l.port.Hold.String(), append(body, hold))
 }
 
 func (l portLayout) queue(f rules.Frontend) {
@@ -104,30 +105,52 @@ func (l portLayout) queue(f rules.Frontend) {
 		opens = "-p sctp -m sctp --chunk-types any INIT "
 	case rules.UDP:
 	}
-	l.lead(f, f.Sources, 0, l.holdChain(fmt.Sprintf("%s-j NFQUEUE --queue-num %d", opens, l.node.Queue)))
+	l.lead(f, f.Sources, 0, "-j "+l.holdChain(fmt.Sprintf("%s-j NFQUEUE --queue-num %d", opens, l.node.Queue)))
 }
 
 // fallBack says what becomes of a connection that nat did not translate. Only the filter table can
 // refuse, and tables commit one by one. So the rule stands while the Service has endpoints too, and
 // a Service that gains or loses them changes nat alone.
 func (l portLayout) fallBack(f rules.Frontend) {
-	target := "DROP"
+	switch {
+	case leadsToItself(f, l.port.Pool(f.Route)):
+		l.lead(f, f.Sources, -1, "-j RETURN")
+	case f.Shortcut && leadsToItself(f, l.port.Cluster):
+		body := []string{fromNode + "-j RETURN", "-j DROP"}
+		if l.stack.Pods.Exists() {
+			body = slices.Insert(body, 0, l.fromPod()+"-j RETURN")
+		}
+		l.lead(f, f.Sources, -1, "-g "+l.ownChain("F", "", body))
+	}
+	target := "-j DROP"
 	if f.Route == rules.Refuse || f.Route == rules.ToCluster {
 		switch {
 		case f.Protocol == rules.TCP:
-			target = "REJECT --reject-with tcp-reset" // ICMP errors are rate-limited
+			target = "-j REJECT --reject-with tcp-reset" // ICMP errors are rate-limited
 		case l.port.Family == rules.IPv4:
-			target = "REJECT --reject-with icmp-port-unreachable"
+			target = "-j REJECT --reject-with icmp-port-unreachable"
 		default:
-			target = "REJECT --reject-with icmp6-port-unreachable"
+			target = "-j REJECT --reject-with icmp6-port-unreachable"
 		}
 		if len(f.Sources) > 0 {
 			l.lead(f, f.Sources, 0, target)
-			target = "DROP"
+			target = "-j DROP"
 		}
 	}
 	l.lead(f, nil, 1, target)
 }
+
+// leadsToItself reports whether a pool may have the frontend's own address, as when a pod on the
+// host's network has its node's IP as an external one. Conntrack does not count that as translated.
+func leadsToItself(f rules.Frontend, pool []netip.AddrPort) bool {
+	return slices.ContainsFunc(pool, func(e netip.AddrPort) bool { return e.Port() == f.Port && (f.IsNodePort() || e.Addr() == f.IP) })
+}
+
+func anyLeadsToItself(p rules.Port) bool {
+	return slices.ContainsFunc(p.Frontends, func(f rules.Frontend) bool { return leadsToItself(f, p.Cluster) || leadsToItself(f, p.Local) })
+}
+
+const fromNode = "-m addrtype --src-type LOCAL "
 
 func (l portLayout) translate(f rules.Frontend) {
 	var body []string
@@ -135,7 +158,6 @@ func (l portLayout) translate(f rules.Frontend) {
 		body = append(body, "-j "+l.holdChain(l.dnat("", l.stack.Unidler)))
 	}
 	if f.Shortcut {
-		const fromNode = "-m addrtype --src-type LOCAL "
 		toCluster := "-j " + l.poolChain(rules.ToCluster)
 		if l.stack.Pods.Exists() {
 			body = append(body, l.fromPod()+toCluster)
@@ -157,11 +179,14 @@ func (l portLayout) translate(f rules.Frontend) {
 		}
 	}
 	if len(body) > 0 {
-		l.lead(f, f.Sources, 0, l.ownChain("S", f.Address, body))
+		// The name leaves out the address, so that all which are treated alike share the chain.
+		l.lead(f, f.Sources, 0, "-j "+l.ownChain("S", fmt.Sprint(f.Route, f.Masquerade, f.Shortcut), body))
 	}
 }
 
-func (l portLayout) poolChain(route rules.Route) string { return l.ownChain("P", route, l.pool(route)) }
+func (l portLayout) poolChain(route rules.Route) string {
+	return l.ownChain("P", route.String(), l.pool(route))
+}
 
 // pool returns the rules that pick an endpoint: of n that are left, the next with chance 1/n.
 func (l portLayout) pool(route rules.Route) []string {

@@ -42,7 +42,7 @@ type tool struct {
 }
 
 // ErrNotInstalled is the error for a command that is missing.
-var ErrNotInstalled = errors.New("not installed; install iptables, or use --proxy-mode=nftables")
+var ErrNotInstalled = errors.New("not installed; install the package iptables")
 
 // findTool looks for a variant's commands, under their own names and then as the system's default.
 func findTool(v variant, f rules.Family) (tool, error) {
@@ -123,17 +123,22 @@ func oneLine(text string) string { return strings.Join(strings.Fields(text), " "
 // A listing is the chains of a table, each with its rules.
 type listing map[string][]string
 
-func (t tool) save(ctx context.Context, table string) (listing, error) {
+var incompatible = regexp.MustCompile(`(?m)^(# |.*: )[Tt]able \S+ (is|contains) incompatible`)
+
+func (t tool) save(ctx context.Context, table string) (snapshot, error) {
 	chains := listing{}
 	if !t.mayHave(table) {
-		return chains, nil
+		return snapshot{chains: chains}, nil
 	}
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, t.name+"-save", "-t", table)
 	cmd.Stderr = &stderr
 	out, err := cmd.Output()
-	if err != nil {
-		return nil, failure(cmd.Args[0], err, stderr.String(), nil)
+	// It says that in place of the rules, and succeeds.
+	if incompatible.Match(out) || incompatible.Match(stderr.Bytes()) {
+		return t.outline(table)
+	} else if err != nil {
+		return snapshot{}, failure(cmd.Args[0], err, stderr.String(), nil)
 	}
 	for text := range strings.Lines(string(out)) {
 		text = strings.TrimSpace(text)
@@ -145,7 +150,7 @@ func (t tool) save(ctx context.Context, table string) (listing, error) {
 			chains[name] = append(chains[name], body)
 		}
 	}
-	return chains, nil
+	return snapshot{chains: chains}, nil
 }
 
 // restore commits an edit to one table, or nothing.

@@ -2,15 +2,13 @@ package iptables
 
 import (
 	"context"
-	"encoding/binary"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
@@ -26,14 +24,14 @@ const (
 )
 
 // Watch implements rules.Backend. Reading a table is costly, so it waits for a sign that another
-// program wrote to it: a notification in the nft variant, the number of entries in legacy.
+// program wrote to our chains: a notification in the nft variant, the table's outline in legacy.
 func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	if b.monitor != nil {
 		group.Go(func() error {
 			return b.monitor.Listen(ctx, func(e netfilter.Edit) {
 				b.suspect(func(f rules.Family, id tableID) bool {
-					return e.Table == id.String() && e.Family == f.Netfilter()
+					return e.Table == id.String() && e.Family == f.Netfilter() && (e.Chain == "" || isOurs(e.Chain) || slices.Contains(builtins, e.Chain))
 				})
 			}, func() { b.suspect(func(rules.Family, tableID) bool { return true }) })
 		})
@@ -58,7 +56,13 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 			at := place{f, id}
 			before, known := others[at]
 			others[at] = legacyEntries(f, id) - s.tables[id].entries()
-			return !known || others[at] != before || glance%glancesPerAudit == 0
+			if glance%glancesPerAudit == 0 {
+				return true
+			} else if known && others[at] == before {
+				return false
+			}
+			found, err := s.tool.outline(id.String())
+			return err != nil || s.tables[id].firstDifference(id, found) != ""
 		})
 		if damage != "" {
 			clear(others)
@@ -111,14 +115,15 @@ func (b *Backend) inspectTable(ctx context.Context, index int, id tableID, suspe
 	return ""
 }
 
-func (t *table) firstDifference(id tableID, found listing) (chain string) {
+func (t *table) firstDifference(id tableID, found snapshot) (chain string) {
 	for _, h := range hooks[id] {
-		if !h.in(found[h.builtin]) {
+		if !h.in(found.chains[h.builtin]) {
 			return h.builtin
 		}
 	}
+	same := func(a, b string) bool { return found.outline || a == b || essence(a) == essence(b) }
 	for name, body := range t.chains {
-		if saved, ok := found[name]; !ok || !slices.EqualFunc(body, saved, func(a, b string) bool { return a == b || essence(a) == essence(b) }) {
+		if saved, ok := found.chains[name]; !ok || !slices.EqualFunc(body, saved, same) {
 			return name
 		}
 	}
@@ -132,8 +137,13 @@ func essence(rule string) string {
 	words := strings.Fields(rule)
 	for i := 1; i < len(words); i++ {
 		switch words[i-1] {
-		case "-s", "-d", "-j", "--dport", "--to-destination":
-			if !strings.HasSuffix(words[i], "/0") {
+		case "-s", "-d", "-j", "-g", "--dport", "--to-destination":
+			// An IPv6 address has several spellings.
+			if p, err := netip.ParsePrefix(words[i]); err == nil && p.Bits() > 0 {
+				kept = append(kept, p.String())
+			} else if to, toErr := netip.ParseAddrPort(words[i]); toErr == nil {
+				kept = append(kept, to.String())
+			} else if err != nil {
 				kept = append(kept, words[i])
 			}
 		}
@@ -143,22 +153,3 @@ func essence(rule string) string {
 
 // entries returns how many entries our chains take in a legacy table: a head and a tail each.
 func (t *table) entries() int { return countRules(t.chains) + 2*len(t.chains) }
-
-// legacyEntries returns the number of entries in a legacy table, or 0 if it cannot be had.
-func legacyEntries(f rules.Family, id tableID) int {
-	const getInfo, entriesAt = 64, 76 // IPT_SO_GET_INFO, and num_entries in struct ipt_getinfo
-	domain, level := unix.AF_INET, unix.SOL_IP
-	if f == rules.IPv6 {
-		domain, level = unix.AF_INET6, unix.SOL_IPV6
-	}
-	fd, err := unix.Socket(domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0
-	}
-	defer unix.Close(fd)
-	var info [84]byte
-	copy(info[:], id.String())
-	size := uint32(len(info))
-	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), getInfo, uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
-	return int(binary.NativeEndian.Uint32(info[entriesAt:]))
-}

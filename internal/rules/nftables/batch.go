@@ -32,15 +32,14 @@ type batch struct {
 
 func newBatch() *batch {
 	t := &batch{table: tableName}
-	t.End(t.Begin(unix.NFNL_MSG_BATCH_BEGIN, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES))
+	t.BeginBatch()
 	return t
 }
 
 func (t *batch) empty() bool { return t.last == 0 }
 
 func (t *batch) finish() netfilter.Buffer {
-	t.Ack(t.last)
-	t.End(t.Begin(unix.NFNL_MSG_BATCH_END, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES))
+	t.EndBatch(t.last)
 	return t.Buffer
 }
 

@@ -111,6 +111,7 @@ func (l *layout) base(to sink) {
 
 	// Only a connection that went to a present endpoint binds its client. Any other would bind it
 	// to one that has just gone, or to another Service's whose port has a NodePort's number.
+	// It need not count as translated: an external IP can be its own endpoint.
 	// nft takes a connection's port only after its protocol has been matched.
 	var remember []piece
 	for _, p := range rules.Protocols {
@@ -119,7 +120,7 @@ func (l *layout) base(to sink) {
 		}
 	}
 	to.chain(&chain{name: "remember", rules: remember})
-	record := rule(translated, jump("remember").now())
+	record := jump("remember").now()
 	to.chain(&chain{name: "input", hook: &hook{"nat", "input", unix.NF_INET_LOCAL_IN, earlyPriority}, rules: []piece{record}})
 	to.chain(&chain{name: "postrouting", hook: &hook{"nat", "postrouting", unix.NF_INET_POST_ROUTING, earlyPriority}, rules: []piece{
 		record,

@@ -9,22 +9,8 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 )
 
-// dump passes on each object of a kind in our table, or the elements of one set. What does not
-// exist has none.
 func (b *Backend) dump(f *family, kind int, set string, each func(netfilter.Attrs)) error {
-	var request netfilter.Buffer
-	start := request.Begin(netfilter.Nftables(kind), unix.NLM_F_DUMP, f.proto, 0)
-	request.Text(unix.NFTA_TABLE_NAME, tableName)
-	if set != "" {
-		request.Text(unix.NFTA_SET_ELEM_LIST_SET, set)
-	}
-	request.End(start)
-	err := b.conn.Do(request, func(m netfilter.Message) {
-		if m.Attrs().Get(unix.NFTA_TABLE_NAME).Text() == tableName { // chains come for every table
-			each(m.Attrs())
-		}
-	})
-	if err != nil && !errors.Is(err, unix.ENOENT) {
+	if err := b.conn.Dump(kind, f.proto, tableName, set, each); err != nil {
 		return fmt.Errorf("nftables: reading table %s %s: %w", f.name, tableName, err)
 	}
 	return nil

@@ -35,7 +35,9 @@ type memory struct {
 	// idledAt is the state that was last seen, since when, and whether with no replicas.
 	idledAt, since time.Time
 	wasAtZero      bool
-	lastWarning    string
+	// wrote is the last idled-at that this controller wrote.
+	wrote       time.Time
+	lastWarning string
 }
 
 // A namespace is the controller's memory of one. Only the pass that is running touches it.

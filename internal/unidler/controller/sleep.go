@@ -126,8 +126,13 @@ func (p *pass) writeState(phase annotation.Phase) step {
 		if err != nil || targets == "" && phase == annotation.Settling {
 			return err
 		}
+		// Reports name a sleep by this time, so an old one must not pass for the next's.
+		m := p.memory(s)
+		if m.wrote = m.wrote.Add(time.Second); m.wrote.Before(p.now) {
+			m.wrote = p.now.Truncate(time.Second)
+		}
 		return p.annotate(ctx, s, annotations{
-			annotation.IdledAt: p.now.UTC().Format(time.RFC3339), annotation.UnidleTargets: targets, annotation.PhaseKey: string(phase),
+			annotation.IdledAt: m.wrote.UTC().Format(time.RFC3339), annotation.UnidleTargets: targets, annotation.PhaseKey: string(phase),
 		})
 	}
 }

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"bytes"
 	"context"
 	"crypto/ecdsa"
 	"crypto/elliptic"
@@ -184,6 +185,12 @@ func (c *Cluster) Intercept(t T, handle func(w http.ResponseWriter, r *http.Requ
 	proxy.Transport, err = rest.TransportFor(rest.AnonymousClientConfig(c.Config))
 	Must(t, err)
 	server := &http.Server{ReadHeaderTimeout: time.Minute, ErrorLog: proxy.ErrorLog, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// All of the request is here first, so that handle may freeze its sender.
+		body, err := io.ReadAll(r.Body)
+		if err != nil {
+			return
+		}
+		r.Body = io.NopCloser(bytes.NewReader(body))
 		handle(w, r, func() { proxy.ServeHTTP(w, r) })
 	})}
 	l := Self().Listen(t, fmt.Sprint(APIAddress, ":", FreePort()))

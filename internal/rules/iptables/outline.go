@@ -143,8 +143,8 @@ func (s snapshot) readLegacy(f rules.Family, table string) error {
 	}
 	offsets := [...]int{88, 140}[f] // where an entry has those of its target and of the next entry
 	var chain string
-	for at, next := 0, 0; at < len(entries); at = next {
-		next = at + int(binary.NativeEndian.Uint16(entries[at+offsets+2:]))
+	for at := 0; at < len(entries); {
+		next := at + int(binary.NativeEndian.Uint16(entries[at+offsets+2:]))
 		target := entries[at+int(binary.NativeEndian.Uint16(entries[at+offsets:])) : next]
 		if name, ok := starts[at]; ok {
 			chain = name
@@ -157,6 +157,7 @@ func (s snapshot) readLegacy(f rules.Family, table string) error {
 		default:
 			verdicts[chain] = append(verdicts[chain], -1)
 		}
+		at = next
 	}
 	for name, body := range verdicts {
 		s.chains[name] = []string{}

@@ -98,8 +98,8 @@ var sleepTests = map[string]func(*tenant){
 	},
 	"probes and ignored sources do not": func(n *tenant) {
 		n.deploy(lab.Deployment("web", 1, map[string]string{lab.OnNode: "node1"}))
-		address := n.service("web", "web", append(sleepsAlone, annotation.IgnoreSources, "203.0.113.0/24")...)
 		n.awaitPods("web", 1)
+		address := n.service("web", "web", append(sleepsAlone, annotation.IgnoreSources, "203.0.113.0/24")...)
 		pod := netip.AddrPortFrom(netip.MustParseAddr(n.pods("web")[0].Status.PodIP), lab.PodPort)
 		var mu sync.Mutex
 		answers := map[lab.Client]int{}
@@ -119,9 +119,9 @@ var sleepTests = map[string]func(*tenant){
 		lab.Must(n.t, lab.Equal("whether both kinds of probe were answered", answers[n.Node()] > 5 && answers[n.OutFrom(7)] > 5, true))
 	},
 	"dependencies wake together and sleep last": func(n *tenant) {
-		n.app("db", 2, sleepsAlone...)
 		a, b := n.app("a", 1, append(sleepsAlone, annotation.DependsOn, "db")...), n.app("b", 1, append(sleepsAlone, annotation.DependsOn, "db")...)
 		conn := dial(n.t, n.Pod(), lab.TCP, lab.At(b))
+		n.app("db", 2, sleepsAlone...)
 		n.awaitAsleep("a", "a")
 		n.staysUp("db")
 		n.awaitStatus("Service b, which depends on it, is awake")
@@ -131,8 +131,9 @@ var sleepTests = map[string]func(*tenant){
 		lab.Must(n.t, lab.Equal("the replicas of db and b", fmt.Sprint(n.replicas("db"), n.replicas("b")), "2 0"))
 	},
 	"a cycle sleeps and wakes as one": func(n *tenant) {
-		a := n.app("a", 1, append(sleepsAlone, annotation.DependsOn, "b")...)
+		a := n.app("a", 1, unidle, "true", annotation.DependsOn, "b")
 		n.app("b", 1, append(sleepsAlone, annotation.DependsOn, "a,missing")...)
+		n.annotate("a", annotation.IdleAfter+"=10s")
 		n.awaitAsleep("a", "a")
 		n.awaitAsleep("b", "b")
 		n.connect(a)

@@ -98,7 +98,7 @@ func churn(t *lab.Script) {
 }
 
 func repair(t *lab.Script) {
-	const period = 30 * time.Second // long enough for one of the legacy variant's full comparisons
+	const period = 30 * time.Second
 	s := plain(maxForKubeProxy, 10)
 	c := s.cluster(t)
 	header("Repair, at "+s.name, "back end", "longest of 5, from a flush to an answer", "CPU while another program writes rules of its own without pause")

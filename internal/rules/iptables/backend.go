@@ -25,8 +25,8 @@ type Backend struct {
 	variant  variant
 	monitor  *netfilter.Monitor // of the nft variant
 	canQueue bool
-	// written marks the tables of the nft variant that another program may have written to.
-	written [len(rules.Families)][len(tableIDs)]atomic.Bool
+	// suspicions has a suspicion of each table in the nft variant, from notifications.
+	suspicions [len(rules.Families)][len(tableIDs)]atomic.Uint32
 
 	mu sync.Mutex
 	// stacks is nil while the kernel's state is unknown.
@@ -100,7 +100,7 @@ func (b *Backend) Replace(ctx context.Context, set *rules.Set) error {
 	if b.monitor == nil {
 		return b.replace(ctx, set)
 	}
-	defer b.suspect(func(rules.Family, tableID) bool { return true }) // whoever wrote meanwhile went unheard
+	defer b.suspectAll() // whoever wrote meanwhile went unheard
 	return b.monitor.Without(func() error { return b.replace(ctx, set) })
 }
 

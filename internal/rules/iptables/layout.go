@@ -64,16 +64,16 @@ func (l layout) newTable(id tableID) *table {
 		untranslated := "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT ! --ctstatus CONFIRMED -j " + services
 		t.chains[prefix+"OUTPUT"] = []string{untranslated}
 		t.chains[prefix+"INPUT"] = append(l.input(), "-j "+healthRoot, untranslated)
-		var forward []string
-		if l.node.DropInvalid {
-			// An invalid reply is not translated back, and would draw a reset for the whole connection.
-			forward = append(forward, "-m conntrack --ctstate INVALID -j DROP")
-		}
 		established := "-m conntrack --ctstate RELATED,ESTABLISHED"
 		if l.node.Guest {
 			established += " -m conntrack --ctstate DNAT"
 		}
-		t.chains[prefix+"FORWARD"] = append(forward, untranslated, "-m mark --mark "+mark+" -j ACCEPT", established+" -j ACCEPT")
+		forward := []string{established + " -j ACCEPT"} // first, as nearly every packet ends here
+		if l.node.DropInvalid {
+			// An invalid reply is not translated back, and would draw a reset for the whole connection.
+			forward = append(forward, "-m conntrack --ctstate INVALID -j DROP")
+		}
+		t.chains[prefix+"FORWARD"] = append(forward, untranslated, "-m mark --mark "+mark+" -j ACCEPT")
 	case raw:
 	}
 	for _, root := range t.roots {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -76,6 +77,10 @@ var builtins = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING
 // removeChains deletes chains, and the jumps to them from built-in chains. One that another
 // program's rule leads to is emptied and stays.
 func (t tool) removeChains(ctx context.Context, table string, doomed func(chain string) bool) (bool, error) {
+	// Most often there are none, and a large table need not be printed to find that out.
+	if found, err := t.outline(table); err == nil && !slices.ContainsFunc(slices.Collect(maps.Keys(found.chains)), doomed) {
+		return false, nil
+	}
 	found, err := t.save(ctx, table)
 	if errors.Is(err, errNoSupport) {
 		return false, nil

@@ -44,9 +44,10 @@ func (p *part) chain(name string, body []string) {
 	p.chains[name] = body
 }
 
-// branch adds a jump to a child of a shared chain, and returns the child.
+// branch adds a step to a child of a shared chain, and returns the child. It is a goto, so that a
+// packet which meets nothing in the child does not try its siblings.
 func (p *part) branch(parent, match, child string) string {
-	p.lines = append(p.lines, line{chain: parent, text: match + " -j " + child})
+	p.lines = append(p.lines, line{chain: parent, text: match + " -g " + child})
 	return child
 }
 

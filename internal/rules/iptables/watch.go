@@ -20,7 +20,16 @@ const (
 	glancePeriod = 2 * time.Second
 	// Every so many glances, each legacy table is compared regardless: replacing one rule by
 	// another leaves no sign.
-	glancesPerAudit = 15
+	glancesPerAudit = 150
+)
+
+// A suspicion is how closely a table is to be looked at. Each includes the one before.
+type suspicion uint32
+
+const (
+	trusted   suspicion = 0b00
+	byOutline suspicion = 0b01
+	inFull    suspicion = 0b11
 )
 
 // Watch implements rules.Backend. Reading a table is costly, so it waits for a sign that another
@@ -29,11 +38,7 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	if b.monitor != nil {
 		group.Go(func() error {
-			return b.monitor.Listen(ctx, func(e netfilter.Edit) {
-				b.suspect(func(f rules.Family, id tableID) bool {
-					return e.Table == id.String() && e.Family == f.Netfilter() && (e.Chain == "" || isOurs(e.Chain) || slices.Contains(builtins, e.Chain))
-				})
-			}, func() { b.suspect(func(rules.Family, tableID) bool { return true }) })
+			return b.monitor.Listen(ctx, b.heard, b.suspectAll)
 		})
 	}
 	// others has each legacy table's number of entries that are not ours, when it was last intact.
@@ -48,21 +53,19 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 			return group.Wait()
 		case <-time.After(glancePeriod):
 		}
-		damage := b.inspect(ctx, func(s *stack, id tableID) bool {
+		damage := b.inspect(ctx, func(s *stack, id tableID) suspicion {
 			f := s.stack.Family
 			if b.variant == nft {
-				return b.written[f][id].Swap(false)
+				return suspicion(b.suspicions[f][id].Swap(uint32(trusted)))
 			}
 			at := place{f, id}
 			before, known := others[at]
-			others[at] = legacyEntries(f, id) - s.tables[id].entries()
-			if glance%glancesPerAudit == 0 {
-				return true
-			} else if known && others[at] == before {
-				return false
+			if others[at] = legacyEntries(f, id) - s.tables[id].entries(); glance%glancesPerAudit == 0 {
+				return inFull
+			} else if !known || others[at] != before {
+				return byOutline
 			}
-			found, err := s.tool.outline(id.String())
-			return err != nil || s.tables[id].firstDifference(id, found) != ""
+			return trusted
 		})
 		if damage != "" {
 			clear(others)
@@ -71,18 +74,30 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 	}
 }
 
-func (b *Backend) suspect(is func(rules.Family, tableID) bool) {
+func (b *Backend) heard(e netfilter.Edit) {
+	if e.Chain != "" && !isOurs(e.Chain) && !slices.Contains(builtins, e.Chain) {
+		return
+	}
 	for _, f := range rules.Families {
 		for _, id := range tableIDs {
-			if is(f, id) {
-				b.written[f][id].Store(true)
+			if e.Table == id.String() && e.Family == f.Netfilter() {
+				b.suspicions[f][id].Or(uint32(inFull))
 			}
 		}
 	}
 }
 
+// suspectAll is for when notifications were missed.
+func (b *Backend) suspectAll() {
+	for _, f := range rules.Families {
+		for _, id := range tableIDs {
+			b.suspicions[f][id].Or(uint32(byOutline))
+		}
+	}
+}
+
 // inspect compares the suspect tables with what was installed, and describes a difference.
-func (b *Backend) inspect(ctx context.Context, suspect func(*stack, tableID) bool) string {
+func (b *Backend) inspect(ctx context.Context, suspect func(*stack, tableID) suspicion) string {
 	for i := range rules.Families {
 		for _, id := range tableIDs {
 			if damage := b.inspectTable(ctx, i, id, suspect); damage != "" {
@@ -94,15 +109,25 @@ func (b *Backend) inspect(ctx context.Context, suspect func(*stack, tableID) boo
 }
 
 // inspectTable takes the lock for one table only, as syncs wait for it.
-func (b *Backend) inspectTable(ctx context.Context, index int, id tableID, suspect func(*stack, tableID) bool) string {
+func (b *Backend) inspectTable(ctx context.Context, index int, id tableID, suspect func(*stack, tableID) suspicion) string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if index >= len(b.stacks) {
 		return ""
 	}
 	s := b.stacks[index]
-	if !s.uses(id) || !suspect(s, id) {
+	if !s.uses(id) {
 		return ""
+	}
+	switch suspect(s, id) {
+	case trusted:
+		return ""
+	case byOutline:
+		// Another program's commit can disturb the reading, so a difference is checked in full.
+		if found, err := s.tool.outline(id.String()); err == nil && s.tables[id].firstDifference(id, found) == "" {
+			return ""
+		}
+	case inFull:
 	}
 	found, err := s.tool.save(ctx, id.String())
 	if err != nil {

@@ -15,12 +15,14 @@ type table struct {
 	sets, chains map[string]int
 	hairpinUsers map[netip.Addr]int
 	size         size
+	// scratch is the last tally. Making each anew would be half of a change's garbage.
+	scratch *tally
 }
 
 type size struct{ rules, elements int }
 
 func newTable(l *layout) *table {
-	return &table{l, map[string]int{}, map[string]int{}, map[netip.Addr]int{}, size{}}
+	return &table{l, map[string]int{}, map[string]int{}, map[netip.Addr]int{}, size{}, nil}
 }
 
 // count adds delta to a key's users, and reports whether it had some before and has some now.
@@ -87,6 +89,19 @@ type tally struct {
 	chains   map[string]use[*chain]
 	elements map[element]int
 	order    []element
+	result   edit
+}
+
+// emptied returns a tally with nothing in it, in y's memory unless y is nil or has grown large.
+func (y *tally) emptied() *tally {
+	if y == nil || len(y.order) > 512 {
+		return &tally{sets: map[string]use[*set]{}, chains: map[string]use[*chain]{}, elements: map[element]int{}}
+	}
+	clear(y.sets)
+	clear(y.chains)
+	clear(y.elements)
+	y.order, y.result = y.order[:0], edit{newElements: y.result.newElements[:0], oldElements: y.result.oldElements[:0]}
+	return y
 }
 
 type use[T any] struct {
@@ -114,16 +129,18 @@ type edit struct {
 	newElements, oldElements []element
 }
 
-// apply counts the changes in, and returns what they alter in the kernel.
-func (t *table) apply(changes []rules.Change) edit {
-	y := &tally{sets: map[string]use[*set]{}, chains: map[string]use[*chain]{}, elements: map[element]int{}}
+// apply counts the changes in, and returns what they alter in the kernel, which is valid until
+// the next call.
+func (t *table) apply(changes []rules.Change) *edit {
+	t.scratch = t.scratch.emptied()
+	y := t.scratch
 	for _, c := range changes {
 		y.sign = -1
 		t.service(y, c.Old)
 		y.sign = 1
 		t.service(y, c.New)
 	}
-	var e edit
+	e := &y.result
 	e.newSets, e.oldSets = settle(t.sets, y.sets)
 	e.newChains, e.oldChains = settle(t.chains, y.chains)
 	for _, el := range y.order {

@@ -32,7 +32,7 @@ const (
 
 // Defaults and limits.
 const (
-	DefaultHoldTimeout = 2 * time.Minute
+	defaultHoldTimeout = 2 * time.Minute
 	minIdleAfter       = 10 * time.Second
 	maxIdleAfter       = 366 * 24 * time.Hour
 	maxHoldTimeout     = time.Hour
@@ -66,10 +66,10 @@ type Policy struct {
 func (p *Policy) Holds() bool { return p.OptedIn || p.State.Idled() }
 
 // Default is the policy of a Service with no annotations.
-var Default = &Policy{HoldTimeout: DefaultHoldTimeout, Hold: rules.Relay}
+var Default = &Policy{HoldTimeout: defaultHoldTimeout, Hold: rules.Relay}
 
-// Relevant reports whether Parse reads the annotation with this key.
-func Relevant(key string) bool {
+// relevant reports whether Parse reads the annotation with this key.
+func relevant(key string) bool {
 	return strings.HasPrefix(key, prefix) || key == OpenShiftIdledAt || key == OpenShiftTargets
 }
 
@@ -77,7 +77,7 @@ func Relevant(key string) bool {
 func Parse(annotations map[string]string) *Policy {
 	var keys []string
 	for key := range maps.Keys(annotations) {
-		if Relevant(key) {
+		if relevant(key) {
 			keys = append(keys, key)
 		}
 	}

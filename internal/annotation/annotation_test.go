@@ -42,7 +42,7 @@ func TestABadValueIsNamedAndNeverCausesASleep(t *testing.T) {
 			annotations := map[string]string{IdleAfter: "1m"}
 			annotations[key] = value
 			p := Parse(annotations)
-			if len(p.Errors) != 1 || !strings.Contains(p.Errors[0].Error(), key) || p.IdleAfter != 0 || !p.Holds() || p.HoldTimeout != DefaultHoldTimeout {
+			if len(p.Errors) != 1 || !strings.Contains(p.Errors[0].Error(), key) || p.IdleAfter != 0 || !p.Holds() || p.HoldTimeout != defaultHoldTimeout {
 				t.Errorf("%s=%.40q: %+v", key, value, p)
 			}
 		}

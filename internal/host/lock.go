@@ -17,8 +17,8 @@ import (
 // kernel frees it however its process ends. Every release must use the same name.
 var lockAddress = &net.UnixAddr{Net: "unix", Name: "@wakeproxy"}
 
-// ErrLocked is returned by TryLock while another agent runs.
-var ErrLocked = errors.New("another wakeproxy agent is running on this node")
+// errLocked is returned by TryLock while another agent runs.
+var errLocked = errors.New("another wakeproxy agent is running on this node")
 
 // TryLock makes this process the one that writes the node's rules, until the result is closed.
 func TryLock() (io.Closer, error) { return tryLock(true) }
@@ -51,7 +51,7 @@ func tryLock(mayRetry bool) (io.Closer, error) {
 		klog.ErrorS(err, "Going on without the node's lock, which a process that is not an agent has taken", "socket", lockAddress.Name)
 		return io.NopCloser(nil), nil
 	}
-	return nil, ErrLocked
+	return nil, errLocked
 }
 
 const lockRetry = 50 * time.Millisecond
@@ -60,7 +60,7 @@ const lockRetry = 50 * time.Millisecond
 func Lock(ctx context.Context) (io.Closer, error) {
 	for waited := false; ; waited = true {
 		lock, err := TryLock()
-		if !errors.Is(err, ErrLocked) {
+		if !errors.Is(err, errLocked) {
 			return lock, err
 		} else if !waited {
 			klog.InfoS("Waiting for the other wakeproxy agent on this node to end")

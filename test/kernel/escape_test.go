@@ -12,10 +12,35 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/internal/rules/nftables"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
-// Every datagram here opens a flow of its own, so each is a chance to meet a commit half way.
+// startFlood sends datagrams that each open a flow, and so are a chance to meet a commit half way.
+func startFlood(t *testing.T, clients ...lab.Client) *lab.Traffic {
+	flood := lab.NewTraffic(t)
+	targets := append(lab.Twins("10.96.0.10:80"), lab.Twins("198.51.100.1:80")...)
+	for _, c := range clients {
+		var sockets []net.Conn
+		for i := range 200 {
+			conn, err := c.Waiting(time.Hour).Dial(lab.UDP, targets[i%len(targets)])
+			lab.Must(t, err)
+			t.Cleanup(func() { _ = conn.Close() })
+			sockets = append(sockets, conn)
+		}
+		// A packet that is dropped leaves no conntrack entry, so the same sockets serve again.
+		flood.Add(0, func() error {
+			for _, conn := range sockets {
+				_, _ = conn.Write(nil) // a refusal comes back as an error
+			}
+			return nil
+		})
+	}
+	return flood
+}
+
+var counters = regexp.MustCompile(`packets (\d+)`)
+
 func TestNoPacketEscapesUntranslated(t *testing.T) {
 	onEach(t, func(t *testing.T, p lab.Proxy) {
 		n, node := network(), lab.Self()
@@ -44,35 +69,43 @@ func TestNoPacketEscapesUntranslated(t *testing.T) {
 		d.planner.Apply(versions[0])
 		d.commit(t, time.Now())
 
-		flood := lab.NewTraffic(t)
-		targets := append(lab.Twins("10.96.0.10:80"), lab.Twins("198.51.100.1:80")...)
-		for _, c := range []lab.Client{n.Pod(), n.Out()} {
-			var sockets []net.Conn
-			for i := range 200 {
-				conn, err := c.Waiting(time.Hour).Dial(lab.UDP, targets[i%len(targets)])
-				lab.Must(t, err)
-				defer conn.Close()
-				sockets = append(sockets, conn)
-			}
-			// A packet that is dropped leaves no conntrack entry, so the same sockets serve again.
-			flood.Add(0, func() error {
-				for _, conn := range sockets {
-					_, _ = conn.Write(nil) // a refusal comes back as an error
-				}
-				return nil
-			})
-		}
+		flood := startFlood(t, n.Pod(), n.Out())
 		for _, version := range versions[1:] {
 			d.planner.Apply(version)
 			d.commit(t, time.Now())
 		}
 		flood.Finish(t)
 
-		counts := regexp.MustCompile(`packets (\d+)`).FindAllStringSubmatch(node.Run(t, "nft", "list", "table", "inet", "watch"), -1)
+		counts := counters.FindAllStringSubmatch(node.Run(t, "nft", "list", "table", "inet", "watch"), -1)
 		translated, _ := strconv.Atoi(counts[0][1])
 		t.Logf("%d commits, %d packets translated", len(versions), translated)
 		if escaped := counts[1][1]; escaped != "0" || translated < len(versions) {
 			t.Errorf("%s packets escaped, and %d were translated", escaped, translated)
 		}
 	})
+}
+
+// Another proxy has taken over by the time that our tables go, and must get every packet.
+func TestRewritingAndRemovingTheTablesRefusesNothing(t *testing.T) {
+	n, node := network(), lab.Self()
+	node.Feed(t, `table inet watch {
+		chain refusals { type filter hook output priority 0; icmp type destination-unreachable counter; icmpv6 type destination-unreachable counter; }
+		chain after { type filter hook forward priority 10; udp dport { 9, 80 } counter drop; }
+	}`, "nft", "-f", "-")
+	defer node.Run(t, "nft", "delete", "table", "inet", "watch")
+	s := lab.Service{Name: "web", IP: "10.96.0.10", Ports: []corev1.ServicePort{{Name: "udp", Protocol: "UDP", Port: 80}}}.With("10.244.1.10 port=9")
+	flood := startFlood(t, n.Pod())
+	for range 30 {
+		for range 3 { // a start, and restarts
+			d := newDriver(t, lab.NFTables)
+			d.sync(t, time.Now(), s)
+			must(t, d.backend.Close())
+		}
+		_, err := nftables.Remove()
+		must(t, err)
+	}
+	flood.Finish(t)
+	if counts := counters.FindAllStringSubmatch(node.Run(t, "nft", "list", "table", "inet", "watch"), -1); counts[0][1] != "0" || counts[1][1] != "0" || counts[2][1] == "0" {
+		t.Errorf("refused over IPv4 and IPv6, and forwarded: %v", counts)
+	}
 }

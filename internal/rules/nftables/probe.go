@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/rules"
 )
 
@@ -71,38 +70,4 @@ func unusable(err error) error {
 		return ErrNoCapability
 	}
 	return fmt.Errorf("%w: this kernel lacks part of nftables (Linux 5.13 or later, with the nat, masq, reject, fib, ct and numgen expressions); try --proxy-mode=iptables: %w", rules.ErrUnusable, err)
-}
-
-// Remove deletes wakeproxy's tables, and reports whether there were any.
-func Remove() (bool, error) { return RemoveTables(tableName) }
-
-// RemoveTables deletes the ip and ip6 tables of a name, and reports whether there were any.
-func RemoveTables(name string) (removed bool, err error) {
-	b := &Backend{}
-	defer b.hangUp()
-	err = b.session(func() error {
-		t := newBatch()
-		t.table = name
-		var request netfilter.Buffer
-		request.End(request.Begin(netfilter.Nftables(unix.NFT_MSG_GETTABLE), unix.NLM_F_DUMP, unix.NFPROTO_UNSPEC, 0))
-		err := b.conn.Do(request, func(m netfilter.Message) {
-			for _, f := range families {
-				if m.Family() == f.proto && m.Attrs().Get(unix.NFTA_TABLE_NAME).Text() == name {
-					t.deleteTable(f)
-					removed = true
-				}
-			}
-		})
-		if err != nil {
-			return err
-		}
-		return b.commit(t)
-	})
-	switch {
-	case errors.Is(err, unix.EPERM):
-		return false, unusable(err)
-	case !removed && (errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EOPNOTSUPP)):
-		return false, nil // a kernel without nftables has no tables
-	}
-	return removed, err
 }

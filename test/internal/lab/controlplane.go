@@ -29,8 +29,8 @@ import (
 	"k8s.io/client-go/rest"
 )
 
-// APIAddress is where every control plane listens, each on a port of its own.
-const APIAddress = "192.0.2.1"
+// apiAddress is where every control plane listens, each on a port of its own.
+const apiAddress = "192.0.2.1"
 
 // The tokens. ProxyToken is system:kube-proxy's, which has the stock role system:node-proxier.
 const AdminToken, ProxyToken = "admin", "kube-proxy"
@@ -41,8 +41,8 @@ var (
 	wired         sync.Map
 )
 
-// FreePort returns a port of this process's namespace that nothing else in the lab uses.
-func FreePort() int { return 20000 + int(ports.Add(1)) }
+// freePort returns a port of this process's namespace that nothing else in the lab uses.
+func freePort() int { return 20000 + int(ports.Add(1)) }
 
 // A Cluster is a real etcd and kube-apiserver, with the two Nodes. It is a Store.
 type Cluster struct {
@@ -65,9 +65,9 @@ func NewCluster(t T) *Cluster { return NewSeededCluster(t, func(string) {}) }
 func NewSeededCluster(t T, seed func(etcd string)) *Cluster {
 	t.Helper()
 	Need(t, "etcd", "kube-apiserver", "kubectl")
-	ownAPIAddress.Do(func() { Self().AddAddress(t, "lo", APIAddress+"/32") })
+	ownAPIAddress.Do(func() { Self().addAddress(t, "lo", apiAddress+"/32") })
 	c := &Cluster{Token: ProxyToken, dir: t.TempDir()}
-	etcd, peer, port := fmt.Sprint("http://127.0.0.1:", FreePort()), fmt.Sprint("http://127.0.0.1:", FreePort()), FreePort()
+	etcd, peer, port := fmt.Sprint("http://127.0.0.1:", freePort()), fmt.Sprint("http://127.0.0.1:", freePort()), freePort()
 	Self().Start(t, Command{Args: []string{
 		"etcd", "--data-dir", filepath.Join(c.dir, "etcd"), "--listen-client-urls", etcd, "--advertise-client-urls", etcd, "--listen-peer-urls", peer,
 		"--unsafe-no-fsync", "--logger=zap", "--log-level=error", "--quota-backend-bytes=8000000000",
@@ -79,14 +79,14 @@ func NewSeededCluster(t T, seed func(etcd string)) *Cluster {
 	Must(t, err)
 	keyFile := c.write(t, "accounts.key", string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der})))
 	c.args = []string{
-		"kube-apiserver", "--etcd-servers", etcd, "--cert-dir", c.dir, fmt.Sprint("--secure-port=", port), "--bind-address", APIAddress, "--advertise-address", APIAddress,
+		"kube-apiserver", "--etcd-servers", etcd, "--cert-dir", c.dir, fmt.Sprint("--secure-port=", port), "--bind-address", apiAddress, "--advertise-address", apiAddress,
 		"--service-cluster-ip-range", strings.Join(Both(ServiceCIDR), ","), "--service-node-port-range=20000-32767", "--authorization-mode=RBAC", "--allow-privileged",
 		"--token-auth-file", c.write(t, "tokens", AdminToken+",admin,1,system:masters\n"+ProxyToken+",system:kube-proxy,2\n"),
 		"--service-account-key-file", keyFile, "--service-account-signing-key-file", keyFile, "--service-account-issuer=lab",
 		"--disable-admission-plugins=ServiceAccount,TaintNodesByCondition", "--endpoint-reconciler-type=none",
 	}
 	c.Config = &rest.Config{
-		Host: fmt.Sprintf("https://%s:%d", APIAddress, port), BearerToken: AdminToken, QPS: -1,
+		Host: fmt.Sprintf("https://%s:%d", apiAddress, port), BearerToken: AdminToken, QPS: -1,
 		TLSClientConfig: rest.TLSClientConfig{Insecure: true}, WarningHandler: rest.NoWarnings{},
 	}
 	c.Interface, c.Admin = kubernetes.NewForConfigOrDie(c.Config), c.Kubeconfig(t, c.Config.Host, AdminToken)
@@ -129,7 +129,7 @@ func (c *Cluster) CA(t T) string { return Self().Read(t, filepath.Join(c.dir, "a
 
 // Kubeconfig writes a kubeconfig, and returns its path.
 func (c *Cluster) Kubeconfig(t T, server, token string) string {
-	return c.write(t, fmt.Sprint("kubeconfig", FreePort()), fmt.Sprintf(`{apiVersion: v1, kind: Config, current-context: lab,
+	return c.write(t, fmt.Sprint("kubeconfig", freePort()), fmt.Sprintf(`{apiVersion: v1, kind: Config, current-context: lab,
 clusters: [{name: lab, cluster: {server: %q, insecure-skip-tls-verify: true}}],
 users: [{name: lab, user: {token: %q}}], contexts: [{name: lab, context: {cluster: lab, user: lab}}]}`, server, token))
 }
@@ -145,8 +145,8 @@ func Wire(t T, h *Host) {
 	ip := net.IPv4(169, 254, byte(n>>8), byte(n))
 	Must(t, h.nl.AddrAdd(h.link(t, "api"), &netlink.Addr{IPNet: &net.IPNet{IP: ip, Mask: net.CIDRMask(32, 32)}, Scope: int(netlink.SCOPE_LINK)}))
 	ours.route(t, theirs, ip.String()+"/32")
-	theirs.route(t, ours, APIAddress+"/32")
-	Must(t, h.nl.RouteReplace(&netlink.Route{Dst: bothNets(APIAddress + "/32")[0], LinkIndex: h.link(t, "api").Attrs().Index, Src: ip}))
+	theirs.route(t, ours, apiAddress+"/32")
+	Must(t, h.nl.RouteReplace(&netlink.Route{Dst: bothNets(apiAddress + "/32")[0], LinkIndex: h.link(t, "api").Attrs().Index, Src: ip}))
 }
 
 // Flags implements Store.
@@ -193,7 +193,7 @@ func (c *Cluster) Intercept(t T, handle func(w http.ResponseWriter, r *http.Requ
 		r.Body = io.NopCloser(bytes.NewReader(body))
 		handle(w, r, func() { proxy.ServeHTTP(w, r) })
 	})}
-	l := Self().Listen(t, fmt.Sprint(APIAddress, ":", FreePort()))
+	l := Self().Listen(t, fmt.Sprint(apiAddress, ":", freePort()))
 	t.Cleanup(func() { _ = server.Close() })
 	go func() {
 		_ = server.ServeTLS(l, filepath.Join(c.dir, "apiserver.crt"), filepath.Join(c.dir, "apiserver.key"))

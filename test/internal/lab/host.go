@@ -157,8 +157,8 @@ func cable(t T, a, b end) {
 	Must(t, b.nl.LinkSetUp(b.link(t, b.name)))
 }
 
-// AddAddress gives an interface an address such as 192.168.10.21/24, and its twin.
-func (h *Host) AddAddress(t T, link, cidr string) {
+// addAddress gives an interface an address such as 192.168.10.21/24, and its twin.
+func (h *Host) addAddress(t T, link, cidr string) {
 	for _, n := range bothNets(cidr) {
 		Must(t, h.nl.AddrAdd(h.link(t, link), &netlink.Addr{IPNet: n, Flags: unix.IFA_F_NODAD}))
 	}

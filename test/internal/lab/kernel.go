@@ -47,6 +47,6 @@ func NeedLargeTransactions(t T) {
 	var limit int
 	_, _ = fmt.Sscan(Self().Read(t, "/proc/sys/net/core/wmem_max"), &limit)
 	if inUserNamespace := !strings.Contains(Self().Read(t, "/proc/self/uid_map"), "4294967295"); inUserNamespace && limit < 32<<20 {
-		Lacks(t, "a large transaction needs root, or sysctl net.core.wmem_max=33554432")
+		lacks(t, "a large transaction needs root, or sysctl net.core.wmem_max=33554432")
 	}
 }

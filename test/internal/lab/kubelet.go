@@ -153,7 +153,7 @@ func (s Service) Selecting(workload string) Service {
 // StartController starts wakeproxy controller, with the role that deploy/ gives it and with no
 // capabilities. server is the API server's address, or a proxy's.
 func (c *Cluster) StartController(t T, server string, flags ...string) (p *Process, address string) {
-	address = fmt.Sprint("127.0.0.1:", FreePort())
+	address = fmt.Sprint("127.0.0.1:", freePort())
 	args := []string{Wakeproxy(), "controller", "--kubeconfig", c.Kubeconfig(t, server, c.AccountToken(t, "wakeproxy-controller")), "--metrics-bind-address", address}
 	return Self().Start(t, Command{Args: append(args, flags...), Capabilities: []uintptr{}}), "http://" + address
 }

@@ -119,13 +119,13 @@ func Need(t T, programs ...string) {
 	t.Helper()
 	for _, p := range programs {
 		if _, err := exec.LookPath(p); err != nil {
-			Lacks(t, p+" is not installed; make tools installs it (as root, for Debian's packages)")
+			lacks(t, p+" is not installed; make tools installs it (as root, for Debian's packages)")
 		}
 	}
 }
 
-// Lacks skips a test that this machine cannot run, and under CI fails it.
-func Lacks(t T, what string) {
+// lacks skips a test that this machine cannot run, and under CI fails it.
+func lacks(t T, what string) {
 	t.Helper()
 	if inCI() {
 		t.Fatalf("%s", what)

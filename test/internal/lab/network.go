@@ -59,7 +59,7 @@ func NewNetworkAround(t T, first *Host) *Network {
 			cable(t, end{n.Router, h.Name}, end{h, "eth0"})
 			Must(t, n.Router.nl.LinkSetMaster(n.Router.link(t, h.Name), bridge))
 		}
-		h.AddAddress(t, "eth0", h.IP.String()+"/32")
+		h.addAddress(t, "eth0", h.IP.String()+"/32")
 		lan = append(lan, h)
 	}
 	join(n.Router, 1)
@@ -114,7 +114,7 @@ func newNode(t T, h *Host, number int) *Node {
 		pod.IP = netip.AddrFrom4([4]byte{10, 244, byte(number), byte(2 + i)})
 		outer, inner := end{h, "cali-" + pod.Name}, end{pod, "eth0"}
 		cable(t, outer, inner)
-		pod.AddAddress(t, "eth0", pod.IP.String()+"/32")
+		pod.addAddress(t, "eth0", pod.IP.String()+"/32")
 		outer.route(t, inner, [][]string{{pod.IP.String() + "/32"}, ranges}[i]...)
 		inner.route(t, outer, "0.0.0.0/0")
 		pod.serve(t, served, 8080, 8081)

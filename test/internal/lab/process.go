@@ -246,6 +246,6 @@ func NeedDescriptors(t T, count uint64) {
 	t.Helper()
 	var limit unix.Rlimit
 	if Must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)); limit.Max < count {
-		Lacks(t, fmt.Sprintf("this needs ulimit -Hn %d", count))
+		lacks(t, fmt.Sprintf("this needs ulimit -Hn %d", count))
 	}
 }

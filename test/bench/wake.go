@@ -13,6 +13,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/rules"
@@ -142,10 +144,10 @@ func (w waker) scaling() {
 	settle(controller.CPU)
 	list, err := deployments.List(w.ctx, metav1.ListOptions{})
 	lab.Must(w.t, err)
-	changes, err := deployments.Watch(w.ctx, metav1.ListOptions{ResourceVersion: list.ResourceVersion})
+	// The API server ends a watch that falls behind.
+	changes, err := watchtools.NewRetryWatcherWithContext(w.ctx, list.ResourceVersion, &cache.ListWatch{WatchFuncWithContext: deployments.Watch})
 	lab.Must(w.t, err)
 	defer changes.Stop()
-	// The API server ends a watch that is not read.
 	counts := make(chan int32, 1000)
 	go func() {
 		for c := range changes.ResultChan() {

@@ -101,7 +101,7 @@ func repair(t *lab.Script) {
 	const period = 30 * time.Second
 	s := plain(maxForKubeProxy, 10)
 	c := s.cluster(t)
-	header("Repair, at "+s.name, "back end", "longest of 5, from a flush to an answer", "CPU while another program writes rules of its own without pause")
+	header("Repair, at "+s.name, "back end", "longest of 5, from a flush to an answer", "CPU while another program writes a rule of its own every 50 ms")
 	for _, p := range lab.Backends {
 		tr := begin(t, s, c, p)
 		node := tr.network.Nodes[0]

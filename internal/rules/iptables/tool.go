@@ -190,8 +190,11 @@ var errNoSupport = errors.New("the kernel lacks this variant of iptables")
 
 var errLocked = fmt.Errorf("another program has held the xtables lock for over %d s", lockWait)
 
+// fromModprobe matches what modprobe prints when iptables runs it. Its lack of a permission is not ours.
+var fromModprobe = regexp.MustCompile(`modprobe: .*`)
+
 func failure(name string, err error, stderr string, input []byte) error {
-	message := oneLine(stderr)
+	message, own := oneLine(stderr), fromModprobe.ReplaceAllString(stderr, "")
 	switch {
 	case errors.Is(err, exec.ErrNotFound):
 		return err
@@ -199,7 +202,7 @@ func failure(name string, err error, stderr string, input []byte) error {
 		return fmt.Errorf("%s: %w", name, errLocked)
 	case strings.Contains(message, "Protocol not supported") || strings.Contains(message, "generation id: Invalid argument"):
 		return fmt.Errorf("%s: %w: %s", name, errNoSupport, message)
-	case strings.Contains(message, "Permission denied") || strings.Contains(message, "Operation not permitted"):
+	case strings.Contains(own, "Permission denied") || strings.Contains(own, "Operation not permitted"):
 		return fmt.Errorf("%w: %s needs the capability CAP_NET_ADMIN, and the legacy variant CAP_NET_RAW too: %s", rules.ErrUnusable, name, message)
 	}
 	if m := lineNumber.FindStringSubmatch(message); m != nil {

@@ -89,15 +89,18 @@ func (p Proxy) Launch(t T, node *Host, store Store, flags ...string) *Agent {
 	return &Agent{node.Start(t, c), p, node}
 }
 
-// Hint does what kubelet does to say which variant of iptables a node uses.
+// Hint does what kubelet does to say which variant of iptables a node uses. That also loads the
+// legacy variant's modules, which an agent may not do.
 func (p Proxy) Hint(t T, node *Host) {
 	if p.Variant == "" {
 		return
 	}
 	Need(t, "iptables-nft", "iptables-legacy")
-	node.Feed(t, "*mangle\n:KUBE-IPTABLES-HINT - [0:0]\nCOMMIT\n", "iptables-"+p.Variant+"-restore", "--noflush", "--wait")
-	if p.Variant == "legacy" {
-		node.Exec(t, Command{Args: []string{"iptables-nft", "-t", "mangle", "-X", "KUBE-IPTABLES-HINT"}}) // it may not be there
+	for _, command := range []string{"iptables", "ip6tables"} {
+		node.Feed(t, "*mangle\n:KUBE-IPTABLES-HINT - [0:0]\nCOMMIT\n", command+"-"+p.Variant+"-restore", "--noflush", "--wait")
+		if p.Variant == "legacy" {
+			node.Exec(t, Command{Args: []string{command + "-nft", "-t", "mangle", "-X", "KUBE-IPTABLES-HINT"}}) // it may not be there
+		}
 	}
 }
 

@@ -70,10 +70,13 @@ func (s *stage) marker() lab.Service {
 func (s *stage) set(t *testing.T, services []lab.Service) {
 	s.remove(t, services)
 	s.cluster.Put(t, services...)
-	s.beats++
-	s.cluster.Put(t, s.marker())
-	for _, n := range s.networks {
-		awaitAnswer(t, n.Pod().Waiting(100*time.Millisecond), fmt.Sprint("10.96.9.9:", 1000+s.beats), s.marker().Endpoints[0])
+	// The marker can answer in the middle of a sync. When it has changed again, that sync has ended.
+	for range 2 {
+		s.beats++
+		s.cluster.Put(t, s.marker())
+		for _, n := range s.networks {
+			awaitAnswer(t, n.Pod().Waiting(100*time.Millisecond), fmt.Sprint("10.96.9.9:", 1000+s.beats), s.marker().Endpoints[0])
+		}
 	}
 }
 

@@ -108,8 +108,6 @@ func repair(t *lab.Script) {
 		flush, foreign := "nft flush ruleset", "nft add table ip theirs ; delete table ip theirs"
 		if p.Mode == "iptables" {
 			flush, foreign = "iptables-"+p.Variant+" --wait -t nat -F WAKE-IP", "iptables-"+p.Variant+" --wait -t nat -A THEIRS"
-		}
-		if p.Mode == "iptables" {
 			node.Run(t, "iptables-"+p.Variant, "--wait", "-t", "nat", "-N", "THEIRS")
 		}
 		var longest time.Duration

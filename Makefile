@@ -10,6 +10,9 @@ FUZZTIME ?= 30s
 export PATH := $(CURDIR)/.tools/env/bin:$(PATH):/usr/sbin:/sbin
 # Only the race detector needs cgo. All else shares one build of the dependencies.
 export CGO_ENABLED := 0
+# A cached finding holds its file's absolute path. From a shared cache, golangci-lint would look for
+# nolint comments in another checkout, which may have changed or gone.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 

@@ -3,6 +3,7 @@ package controller
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
@@ -31,6 +32,11 @@ func (v *view) unfit(s *service) error {
 			if err := v.tooMany(r, w.replicas); err != nil {
 				return err
 			}
+		}
+	}
+	for _, w := range v.volumeDeleters {
+		if slices.Contains(s.targets, w.ref()) || slices.Contains(s.targets, w.owner) {
+			return refuse("scaling %s to zero would delete its volumes; set its persistentVolumeClaimRetentionPolicy.whenScaled to Retain", w.ref())
 		}
 	}
 	for _, other := range v.siblings(s) {

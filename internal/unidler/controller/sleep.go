@@ -36,9 +36,11 @@ func (p *pass) planSleeps(why map[*service]error) map[*service]step {
 			p.warn(s, "SleepRefused", reason)
 		}
 		unconfirmed[s] = errors.New("it is not settled")
-		switch {
+		switch unfit := p.unfit(s); {
 		case state.Phase == annotation.Requested:
 			p.planForced(s, steps)
+		case state.Forced() && unfit != nil:
+			steps[s] = func(ctx context.Context, s *service) error { return p.callOff(ctx, s, unfit) }
 		case state.Forced():
 			if wait := p.memory(s).since.Add(forcedWait).Sub(p.now); wait > 0 && !p.fleet.holds(s) {
 				p.lookAgain(wait)
@@ -155,7 +157,7 @@ func (p *pass) scaleDown(ctx context.Context, s *service) error {
 	}
 	var names []string
 	for _, r := range s.targets {
-		if _, err := p.scaler.set(ctx, s.Namespace, r, p.workloads[r], func(int32) int32 { return 0 }); err != nil {
+		if err := p.scaler.lower(ctx, s.Namespace, r, p.workloads[r]); err != nil {
 			return err
 		}
 		names = append(names, r.String())

@@ -36,6 +36,8 @@ type view struct {
 	// users has the Services that select, target or have recorded each workload.
 	users    map[ref][]*service
 	policies []*networkingv1.NetworkPolicy
+	// volumeDeleters are the workloads that must never be scaled down, sorted.
+	volumeDeleters []*workload
 }
 
 type service struct {
@@ -64,7 +66,11 @@ func newView(o objects, limits Limits) *view {
 	for _, w := range o.workloads {
 		v.workloads[w.ref()] = w
 		index.add(w)
+		if w.deletesVolumes {
+			v.volumeDeleters = append(v.volumeDeleters, w)
+		}
 	}
+	slices.SortFunc(v.volumeDeleters, func(a, b *workload) int { return compareRefs(a.ref(), b.ref()) })
 	for _, object := range o.services {
 		s := &service{Service: object, policy: annotation.Parse(object.Annotations)}
 		s.key, s.headless = rules.Name{Namespace: s.Namespace, Name: s.Name}, s.Spec.ClusterIP == "" || s.Spec.ClusterIP == corev1.ClusterIPNone

@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
 )
@@ -15,10 +16,10 @@ import (
 func TestWhatAWakeScales(t *testing.T) {
 	named := func(name string) metav1.ObjectMeta { return metav1.ObjectMeta{Name: name} }
 	workloads := []*workload{
-		{named("blue"), deployments, labels.Set{"app": "web", "colour": "blue"}, 0},
-		{named("green"), deployments, labels.Set{"app": "web", "colour": "green"}, 0},
-		{named("blue-1"), replicaSets, nil, 0},
-		{named("db"), statefulSets, labels.Set{"app": "db"}, 0},
+		{ObjectMeta: named("blue"), kind: deployments, podLabels: labels.Set{"app": "web", "colour": "blue"}},
+		{ObjectMeta: named("green"), kind: deployments, podLabels: labels.Set{"app": "web", "colour": "green"}},
+		{ObjectMeta: named("blue-1"), kind: replicaSets, podLabels: nil},
+		{ObjectMeta: named("db"), kind: statefulSets, podLabels: labels.Set{"app": "db"}},
 	}
 	for _, c := range []struct {
 		selector, annotations map[string]string
@@ -44,6 +45,38 @@ func TestWhatAWakeScales(t *testing.T) {
 		}
 		if got := fmt.Sprint(names, " ", err); got != c.want {
 			t.Errorf("%v %v:\ngot  %s\nwant %s", c.selector, c.annotations, got, c.want)
+		}
+	}
+}
+
+func TestASleepNeverDeletesVolumes(t *testing.T) {
+	const refused = "scaling statefulset/db to zero would delete its volumes; set its persistentVolumeClaimRetentionPolicy.whenScaled to Retain"
+	type policy = appsv1.StatefulSetPersistentVolumeClaimRetentionPolicy
+	for name, c := range map[string]struct {
+		policy  *policy
+		claims  int
+		targets string
+		want    string
+	}{
+		"by its selector":           {&policy{WhenScaled: "Delete"}, 1, "", refused},
+		"as a target":               {&policy{WhenScaled: "Delete"}, 1, "statefulset/db", refused},
+		"through its owner":         {&policy{WhenScaled: "Delete"}, 1, "database/main", refused},
+		"another target":            {&policy{WhenScaled: "Delete"}, 1, "database/other", "<nil>"},
+		"with no claims":            {&policy{WhenScaled: "Delete"}, 0, "", "<nil>"},
+		"deleted only with the set": {&policy{WhenScaled: "Retain", WhenDeleted: "Delete"}, 1, "", "<nil>"},
+		"with no policy":            {nil, 1, "", "<nil>"},
+	} {
+		set := &appsv1.StatefulSet{ObjectMeta: metav1.ObjectMeta{Name: "db"}}
+		set.OwnerReferences = []metav1.OwnerReference{{APIVersion: "example.com/v1", Kind: "Database", Name: "main", Controller: new(true)}}
+		set.Spec.Template.Labels = labels.Set{"app": "db"}
+		set.Spec.PersistentVolumeClaimRetentionPolicy = c.policy
+		set.Spec.VolumeClaimTemplates = make([]corev1.PersistentVolumeClaim, c.claims)
+		s := &corev1.Service{Spec: corev1.ServiceSpec{ClusterIP: "10.96.0.10", Selector: set.Spec.Template.Labels}}
+		s.Annotations = labels.Set{annotation.IdleAfter: "10m", annotation.Targets: c.targets}
+		limits := Limits{MaxWakeReplicas: 10, Kinds: []schema.GroupKind{{Group: "example.com", Kind: "Database"}}}
+		v := newView(objects{services: []*corev1.Service{s}, workloads: []*workload{workloadOf(set)}}, limits)
+		if got := fmt.Sprint(v.unfit(v.services[0])); got != c.want {
+			t.Errorf("%s: got %s, want %s", name, got, c.want)
 		}
 	}
 }

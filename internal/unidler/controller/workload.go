@@ -1,7 +1,6 @@
 package controller
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -43,6 +42,10 @@ type workload struct {
 	// podLabels is nil for a ReplicaSet that has an owner, which no selector is to find.
 	podLabels labels.Set
 	replicas  int32
+	// deletesVolumes is set for a StatefulSet whose claims are deleted with the pods that it scales away.
+	deletesVolumes bool
+	// owner is the workload's controller, if it has one.
+	owner ref
 }
 
 func (w *workload) ref() ref { return ref{w.kind, w.Name} }
@@ -50,13 +53,25 @@ func (w *workload) ref() ref { return ref{w.kind, w.Name} }
 // workloadOf converts a workload, and returns nil for any other object.
 func workloadOf(object any) *workload {
 	convert := func(m *metav1.ObjectMeta, kind schema.GroupKind, podLabels labels.Set, replicas *int32) *workload {
-		return &workload{metav1.ObjectMeta{Namespace: m.Namespace, Name: m.Name, ResourceVersion: m.ResourceVersion}, kind, podLabels, ptr.Deref(replicas, 1)}
+		w := &workload{
+			ObjectMeta: metav1.ObjectMeta{Namespace: m.Namespace, Name: m.Name, ResourceVersion: m.ResourceVersion},
+			kind:       kind,
+			podLabels:  podLabels,
+			replicas:   ptr.Deref(replicas, 1),
+		}
+		if owner := metav1.GetControllerOf(m); owner != nil {
+			w.owner = ref{schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind(), owner.Name}
+		}
+		return w
 	}
 	switch o := object.(type) {
 	case *appsv1.Deployment:
 		return convert(&o.ObjectMeta, deployments, o.Spec.Template.Labels, o.Spec.Replicas)
 	case *appsv1.StatefulSet:
-		return convert(&o.ObjectMeta, statefulSets, o.Spec.Template.Labels, o.Spec.Replicas)
+		w := convert(&o.ObjectMeta, statefulSets, o.Spec.Template.Labels, o.Spec.Replicas)
+		policy := o.Spec.PersistentVolumeClaimRetentionPolicy
+		w.deletesVolumes = len(o.Spec.VolumeClaimTemplates) > 0 && policy != nil && policy.WhenScaled == appsv1.DeletePersistentVolumeClaimRetentionPolicyType
+		return w
 	case *appsv1.ReplicaSet:
 		if metav1.GetControllerOf(o) != nil {
 			return convert(&o.ObjectMeta, replicaSets, nil, o.Spec.Replicas)
@@ -165,33 +180,52 @@ func (s scaler) get(ctx context.Context, namespace string, r ref) (scale, error)
 	return scale{int32(replicas), object.GetResourceVersion()}, err
 }
 
-// raise scales a workload up if it is at zero, and reports whether it was.
-func (s scaler) raise(ctx context.Context, namespace string, g goal, cached *workload) (bool, error) {
-	return s.set(ctx, namespace, g.ref, cached, func(now int32) int32 { return cmp.Or(now, g.replicas) })
-}
-
-// set changes a workload's count to what want makes of it, and reports whether that was a change.
-// cached, which may be nil, spares a read if it calls for a change: a stale one fails the write.
-func (s scaler) set(ctx context.Context, namespace string, r ref, cached *workload, want func(int32) int32) (changed bool, err error) {
+// write sets a workload's count. It fails with a conflict unless the workload still has that version.
+func (s scaler) write(ctx context.Context, namespace string, r ref, to scale) error {
 	resource, err := s.resource(namespace, r)
 	if err != nil {
-		return false, err
+		return err
 	}
+	patch := fmt.Appendf(nil, `{"metadata":{"resourceVersion":%q},"spec":{"replicas":%d}}`, to.version, to.replicas)
+	_, err = resource.Patch(ctx, r.name, types.MergePatchType, patch, metav1.PatchOptions{}, "scale")
+	return err
+}
+
+// raise scales a workload up if it is at zero, and reports whether it was. cached, which may be nil,
+// spares a read if it is at zero: a stale one fails the write.
+func (s scaler) raise(ctx context.Context, namespace string, g goal, cached *workload) (raised bool, err error) {
 	err = retry.OnError(retry.DefaultRetry, apierrors.IsConflict, func() (err error) {
 		var now scale
-		if cached != nil && want(cached.replicas) != cached.replicas {
-			now, cached = scale{cached.replicas, cached.ResourceVersion}, nil
-		} else if now, err = s.get(ctx, namespace, r); err != nil {
+		if cached != nil && cached.replicas == 0 {
+			now.version = cached.ResourceVersion
+			cached = nil
+		} else if now, err = s.get(ctx, namespace, g.ref); err != nil {
 			return err
 		}
-		if changed = want(now.replicas) != now.replicas; changed {
-			patch := fmt.Appendf(nil, `{"metadata":{"resourceVersion":%q},"spec":{"replicas":%d}}`, now.version, want(now.replicas))
-			_, err = resource.Patch(ctx, r.name, types.MergePatchType, patch, metav1.PatchOptions{}, "scale")
+		raised = now.replicas == 0
+		if !raised {
+			return nil
 		}
-		return err
+		return s.write(ctx, namespace, g.ref, scale{g.replicas, now.version})
 	})
 	if err != nil {
-		return false, fmt.Errorf("scaling %s: %w", r, err)
+		return false, fmt.Errorf("scaling %s: %w", g.ref, err)
 	}
-	return changed, nil
+	return raised, nil
+}
+
+// lower scales a workload to zero. judged is the version that was found fit to sleep, or nil for a
+// kind that is not watched. Any edit since then is a conflict, as it may have made the sleep unsafe.
+func (s scaler) lower(ctx context.Context, namespace string, r ref, judged *workload) error {
+	now, err := s.get(ctx, namespace, r)
+	if err == nil && now.replicas > 0 {
+		if judged != nil {
+			now.version = judged.ResourceVersion
+		}
+		err = s.write(ctx, namespace, r, scale{0, now.version})
+	}
+	if err != nil {
+		return fmt.Errorf("scaling %s: %w", r, err)
+	}
+	return nil
 }

@@ -1,22 +1,26 @@
 VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo "v0.0.0-$$(git rev-parse --short HEAD 2>/dev/null || echo dev)")
-BUILD = go build -trimpath -ldflags '-s -w -X main.version=$(VERSION)'
+BUILD = go build -ldflags '-s -w -X main.version=$(VERSION)'
 UNIT = ./cmd/... ./internal/...
 LAB = go test -count=1 -timeout 40m -parallel 6
 # package:target
 FUZZ = internal/annotation:FuzzParse internal/proxier/manifest:FuzzParse internal/proxier/cluster:FuzzDecodeList \
 	internal/unidler:FuzzParsePacket internal/conntrack:FuzzParseFlow internal/unidler/report:FuzzDecode
 FUZZTIME ?= 30s
+ARCHITECTURES ?= amd64 arm64
+DIST_DIR ?= dist
+BINARIES = $(ARCHITECTURES:%=$(DIST_DIR)/wakeproxy-linux-%)
 
 export PATH := $(CURDIR)/.tools/env/bin:$(PATH):/usr/sbin:/sbin
-# Only the race detector needs cgo. All else shares one build of the dependencies.
+# Only the race detector needs cgo. All else, the tests too, shares one build of the dependencies.
 export CGO_ENABLED := 0
+export GOFLAGS += -trimpath
 # A cached finding holds its file's absolute path. From a shared cache, golangci-lint would look for
 # nolint comments in another checkout, which may have changed or gone.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
-.PHONY: build demo tools test lint parity fuzz soak bench dist
+.PHONY: build demo cluster tools test lint parity fuzz soak bench dist image $(BINARIES)
 
 build:
 	$(BUILD) -o bin/wakeproxy ./cmd/wakeproxy
@@ -25,6 +29,10 @@ demo:
 	@echo "Building; the first time takes a few minutes."
 	@go run ./test/demo
 
+cluster: tools
+	@echo "Building; the first time takes a few minutes."
+	@go run ./test/cluster
+
 tools:
 	@hack/tools.sh
 
@@ -32,10 +40,11 @@ test: tools
 	CGO_ENABLED=1 go test -race $(UNIT)
 	CGO_ENABLED=1 $(LAB) -race -v ./test/kernel 2>&1 | hack/brief.sh
 	$(LAB) -v ./test/e2e 2>&1 | hack/brief.sh
-	$(LAB) -v ./test/demo 2>&1 | hack/brief.sh
+	$(LAB) -v ./test/demo ./hack/image 2>&1 | hack/brief.sh
+	$(LAB) -parallel 2 -v ./test/acceptance 2>&1 | hack/brief.sh
 
 lint: tools
-	@unformatted=$$(gofmt -l cmd internal test); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
+	@unformatted=$$(gofmt -l cmd hack internal test); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
 	go build ./...
 	go vet ./...
 	go mod tidy -diff
@@ -53,7 +62,11 @@ soak: tools
 bench: tools
 	go run ./test/bench -chart docs/performance.svg $(ARGS)
 
-dist:
-	rm -rf dist
-	for arch in amd64 arm64; do GOOS=linux GOARCH=$$arch $(BUILD) -o dist/wakeproxy-linux-$$arch ./cmd/wakeproxy || exit; done
-	cd dist && sha256sum wakeproxy-* >SHA256SUMS
+$(BINARIES): $(DIST_DIR)/wakeproxy-linux-%:
+	GOOS=linux GOARCH=$* $(BUILD) -o $@ ./cmd/wakeproxy
+
+dist: $(BINARIES)
+	cd $(DIST_DIR) && sha256sum $(notdir $(BINARIES)) >SHA256SUMS
+
+image: $(BINARIES)
+	go run ./hack/image -out '$(DIST_DIR)' -push '$(PUSH)' -cache '$(IMAGE_CACHE)' $(BINARIES)

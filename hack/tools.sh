@@ -4,8 +4,8 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
 
-conda="etcd=3.4.16 golangci-lint=2.12.2 kubernetes-client=1.34.3 kubernetes-server=1.34.3 traefik=3.7.1"
-debian="conntrack gcc iproute2 iptables libc6-dev nftables"
+conda="coredns=1.8.4 etcd=3.4.16 golangci-lint=2.12.2 kubernetes-client=1.34.3 kubernetes-server=1.34.3 traefik=3.7.1"
+debian="conntrack gcc iproute2 iptables libc6-dev mmdebstrap nftables"
 status=0
 
 lacks() {
@@ -16,7 +16,7 @@ lacks() {
 if [ "$(cat .tools/installed 2>/dev/null)" != "$conda" ]; then
 	rm -rf .tools
 	if ! command -v micromamba >/dev/null; then
-		lacks "the control plane, kube-proxy, Traefik and golangci-lint, and the tests that need them. Install micromamba, and run this again."
+		lacks "the control plane, kube-proxy, CoreDNS, Traefik and golangci-lint, and the tests that need them. Install micromamba, and run this again."
 	elif micromamba create --quiet --yes --prefix "$PWD/.tools/env" --override-channels --channel conda-forge $conda; then
 		echo "$conda" >.tools/installed
 	else
@@ -24,7 +24,7 @@ if [ "$(cat .tools/installed 2>/dev/null)" != "$conda" ]; then
 	fi
 fi
 
-for program in conntrack gcc ip ss iptables-nft iptables-legacy nft; do
+for program in conntrack gcc ip ss iptables-nft iptables-legacy mmdebstrap nft; do
 	command -v $program >/dev/null && continue
 	if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
 		lacks "the tests that need $program. On Debian: sudo apt-get install $debian"

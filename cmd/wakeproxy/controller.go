@@ -2,29 +2,23 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
-	"os"
 	"strings"
 	"sync/atomic"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"golang.org/x/sync/errgroup"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/leaderelection"
-	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	logsapi "k8s.io/component-base/logs/api/v1"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
+	"github.com/wakeproxy/wakeproxy/internal/election"
 	"github.com/wakeproxy/wakeproxy/internal/httpserver"
 	"github.com/wakeproxy/wakeproxy/internal/unidler/controller"
 )
@@ -94,6 +88,10 @@ used, and back when a node holds a connection. Run one or more in a cluster; the
 }
 
 func runController(ctx context.Context, api *rest.Config, client *controller.Client, address string, elect bool) error {
+	candidate, err := election.NewCandidate(api)
+	if err != nil {
+		return err
+	}
 	registry := prometheus.NewRegistry()
 	leader := promauto.With(registry).NewGauge(prometheus.GaugeOpts{Name: "wakeproxy_controller_leader", Help: "1 while this controller is the one at work."})
 	var syncing atomic.Bool
@@ -110,9 +108,12 @@ func runController(ctx context.Context, api *rest.Config, client *controller.Cli
 	mux.HandleFunc("/healthz", answerOK)
 	mux.HandleFunc("/livez", answerOK)
 	mux.HandleFunc("/readyz", func(w http.ResponseWriter, r *http.Request) {
-		if syncing.Load() {
+		switch problem := candidate.Problem(); {
+		case elect && problem != nil:
+			http.Error(w, problem.Error(), http.StatusServiceUnavailable)
+		case syncing.Load():
 			http.Error(w, "the cluster has not been listed yet", http.StatusServiceUnavailable)
-		} else {
+		default:
 			answerOK(w, r)
 		}
 	})
@@ -120,49 +121,9 @@ func runController(ctx context.Context, api *rest.Config, client *controller.Cli
 	group.Go(func() error { return httpserver.Run(ctx, address, mux, func(err error) error { return err }) })
 	group.Go(func() error {
 		if elect {
-			return whileLeading(ctx, api, work)
+			return candidate.WhileLeading(ctx, work)
 		}
 		return work(ctx)
 	})
 	return group.Wait()
-}
-
-// whileLeading waits for the Lease and then works. It gives the Lease up only once the work has
-// stopped.
-func whileLeading(ctx context.Context, api *rest.Config, work func(context.Context) error) error {
-	const renewDeadline = 10 * time.Second
-	namespace := metav1.NamespaceSystem
-	if text, err := os.ReadFile("/var/run/secrets/kubernetes.io/serviceaccount/namespace"); err == nil {
-		namespace = strings.TrimSpace(string(text))
-	}
-	hostname, _ := os.Hostname() // it only helps a reader
-	lock, err := resourcelock.NewFromKubeconfig(resourcelock.LeasesResourceLock, namespace, "wakeproxy-controller",
-		resourcelock.ResourceLockConfig{Identity: hostname + "_" + string(uuid.NewUUID())}, api, renewDeadline)
-	if err != nil {
-		return err
-	}
-	elected := make(chan context.Context, 1)
-	elector, err := leaderelection.NewLeaderElector(leaderelection.LeaderElectionConfig{
-		Lock: lock, LeaseDuration: 15 * time.Second, RenewDeadline: renewDeadline, RetryPeriod: 2 * time.Second, ReleaseOnCancel: true,
-		Callbacks: leaderelection.LeaderCallbacks{OnStartedLeading: func(term context.Context) { elected <- term }, OnStoppedLeading: func() {}},
-	})
-	if err != nil {
-		return err
-	}
-	campaign, resign := context.WithCancel(context.Background())
-	var group errgroup.Group
-	group.Go(func() error { elector.Run(campaign); return nil })
-	defer func() { resign(); _ = group.Wait() }()
-	select {
-	case <-ctx.Done():
-		return nil
-	case term := <-elected:
-		term, cancel := context.WithCancel(term)
-		defer cancel()
-		defer context.AfterFunc(ctx, cancel)()
-		if err := work(term); err != nil || ctx.Err() != nil {
-			return err
-		}
-		return errors.New("lost the leader's Lease; exiting, to be started again")
-	}
 }

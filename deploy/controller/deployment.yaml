@@ -40,5 +40,6 @@ spec:
             requests: {cpu: 20m, memory: 64Mi}
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
           livenessProbe:
             httpGet: {path: /livez, port: metrics}

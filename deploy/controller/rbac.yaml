@@ -40,7 +40,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wakeprox
 subjects:
   - {kind: ServiceAccount, name: wakeproxy-controller, namespace: kube-system}
 ---
-# The Lease is made here so that the controller needs no right to create Leases in kube-system.
+# The controller makes this Lease if it is missing. It is here so that kubectl delete removes it.
 apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata:
@@ -56,7 +56,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [wakeproxy-controller]
-    verbs: [get, update]
+    verbs: [get, create, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,0 +1,93 @@
+package election
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/client-go/tools/leaderelection/resourcelock"
+)
+
+// createByName creates a Lease with PUT. RBAC can limit that to one name, which it cannot do for POST,
+// and the right to create any Lease in kube-system would be a right to block other components.
+type createByName struct {
+	coordinationclient.LeasesGetter
+}
+
+func (c createByName) Leases(namespace string) coordinationclient.LeaseInterface {
+	return leases{c.LeasesGetter.Leases(namespace)}
+}
+
+type leases struct {
+	coordinationclient.LeaseInterface
+}
+
+// Create cannot overwrite a Lease that exists: the API server would want its version.
+func (l leases) Create(ctx context.Context, lease *coordinationv1.Lease, _ metav1.CreateOptions) (*coordinationv1.Lease, error) {
+	return l.Update(ctx, lease, metav1.UpdateOptions{})
+}
+
+// A lock notes how the elector's requests go, which client-go only logs.
+type lock struct {
+	resourcelock.Interface
+
+	mu      sync.Mutex
+	failure error
+	// seen is the record that was last read. A different one shows that a leader is alive.
+	seen []byte
+}
+
+func newLock(inner resourcelock.Interface) *lock {
+	return &lock{Interface: inner, failure: errors.New("no controller has been seen to renew it yet")}
+}
+
+func (l *lock) problem() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.failure != nil {
+		return fmt.Errorf("this controller does not hold the Lease %s: %w", l.Describe(), l.failure)
+	}
+	return nil
+}
+
+func (l *lock) Get(ctx context.Context) (*resourcelock.LeaderElectionRecord, []byte, error) {
+	record, raw, err := l.Interface.Get(ctx)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case apierrors.IsNotFound(err): // creating it comes next, and will tell
+	case err != nil:
+		l.failure = err
+	case l.seen != nil && !bytes.Equal(l.seen, raw) && record.HolderIdentity != "" && record.HolderIdentity != l.Identity():
+		l.failure = nil
+	}
+	l.seen = raw
+	return record, raw, err
+}
+
+func (l *lock) Create(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
+	return l.noteWrite(l.Interface.Create(ctx, record))
+}
+
+func (l *lock) Update(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
+	return l.noteWrite(l.Interface.Update(ctx, record))
+}
+
+func (l *lock) noteWrite(err error) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	lostRace := apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsInvalid(err)
+	switch {
+	case apierrors.IsForbidden(err):
+		l.failure = fmt.Errorf("%w; apply deploy/controller for the role that it needs", err)
+	case !lostRace:
+		l.failure = err
+	}
+	return err
+}

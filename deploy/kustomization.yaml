@@ -3,11 +3,6 @@ kind: Kustomization
 resources:
   - agent
   - controller
-# Build the Dockerfile, push the image where your nodes can pull it, and name it here.
-images:
-  - name: wakeproxy
-    newName: wakeproxy
-    newTag: dev
 # No Service works before the agent does, so it needs the API server's real address:
 #   kubectl config view --minify -o jsonpath='{.clusters[0].cluster.server}'
 configMapGenerator:

@@ -32,7 +32,7 @@ func rootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(c *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, c.CommandPath())
 	})
-	root.AddCommand(renderCommand(), explainCommand(), controllerCommand(), statusCommand(), idleCommand(), wakeCommand())
+	root.AddCommand(renderCommand(), explainCommand(), controllerCommand(), statusCommand(), idleCommand(), wakeCommand(), leaveCommand())
 	// Kubernetes components take underscores in the names of flags too.
 	root.SetGlobalNormalizationFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))

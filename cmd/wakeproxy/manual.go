@@ -3,9 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -77,50 +75,6 @@ The Service must have opted in. The next connection wakes it.`,
 		}
 		_, err := fmt.Fprintln(cmd.OutOrStdout(), name, "is asleep")
 		return err
-	})
-	return cmd
-}
-
-func wakeCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "wake SERVICE | --all",
-		Short: "Wake a Service, or all of them",
-		Long:  "Wake scales a Service's workloads back up, with those of the Services that it depends on. It needs no controller.",
-		Example: `  wakeproxy wake web --wait
-  wakeproxy wake --all --wait    # before uninstalling`,
-	}
-	all := cmd.Flags().Bool("all", false, "wake every sleeping Service in the cluster, or with -n in that namespace")
-	wait := cmd.Flags().Bool("wait", false, "wait until each has a ready endpoint")
-	cmd.Args = func(_ *cobra.Command, args []string) error {
-		if len(args) > 1 || *all == (len(args) == 1) {
-			return errors.New("give one Service, or --all")
-		}
-		return nil
-	}
-	withCluster(cmd, 5*time.Minute, func(ctx context.Context, client *controller.Client, s *session, args []string) (failed error) {
-		var names, woken []rules.Name
-		if !*all {
-			names = append(names, s.service(args[0]))
-		} else if names, failed = client.Sleepers(ctx, s.named); len(names) == 0 && failed == nil {
-			fmt.Fprintln(cmd.OutOrStdout(), "no Service is asleep")
-		}
-		for _, name := range names {
-			if slices.Contains(woken, name) {
-				continue
-			}
-			group, err := client.Wake(ctx, name)
-			for _, member := range group {
-				if err == nil && !slices.Contains(woken, member) {
-					woken = append(woken, member)
-					fmt.Fprintln(cmd.OutOrStdout(), member, "is waking")
-				}
-			}
-			failed = errors.Join(failed, err)
-		}
-		if !*wait {
-			return failed
-		}
-		return errors.Join(failed, client.AwaitWakes(ctx, woken, func(name rules.Name) { fmt.Fprintln(cmd.OutOrStdout(), name, "is awake") }))
 	})
 	return cmd
 }

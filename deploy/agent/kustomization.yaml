@@ -3,3 +3,5 @@ kind: Kustomization
 resources:
   - rbac.yaml
   - daemonset.yaml
+components:
+  - ../image

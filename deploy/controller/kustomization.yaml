@@ -4,3 +4,5 @@ resources:
   - reports.yaml
   - rbac.yaml
   - deployment.yaml
+components:
+  - ../image

@@ -23,6 +23,9 @@ const (
 	OpenShiftTargets = "idling.alpha.openshift.io/unidle-targets"
 )
 
+// StateKeys are all of those.
+var StateKeys = []string{IdledAt, UnidleTargets, PhaseKey, AwakeUntil, HoldChosen, OpenShiftIdledAt, OpenShiftTargets}
+
 // State is where a Service stands between awake and asleep.
 type State struct {
 	// IdledAt is when it was put to sleep, or zero.

@@ -52,7 +52,7 @@ func (c *Client) annotate(ctx context.Context, s *service, changes annotations) 
 		}
 	}
 	type metadata struct {
-		ResourceVersion string             `json:"resourceVersion"`
+		ResourceVersion string             `json:"resourceVersion,omitempty"`
 		Annotations     map[string]*string `json:"annotations"`
 	}
 	patch, _ := json.Marshal(map[string]metadata{"metadata": {s.ResourceVersion, values}})

@@ -72,9 +72,21 @@ func (s *service) placeholdersAreCurrent() bool {
 	return len(write)+len(remove) == 0
 }
 
-func (c *Client) syncPlaceholders(ctx context.Context, s *service) (failed error) {
-	api := c.api.DiscoveryV1().EndpointSlices(s.Namespace)
+func (c *Client) syncPlaceholders(ctx context.Context, s *service) error {
 	write, remove := s.placeholderChanges()
+	return c.changePlaceholders(ctx, s, write, remove)
+}
+
+func (c *Client) removePlaceholders(ctx context.Context, s *service) error {
+	var names []string
+	for _, slice := range s.placeholders {
+		names = append(names, slice.Name)
+	}
+	return c.changePlaceholders(ctx, s, nil, names)
+}
+
+func (c *Client) changePlaceholders(ctx context.Context, s *service, write []*discoveryv1.EndpointSlice, remove []string) (failed error) {
+	api := c.api.DiscoveryV1().EndpointSlices(s.Namespace)
 	for _, slice := range write {
 		var err error
 		if slice.ResourceVersion == "" {

@@ -1,0 +1,115 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/internal/unidler/controller"
+)
+
+// removalTimeout is for the removal of state, which goes on after a time-out or an interrupt.
+const removalTimeout = 5 * time.Minute
+
+func wakeCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "wake SERVICE | --all",
+		Short: "Wake a Service, or all of them",
+		Long:  "Wake scales a Service's workloads back up, with those of the Services that it depends on. It needs no controller.",
+		Example: `  wakeproxy wake web --wait
+  wakeproxy wake --all -n shop`,
+	}
+	all := cmd.Flags().Bool("all", false, "wake every sleeping Service in the cluster, or with -n in that namespace")
+	wait := cmd.Flags().Bool("wait", false, "wait until each has a ready endpoint")
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		if len(args) > 1 || *all == (len(args) == 1) {
+			return errors.New("give one Service, or --all")
+		}
+		return nil
+	}
+	withCluster(cmd, 5*time.Minute, func(ctx context.Context, client *controller.Client, s *session, args []string) error {
+		if !*all {
+			return wake(ctx, client, []rules.Name{s.service(args[0])}, *wait, cmd.OutOrStdout())
+		}
+		names, err := client.Sleepers(ctx, s.named)
+		if err != nil {
+			return err
+		}
+		err = wake(ctx, client, names, *wait, cmd.OutOrStdout())
+		if err == nil || !*wait {
+			return err
+		}
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalTimeout)
+		defer cancel()
+		return errors.Join(err, client.AbandonWakes(ctx, names))
+	})
+	return cmd
+}
+
+func leaveCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "leave",
+		Short: "Wake everything, and remove wakeproxy's state from the cluster",
+		Long: `Leave is for before you uninstall, once the controller has stopped. It wakes every Service and waits
+for its pods. Then, whether they came or not, it removes every placeholder and every annotation that the
+controller wrote. It fails if a Service did not wake, and names it. Your own annotations stay.`,
+		Example: "  wakeproxy leave",
+		Args:    cobra.NoArgs,
+	}
+	withCluster(cmd, 2*time.Minute, func(ctx context.Context, client *controller.Client, s *session, _ []string) error {
+		if s.named != "" {
+			return errors.New("leave is for the whole cluster; for one namespace, use wake --all -n")
+		}
+		leader, err := client.Leader(ctx)
+		if err != nil {
+			return err
+		}
+		if leader != "" {
+			return fmt.Errorf("the controller %q is at work, and would put Services back to sleep; stop it first", leader)
+		}
+		names, err := client.Sleepers(ctx, metav1.NamespaceAll)
+		if err != nil {
+			return err
+		}
+		notWoken := wake(ctx, client, names, true, cmd.OutOrStdout())
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalTimeout)
+		defer cancel()
+		if err := client.RemoveState(ctx); err != nil {
+			return errors.Join(notWoken, err)
+		}
+		fmt.Fprintln(cmd.OutOrStdout(), "no placeholder or state is left")
+		return notWoken
+	})
+	return cmd
+}
+
+func wake(ctx context.Context, client *controller.Client, names []rules.Name, wait bool, out io.Writer) (failed error) {
+	if len(names) == 0 {
+		fmt.Fprintln(out, "no Service is asleep")
+	}
+	var woken []rules.Name
+	for _, name := range names {
+		if slices.Contains(woken, name) {
+			continue
+		}
+		group, err := client.Wake(ctx, name)
+		for _, member := range group {
+			if err == nil && !slices.Contains(woken, member) {
+				woken = append(woken, member)
+				fmt.Fprintln(out, member, "is waking")
+			}
+		}
+		failed = errors.Join(failed, err)
+	}
+	if !wait {
+		return failed
+	}
+	return errors.Join(failed, client.AwaitWakes(ctx, woken, func(name rules.Name) { fmt.Fprintln(out, name, "is awake") }))
+}

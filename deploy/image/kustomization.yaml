@@ -1,0 +1,7 @@
+# The one place that names the image, for every folder beside this one.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+images:
+  - name: wakeproxy
+    # No image is published. Put here what you gave to make image PUSH=, with its tag.
+    newName: wakeproxy:dev

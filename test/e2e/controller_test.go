@@ -12,7 +12,6 @@ import (
 	"testing"
 	"time"
 
-	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
@@ -23,7 +22,7 @@ var sleepTests = map[string]func(*tenant){
 	"a Deployment sleeps on time and returns as it was": func(n *tenant) {
 		address := n.app("web", 3, sleepsAlone...)
 		before := time.Now()
-		n.connect(address)
+		lab.Must(n.t, n.Pod().Patient().Try(lab.TCP, lab.At(address)).Is(lab.Answered))
 		n.awaitStatus("web", "awake", "deployment/web", "used on node node1")
 		lab.Eventually(n.t, func() error { return lab.Equal("whether it has begun to sleep", n.state("web").Idled(), true) })
 		if early := idleAfter - time.Since(before); early > 0 {
@@ -34,19 +33,14 @@ var sleepTests = map[string]func(*tenant){
 		var rows []struct{ Name, State string }
 		lab.Must(n.t, json.Unmarshal([]byte(n.run("status", "-o", "json")), &rows))
 		lab.Must(n.t, lab.Equal("the status", fmt.Sprint(rows), "[{web asleep}]"))
-		lab.Must(n.t, lab.Client{Host: n.Nodes[1].Pod}.Patient().Try(lab.TCP, lab.Twins(address)[1]).Is(lab.Answered))
+		lab.Must(n.t, lab.Greeting(dial(n.t, lab.Client{Host: n.Nodes[1].Pod}, lab.TCP, lab.Twins(address)[1])).Is(lab.Answered))
 		n.awaitPods("web", 3)
 		n.AwaitEvent(n.t, n.namespace, "web", "Waking", "deployment/web to 3", "a connection is waiting")
 		n.awaitAwake("web")
 	},
 	"a StatefulSet sleeps, with a warning about its headless Service": func(n *tenant) {
-		d := lab.Deployment("db", 3, nil)
-		_, err := n.AppsV1().StatefulSets(n.namespace).Create(n.ctx, &appsv1.StatefulSet{
-			ObjectMeta: d.ObjectMeta, Spec: appsv1.StatefulSetSpec{Replicas: d.Spec.Replicas, Selector: d.Spec.Selector, Template: d.Spec.Template, ServiceName: "peers"},
-		}, lab.Create)
-		lab.Must(n.t, err)
+		n.statefulSet("db", 3)
 		n.PutService(n.t, lab.Service{Name: "peers", Namespace: n.namespace, IP: "None", Only: corev1.IPv4Protocol}.Selecting("db").Object())
-		n.awaitPods("db", 3)
 		address := n.service("db", "db", sleepsAlone...)
 		n.awaitAsleep("db", "db")
 		n.AwaitEvent(n.t, n.namespace, "db", "HeadlessSibling", "peers")
@@ -245,9 +239,7 @@ var sleepTests = map[string]func(*tenant){
 		lab.Eventually(n.t, func() error { return lab.Has(n.Node().Get("http://127.0.0.1:8001/api/rawdata").Body, "http://10.96.") })
 		lab.Must(n.t, lab.Equal("replicas", n.replicas("web"), 0))
 		lab.Must(n.t, lab.Has(n.Out().Patient().Get("http://192.168.10.11:8000/").Body, "hello from web-"))
-		lab.Eventually(n.t, func() error {
-			return lab.Equal("the placeholders", n.Kubectl(n.t, "", "get", "endpointslices", "-n", n.namespace, "-l", "endpointslice.kubernetes.io/managed-by=controller.wakeproxy.io", "-o", "name"), "")
-		})
+		lab.Eventually(n.t, func() error { return lab.Equal("the placeholders", n.placeholders(), "") })
 	},
 	"the example is accepted": func(n *tenant) {
 		n.Kubectl(n.t, "", "apply", "-n", n.namespace, "-f", filepath.Join(lab.Root(), "deploy/example"))

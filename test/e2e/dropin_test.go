@@ -197,7 +197,7 @@ func TestHealthPortsComeAndGo(t *testing.T) {
 
 		store.Put(t, edited(balanced.With(here1), func(s *lab.Service) { s.HealthPort = 32001 }))
 		weight("[fd00::c0a8:a0b]:32001", 200, "1")
-		lab.Must(t, n.Out().Try(lab.TCP, lab.At("192.168.10.11:32000")).Is(lab.Refused))
+		lab.Must(t, n.Out().Patient().Try(lab.TCP, lab.At("192.168.10.11:32000")).Is(lab.Refused))
 		store.Delete(t, balanced)
 		awaitOutcome(t, n.Out(), "192.168.10.11:32001", lab.Refused)
 
@@ -295,7 +295,7 @@ conntrack: {maxPerCore: 0}`))
 			agent.AwaitLog(t, `"Serving"`, line.log)
 			awaitAnswer(t, n.Pod(), clusterIP, here1)
 			lab.Must(t, lab.Equal("the mode", n.Node().Get("http://127.0.0.1:10249/proxyMode").Body, line.mode))
-			lab.Must(t, n.Node().Get("http://127.0.0.1:10256/healthz").Is(200))
+			lab.Eventually(t, func() error { return n.Node().Get("http://127.0.0.1:10256/healthz").Is(200) })
 			lab.Must(t, lab.Equal("whether others reach /healthz", n.Out().Get("http://192.168.10.11:10256/healthz").Code == 200, name != "k3s"))
 			lab.Must(t, lab.Equal("the established timeout", node.Read(t, "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established"), line.established+"\n"))
 			switch name {

@@ -30,7 +30,7 @@ func outcomes(of string) string {
 }
 
 func TestRelayHoldsEveryAddress(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		store := lab.NewManifests(t, sleepy, other)
 		agent := p.Start(t, n.Nodes[0].Host, store)
 		agent.AwaitMetric(t, waitingForWeb, 0)
@@ -66,7 +66,7 @@ func TestRelayHoldsEveryAddress(t *testing.T) {
 }
 
 func TestRelayEdges(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		store := lab.NewManifests(t, sleepy)
 		agent := p.Start(t, n.Nodes[0].Host, store)
 
@@ -128,7 +128,7 @@ func TestRelayEdges(t *testing.T) {
 }
 
 func TestNoConnectionFailsAsEndpointsComeAndGo(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		queued := other.Annotated(unidle, "true", annotation.Hold, "packet")
 		store := lab.NewManifests(t, sleepy.With(here1), queued.With(here1))
 		agent := p.Start(t, n.Nodes[0].Host, store)
@@ -150,7 +150,7 @@ func TestTenThousandHeldConnections(t *testing.T) {
 	const bound = 10_000
 	lab.NeedDescriptors(t, 16_500)
 	n, store := lab.NewNetwork(t), lab.NewManifests(t, sleepy, other.Annotated(unidle, "true"))
-	agent := lab.NFTables.Start(t, n.Nodes[0].Host, store)
+	agent := watchedNFTables.Start(t, n.Nodes[0].Host, store)
 	var conns []net.Conn
 	for range bound {
 		conns = append(conns, dial(t, n.Pod(), lab.TCP, lab.At(clusterIP)))
@@ -179,7 +179,7 @@ func TestTenThousandHeldConnections(t *testing.T) {
 func TestRunningOutOfDescriptors(t *testing.T) {
 	t.Parallel()
 	n, store := lab.NewNetwork(t), lab.NewManifests(t, sleepy)
-	agent := lab.NFTables.Start(t, n.Nodes[0].Host, store)
+	agent := watchedNFTables.Start(t, n.Nodes[0].Host, store)
 	restore := agent.LimitDescriptors(t, 60)
 	var held []<-chan lab.Result
 	for range 200 {
@@ -199,7 +199,7 @@ func TestRunningOutOfDescriptors(t *testing.T) {
 }
 
 func TestOnlyWelcomeSourcesWake(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		s := guarded(sleepy, "203.0.113.0/28").Annotated(annotation.IgnoreSources, "203.0.113.8/29, fd00::cb00:7108/125")
 		agent := p.Start(t, n.Nodes[0].Host, lab.NewManifests(t, s))
 		compare(t, p, n, parseExpectations(p, n, `
@@ -218,7 +218,7 @@ func TestUnidleModes(t *testing.T) {
 	t.Parallel()
 	n, store := lab.NewNetwork(t), lab.NewManifests(t, sleepy, other)
 	for mode, want := range map[string]lab.Outcome{"all": lab.Dropped, "off": lab.Refused} { // one that is held hears nothing
-		agent := lab.NFTables.Start(t, n.Nodes[0].Host, store, "--unidle="+mode, "--drain-timeout=0s")
+		agent := watchedNFTables.Start(t, n.Nodes[0].Host, store, "--unidle="+mode, "--drain-timeout=0s")
 		for _, to := range []string{clusterIP, "10.96.0.11:80"} {
 			lab.Must(t, n.Pod().Try(lab.TCP, lab.At(to)).Is(want))
 		}
@@ -227,7 +227,7 @@ func TestUnidleModes(t *testing.T) {
 }
 
 func TestHeldClientsStick(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		sticky := edited(sleepy, func(s *lab.Service) { s.Affinity = 600 })
 		store := lab.NewManifests(t, sticky)
 		agent := p.Start(t, n.Nodes[0].Host, store)
@@ -256,7 +256,7 @@ func TestHeldClientsStick(t *testing.T) {
 }
 
 func TestStateHoldsEvenWithEndpoints(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		const at = "2026-01-01T00:00:00Z"
 		store := lab.NewManifests(t, sleepy.Annotated(annotation.IdledAt, at).With(here1))
 		agent := p.Start(t, n.Nodes[0].Host, store)
@@ -285,7 +285,7 @@ func TestStateHoldsEvenWithEndpoints(t *testing.T) {
 }
 
 func TestLoadBalancerWakesAServiceOnAnotherNode(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		for _, way := range []string{"relay", "packet"} {
 			s := balanced.Annotated(unidle, "true", annotation.Hold, way)
 			store := lab.NewManifests(t, s)
@@ -318,7 +318,7 @@ func TestLoadBalancerWakesAServiceOnAnotherNode(t *testing.T) {
 func TestShutdownDrains(t *testing.T) {
 	t.Parallel()
 	n, store := lab.NewNetwork(t), lab.NewManifests(t, sleepy)
-	agent := lab.NFTables.Start(t, n.Nodes[0].Host, store, "--drain-timeout=8s")
+	agent := watchedNFTables.Start(t, n.Nodes[0].Host, store, "--drain-timeout=8s")
 	conn := dial(t, n.Pod(), lab.TCP, lab.At(clusterIP))
 	agent.AwaitMetric(t, waitingForWeb, 1)
 	agent.Signal(syscall.SIGTERM)

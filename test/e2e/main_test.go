@@ -10,7 +10,14 @@ import (
 
 var parity = flag.Bool("parity", false, "run the scenarios against the real kube-proxy too")
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { lab.Main(m, lab.BuildWithRaceDetector, lab.BuildReleased) }
+
+// These are watched by the race detector. They are for the tests that hold connections, where most of
+// the agent's goroutines meet.
+var (
+	watchedNFTables = lab.NFTables.WithRaceDetector()
+	watchedBackends = []lab.Proxy{watchedNFTables, lab.IPTables.WithRaceDetector(), lab.IPTablesLegacy.WithRaceDetector()}
+)
 
 // onEach runs a test for each proxy, in a network of its own.
 func onEach(t *testing.T, proxies []lab.Proxy, test func(*testing.T, lab.Proxy, *lab.Network)) {

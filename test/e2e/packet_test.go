@@ -14,7 +14,7 @@ import (
 var inKernel = externalLocal.Annotated(unidle, "true", annotation.Hold, "packet")
 
 func TestHeldPacketsKeepTheirIdentity(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		store := lab.NewManifests(t, inKernel)
 		agent := p.Start(t, n.Nodes[0].Host, store)
 		held := map[probe]<-chan lab.Result{}
@@ -59,7 +59,7 @@ func TestHeldPacketsKeepTheirIdentity(t *testing.T) {
 }
 
 func TestHeldPacketsMeetNetworkPolicy(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, inKernel)
 		node.Feed(t, `table ip plugin { chain forward { type filter hook forward priority 0; ip daddr 10.244.1.10 ip saddr != 203.0.113.1 counter drop; }; }`, "nft", "-f", "-")
 		agent := p.Start(t, node, store)
@@ -75,7 +75,7 @@ func TestHeldPacketsMeetNetworkPolicy(t *testing.T) {
 }
 
 func TestDatagramsArriveInOrderThroughSleep(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		store := lab.NewManifests(t, sleepy.With(here1))
 		agent := p.Start(t, n.Nodes[0].Host, store)
 		for _, to := range lab.Twins(clusterIP) {
@@ -128,7 +128,7 @@ func TestDatagramsArriveInOrderThroughSleep(t *testing.T) {
 }
 
 func TestPacketsHaveTheRelaysBoundsAndDeadline(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		agent := p.Start(t, n.Nodes[0].Host, lab.NewManifests(t, inKernel.Annotated(annotation.HoldTimeout, "4s")), "--max-held-per-service=3")
 		var held []<-chan lab.Result
 		for _, protocol := range rules.Protocols {
@@ -145,7 +145,7 @@ func TestPacketsHaveTheRelaysBoundsAndDeadline(t *testing.T) {
 }
 
 func TestPacketsAreDroppedWhileTheAgentIsDown(t *testing.T) {
-	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, inKernel, other.With(here2))
 		agent := p.Start(t, node, store)
 		early := n.Pod().Patient().Start(lab.TCP, lab.At(clusterIP))

@@ -30,7 +30,7 @@ func TestFortyWakesGiveFortyEvents(t *testing.T) {
 	})
 	s := edited(web, func(s *lab.Service) { s.Ports = lab.TCPOnly })
 	c.Put(t, s.With(here1))
-	agent := lab.NFTables.Start(t, n.Nodes[0].Host, c, "--master="+server)
+	agent := watchedNFTables.Start(t, n.Nodes[0].Host, c, "--master="+server)
 	watch, err := c.CoreV1().Events("default").Watch(context.Background(), metav1.ListOptions{FieldSelector: "reason=NeedPods"})
 	lab.Must(t, err)
 	defer watch.Stop()

@@ -31,7 +31,7 @@ func newWorld(t *testing.T) *world {
 	w := &world{Cluster: lab.NewCluster(t), Network: lab.NewNetwork(t)}
 	w.Deploy(t)
 	w.RunWorkloads(t, w.Network)
-	for i, p := range []lab.Proxy{lab.NFTables, lab.IPTables} {
+	for i, p := range watchedBackends[:2] {
 		w.agents = append(w.agents, p.Start(t, w.Nodes[i].Host, w.Cluster, fmt.Sprint("--report-interval=", reportInterval)))
 	}
 	return w
@@ -154,9 +154,11 @@ func (n *tenant) awaitStatus(parts ...string) {
 	lab.Eventually(n.t, func() error { return lab.Has(n.run("status"), parts...) })
 }
 
+// connect stays connected until the test ends, so that however long the test takes to look at what
+// has woken, it cannot have gone back to sleep.
 func (n *tenant) connect(address string) {
 	n.t.Helper()
-	lab.Must(n.t, n.Pod().Patient().Try(lab.TCP, lab.At(address)).Is(lab.Answered))
+	lab.Must(n.t, lab.Greeting(dial(n.t, n.Pod(), lab.TCP, lab.At(address))).Is(lab.Answered))
 }
 
 // needPods writes the Event that a node would.

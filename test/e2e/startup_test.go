@@ -52,12 +52,12 @@ func TestManifestsAreFollowed(t *testing.T) {
 	agent.AwaitLog(t, "web.json", "line 2")
 	store.Put(t, other.With(here2))
 	awaitAnswer(t, n.Pod(), "10.96.0.11:80", here2)
-	lab.Must(t, n.Pod().Try(lab.TCP, lab.At(clusterIP)).By(here1))
+	lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(clusterIP)).By(here1))
 
 	// An agent that starts has no last good objects, and must not take the file for empty.
 	agent.Kill()
 	fails(t, node, lab.Command{Args: wakeproxy("--manifests", string(store))}, "web.json", "line 2")
-	lab.Must(t, n.Pod().Try(lab.TCP, lab.At(clusterIP)).By(here1))
+	lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(clusterIP)).By(here1))
 
 	store.Put(t, web.With(there1))
 	lab.NFTables.Start(t, node, store)
@@ -123,7 +123,8 @@ func TestDeployedAgent(t *testing.T) {
 	agent := node.Start(t, lab.Command{Args: args, Secrets: secrets, Capabilities: lab.AgentCapabilities(), Env: []string{"KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=443"}})
 	awaitAnswer(t, n.Pod(), clusterIP, here1)
 	for _, probe := range []string{pod.Containers[0].ReadinessProbe.HTTPGet.Path, pod.Containers[0].LivenessProbe.HTTPGet.Path} {
-		lab.Must(t, n.Node().Get("http://192.168.10.11:10256"+probe).Is(200))
+		// The rules serve a moment before the agent has heard that they do.
+		lab.Eventually(t, func() error { return n.Node().Get("http://192.168.10.11:10256" + probe).Is(200) })
 	}
 	lab.Must(t, lab.Equal("the exit code", agent.Stop(t), 0))
 

@@ -27,6 +27,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
 )
 
 // apiAddress is where every control plane listens, each on a port of its own.
@@ -53,6 +54,11 @@ type Cluster struct {
 	// Admin is the path of a kubeconfig.
 	Admin string
 
+	// Controller is the binary that StartController runs. By default it has the race detector.
+	Controller string
+
+	// host is where kubectl runs.
+	host      *Host
 	dir       string
 	args      []string
 	apiServer *Process
@@ -66,7 +72,7 @@ func NewSeededCluster(t T, seed func(etcd string)) *Cluster {
 	t.Helper()
 	Need(t, "etcd", "kube-apiserver", "kubectl")
 	ownAPIAddress.Do(func() { Self().addAddress(t, "lo", apiAddress+"/32") })
-	c := &Cluster{Token: ProxyToken, dir: t.TempDir()}
+	c := &Cluster{Token: ProxyToken, host: Self(), dir: t.TempDir()}
 	etcd, peer, port := fmt.Sprint("http://127.0.0.1:", freePort()), fmt.Sprint("http://127.0.0.1:", freePort()), freePort()
 	Self().Start(t, Command{Args: []string{
 		"etcd", "--data-dir", filepath.Join(c.dir, "etcd"), "--listen-client-urls", etcd, "--advertise-client-urls", etcd, "--listen-peer-urls", peer,
@@ -95,6 +101,20 @@ func NewSeededCluster(t T, seed func(etcd string)) *Cluster {
 		c.PutNode(t, NodeObject(number))
 	}
 	return c
+}
+
+// Attach returns the Cluster of an API server that something else has started on a host.
+func Attach(t T, host *Host, kubeconfig string) *Cluster {
+	t.Helper()
+	config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
+	Must(t, err)
+	config.QPS = -1
+	config.WarningHandler = rest.NoWarnings{}
+	config.Dial = func(ctx context.Context, network, address string) (conn net.Conn, err error) {
+		host.Do(func() { conn, err = new(net.Dialer).DialContext(ctx, network, address) })
+		return conn, err
+	}
+	return &Cluster{Interface: kubernetes.NewForConfigOrDie(config), Config: config, Admin: kubeconfig, host: host, dir: t.TempDir()}
 }
 
 func (c *Cluster) write(t T, name, text string) string {
@@ -158,7 +178,7 @@ func (c *Cluster) Flags(t T, node *Host) []string {
 // Kubectl runs kubectl as the administrator.
 func (c *Cluster) Kubectl(t T, stdin string, args ...string) string {
 	t.Helper()
-	return Self().Feed(t, stdin, append([]string{"kubectl", "--kubeconfig", c.Admin, "--cache-dir", c.dir}, args...)...)
+	return c.host.Feed(t, stdin, append([]string{"kubectl", "--kubeconfig", c.Admin, "--cache-dir", c.dir}, args...)...)
 }
 
 // Deploy applies deploy/, and from then on gives agents the token of its service account.

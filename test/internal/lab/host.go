@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"runtime"
 	"sync"
 
@@ -20,6 +21,8 @@ type Host struct {
 	IP netip.Addr
 	ns netns.NsHandle
 	nl *netlink.Handle
+	// xtablesLock is the host's own, as a real one's is. With one for all, each would wait for the others.
+	xtablesLock string
 }
 
 // Self returns the namespace of this process.
@@ -28,7 +31,7 @@ var Self = sync.OnceValue(func() *Host {
 	if err != nil || Root() == "" {
 		panic(fmt.Sprint("not inside the lab: ", err))
 	}
-	h := &Host{Name: "lab", ns: ns}
+	h := &Host{Name: "lab", ns: ns, xtablesLock: os.Getenv(xtablesLockVariable)}
 	h.prepare(&Script{})
 	return h
 })
@@ -36,7 +39,7 @@ var Self = sync.OnceValue(func() *Host {
 // NewHost makes an empty namespace.
 func NewHost(t T, name string) *Host {
 	t.Helper()
-	h := &Host{Name: name}
+	h := &Host{Name: name, xtablesLock: filepath.Join(t.TempDir(), "xtables.lock")}
 	var err error
 	Self().Do(func() { h.ns, err = netns.New() })
 	Must(t, err)
@@ -46,6 +49,20 @@ func NewHost(t T, name string) *Host {
 		_ = h.ns.Close()
 	})
 	return h
+}
+
+// OpenHost returns a namespace that something else has made, such as a real pod's.
+func OpenHost(t T, name, path string) (*Host, error) {
+	ns, err := netns.GetFromPath(path)
+	if err != nil {
+		return nil, err
+	}
+	t.Cleanup(func() { _ = ns.Close() })
+	// The file is there a moment before the namespace is mounted on it.
+	if _, err := unix.IoctlRetInt(int(ns), unix.NS_GET_NSTYPE); err != nil {
+		return nil, fmt.Errorf("%s is not a namespace: %w", path, err)
+	}
+	return &Host{Name: name, ns: ns}, nil
 }
 
 func (h *Host) prepare(t T) {
@@ -66,6 +83,10 @@ func (h *Host) prepare(t T) {
 
 // Do runs a function on a thread that is in the namespace. Sockets that it opens stay there.
 func (h *Host) Do(do func()) {
+	if h == inPod {
+		do()
+		return
+	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	move := func(to netns.NsHandle) {
@@ -155,6 +176,12 @@ func cable(t T, a, b end) {
 	Must(t, a.nl.LinkAdd(&netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: a.name, TxQLen: -1}, PeerName: b.name, PeerNamespace: netlink.NsFd(b.ns)}))
 	Must(t, a.nl.LinkSetUp(a.link(t, a.name)))
 	Must(t, b.nl.LinkSetUp(b.link(t, b.name)))
+}
+
+// Plug gives another host an eth0 that is a port of one of this host's bridges.
+func (h *Host) Plug(t T, other *Host, bridge string) {
+	cable(t, end{h, other.Name}, end{other, "eth0"})
+	Must(t, h.nl.LinkSetMaster(h.link(t, other.Name), h.link(t, bridge)))
 }
 
 // addAddress gives an interface an address such as 192.168.10.21/24, and its twin.

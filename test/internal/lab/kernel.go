@@ -46,7 +46,7 @@ func NeedLargeTransactions(t T) {
 	t.Helper()
 	var limit int
 	_, _ = fmt.Sscan(Self().Read(t, "/proc/sys/net/core/wmem_max"), &limit)
-	if inUserNamespace := !strings.Contains(Self().Read(t, "/proc/self/uid_map"), "4294967295"); inUserNamespace && limit < 32<<20 {
+	if inUserNamespace(t) && limit < 32<<20 {
 		lacks(t, "a large transaction needs root, or sysctl net.core.wmem_max=33554432")
 	}
 }

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -154,6 +155,6 @@ func (s Service) Selecting(workload string) Service {
 // capabilities. server is the API server's address, or a proxy's.
 func (c *Cluster) StartController(t T, server string, flags ...string) (p *Process, address string) {
 	address = fmt.Sprint("127.0.0.1:", freePort())
-	args := []string{Wakeproxy(), "controller", "--kubeconfig", c.Kubeconfig(t, server, c.AccountToken(t, "wakeproxy-controller")), "--metrics-bind-address", address}
+	args := []string{cmp.Or(c.Controller, raceBinary()), "controller", "--kubeconfig", c.Kubeconfig(t, server, c.AccountToken(t, "wakeproxy-controller")), "--metrics-bind-address", address}
 	return Self().Start(t, Command{Args: append(args, flags...), Capabilities: []uintptr{}}), "http://" + address
 }

@@ -4,17 +4,10 @@
 package lab
 
 import (
-	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
-	"os/signal"
-	"path/filepath"
-	"runtime"
 	"strings"
-	"syscall"
-	"testing"
 	"time"
 )
 
@@ -30,89 +23,7 @@ type T interface {
 	TempDir() string
 }
 
-const (
-	rootVariable   = "WAKEPROXY_LAB_ROOT"
-	binaryVariable = "WAKEPROXY_BINARY"
-)
-
-// Root returns the top of the checkout.
-func Root() string { return os.Getenv(rootVariable) }
-
-// Wakeproxy returns the path of the binary under test.
-func Wakeproxy() string { return os.Getenv(binaryVariable) }
-
-var errNoNamespaces = errors.New("cannot make a network namespace: run as root, or allow user namespaces " +
-	"(on Ubuntu: sysctl kernel.apparmor_restrict_unprivileged_userns=0)")
-
-// enter runs this program again in a network namespace of its own, and exits as it does. It returns
-// nil only in that second run.
-func enter() error {
-	if Root() != "" {
-		if links, err := net.Interfaces(); err != nil || len(links) > 1 && links[1].Flags&net.FlagUp != 0 {
-			return fmt.Errorf("%s is set, but this is not an empty network namespace", rootVariable)
-		}
-		return nil
-	}
-	code, err := runInside()
-	if err == nil {
-		os.Exit(code)
-	}
-	return err
-}
-
-func runInside() (int, error) {
-	module, err := exec.Command("go", "env", "GOMOD").Output()
-	if err != nil {
-		return 0, fmt.Errorf("finding the checkout: %w", err)
-	}
-	root := filepath.Dir(strings.TrimSpace(string(module)))
-	scratch, err := os.MkdirTemp("", "lab")
-	if err != nil {
-		return 0, err
-	}
-	defer os.RemoveAll(scratch)
-	binary := os.Getenv(binaryVariable)
-	if binary == "" {
-		binary = filepath.Join(scratch, "wakeproxy")
-		build := exec.Command("go", "build", "-o", binary, "./cmd/wakeproxy")
-		build.Dir, build.Env, build.Stderr = root, append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
-		if err := build.Run(); err != nil {
-			return 0, fmt.Errorf("building wakeproxy: %w", err)
-		}
-	}
-	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	cmd.Env = append(os.Environ(), rootVariable+"="+root, binaryVariable+"="+binary, "TMPDIR="+scratch,
-		"XTABLES_LOCKFILE="+filepath.Join(scratch, "xtables.lock"), "KUBECONFIG="+os.DevNull, "KUBERNETES_SERVICE_HOST=", "NO_PROXY=*", "no_proxy=*",
-		"PATH="+filepath.Join(root, ".tools", "env", "bin")+":"+os.Getenv("PATH")+":/usr/sbin:/sbin")
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Pdeathsig: syscall.SIGKILL}
-	if os.Geteuid() != 0 {
-		cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWUSER
-		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
-		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
-	}
-	runtime.LockOSThread()                               // the death signal follows the thread
-	signal.Notify(make(chan os.Signal, 1), os.Interrupt) // the child gets it too; stay to clean up
-	if err := cmd.Start(); err != nil {
-		return 0, fmt.Errorf("%w: %w", errNoNamespaces, err)
-	}
-	_ = cmd.Wait()
-	return cmd.ProcessState.ExitCode(), nil
-}
-
 func inCI() bool { return os.Getenv("CI") == "true" }
-
-// Main is the TestMain of every package that uses the lab.
-func Main(m *testing.M) {
-	if err := enter(); errors.Is(err, errNoNamespaces) && !inCI() {
-		fmt.Println("SKIPPED: every test of this package:", err)
-		return
-	} else if err != nil {
-		fmt.Println(err)
-		os.Exit(1)
-	}
-	os.Exit(m.Run())
-}
 
 // Need skips a test for want of a program, and under CI fails it.
 func Need(t T, programs ...string) {
@@ -122,6 +33,18 @@ func Need(t T, programs ...string) {
 			lacks(t, p+" is not installed; make tools installs it (as root, for Debian's packages)")
 		}
 	}
+}
+
+// NeedRoot skips a test that a user namespace is not enough for, and under CI fails it.
+func NeedRoot(t T, what string) {
+	t.Helper()
+	if inUserNamespace(t) {
+		lacks(t, what+" need root")
+	}
+}
+
+func inUserNamespace(t T) bool {
+	return !strings.Contains(Self().Read(t, "/proc/self/uid_map"), "4294967295")
 }
 
 // lacks skips a test that this machine cannot run, and under CI fails it.

@@ -56,8 +56,7 @@ func NewNetworkAround(t T, first *Host) *Network {
 	var lan []*Host
 	join := func(h *Host, number int) {
 		if h.IP = netip.AddrFrom4([4]byte{192, 168, 10, byte(number)}); h != n.Router {
-			cable(t, end{n.Router, h.Name}, end{h, "eth0"})
-			Must(t, n.Router.nl.LinkSetMaster(n.Router.link(t, h.Name), bridge))
+			n.Router.Plug(t, h, "eth0")
 		}
 		h.addAddress(t, "eth0", h.IP.String()+"/32")
 		lan = append(lan, h)

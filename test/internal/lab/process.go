@@ -2,6 +2,7 @@ package lab
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -23,6 +24,13 @@ type Command struct {
 	Args  []string
 	Env   []string
 	Stdin string
+	Dir   string
+	// Timeout is how long Wait waits, if the default is not enough.
+	Timeout time.Duration
+	// Terminal gives it this process's standard input and output.
+	Terminal bool
+	// Namespaces are the CLONE_NEW flags of those that it is to have to itself.
+	Namespaces uintptr
 	// Capabilities, if not nil, are all that it gets.
 	Capabilities []uintptr
 	// Secrets, if not nil, are the files of a pod's service account.
@@ -34,6 +42,7 @@ type Process struct {
 	cmd            *exec.Cmd
 	stdout, stderr buffer
 	done           chan struct{}
+	timeout        time.Duration
 }
 
 type buffer struct {
@@ -58,7 +67,11 @@ func (h *Host) Start(t T, c Command) *Process {
 	t.Helper()
 	p := h.start(t, c)
 	t.Cleanup(func() {
-		if p.Kill(); t.Failed() {
+		p.Kill()
+		if _, report, found := strings.Cut(p.Log(), "WARNING: DATA RACE"); found {
+			t.Errorf("%s on %s has a data race:%.6000s", filepath.Base(c.Args[0]), h.Name, report)
+		}
+		if t.Failed() {
 			t.Logf("%s on %s:\n%s", filepath.Base(c.Args[0]), h.Name, tail(p.Log()))
 		}
 	})
@@ -67,9 +80,15 @@ func (h *Host) Start(t T, c Command) *Process {
 
 func (h *Host) start(t T, c Command) *Process {
 	t.Helper()
-	p := &Process{cmd: exec.Command(c.Args[0], c.Args[1:]...), done: make(chan struct{})}
-	p.cmd.Env, p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = append(os.Environ(), c.Env...), strings.NewReader(c.Stdin), &p.stdout, &p.stderr
-	p.cmd.SysProcAttr, p.cmd.WaitDelay = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}, time.Second
+	p := &Process{cmd: exec.Command(c.Args[0], c.Args[1:]...), done: make(chan struct{}), timeout: cmp.Or(c.Timeout, 3*Patience)}
+	p.cmd.Dir = c.Dir
+	p.cmd.Env = slices.Concat(p.cmd.Environ(), []string{xtablesLockVariable + "=" + h.xtablesLock}, c.Env)
+	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(c.Stdin), &p.stdout, &p.stderr
+	if c.Terminal {
+		p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	}
+	p.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Cloneflags: c.Namespaces}
+	p.cmd.WaitDelay = time.Second
 	started := make(chan error)
 	var launch func()
 	launch = func() {
@@ -179,12 +198,15 @@ func (p *Process) Running() bool {
 	}
 }
 
+// Done is closed when the process has ended.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
 // Wait returns the exit code.
 func (p *Process) Wait(t T) int {
 	t.Helper()
 	select {
 	case <-p.done:
-	case <-time.After(3 * Patience):
+	case <-time.After(p.timeout):
 		p.Kill()
 		t.Fatalf("%v did not end:\n%s", p.cmd.Args, tail(p.Log()))
 	}

@@ -22,6 +22,16 @@ type Proxy struct {
 	Variant string
 	// Reference is set for kube-proxy.
 	Reference bool
+	// DetectRaces runs the build with the race detector.
+	DetectRaces bool
+	// Released runs the last release.
+	Released bool
+}
+
+// WithRaceDetector returns the proxy for a test that fails at a data race.
+func (p Proxy) WithRaceDetector() Proxy {
+	p.DetectRaces = true
+	return p
 }
 
 // The proxies.
@@ -76,6 +86,12 @@ func (p Proxy) RuleFlags(node *Host) []string {
 func (p Proxy) Launch(t T, node *Host, store Store, flags ...string) *Agent {
 	t.Helper()
 	c := Command{Args: []string{Wakeproxy()}, Capabilities: AgentCapabilities()}
+	if p.Released {
+		c.Args[0] = Released(t)
+	}
+	if p.DetectRaces {
+		c.Args[0] = raceBinary()
+	}
 	if p.Reference {
 		Need(t, "kube-proxy", "nft", "iptables")
 		c = Command{Args: []string{"kube-proxy", "--iptables-min-sync-period=0s"}}

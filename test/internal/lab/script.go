@@ -17,9 +17,9 @@ type Script struct {
 }
 
 // Run runs a program in the lab.
-func Run(program func(*Script)) {
+func Run(program func(*Script), preparations ...Preparation) {
 	s := &Script{}
-	Must(s, enter())
+	Must(s, enter(preparations))
 	s.Scope(program)
 	if s.Failed() {
 		os.Exit(1)

@@ -23,6 +23,12 @@ func greeting(kind string, server, client netip.AddrPort) []byte {
 	return fmt.Appendf(nil, "%s %s %s\n", kind, plain(server), plain(client))
 }
 
+// inPod stands for the namespace of a real pod, from inside it, where no other can be entered.
+var inPod = &Host{Name: "pod"}
+
+// ServeInPod makes a real pod answer as the lab's endpoints do.
+func ServeInPod() { inPod.serve(&Script{}, served, 8080, 8081) }
+
 func (h *Host) serve(t T, kind string, ports ...uint16) {
 	for _, port := range ports {
 		l := h.Listen(t, fmt.Sprint(":", port))

@@ -1,0 +1,46 @@
+package acceptance
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+	"github.com/wakeproxy/wakeproxy/test/internal/nodes"
+)
+
+// The newcomer types what the README has, and leaves.
+func TestMakeCluster(t *testing.T) {
+	t.Parallel()
+	nodes.Need(t)
+	blocks := nodes.Commands(t, "README.md", "Watch a pod sleep and wake")
+	scratch := t.TempDir()
+	shell := lab.NewHost(t, "newcomer").Start(t, lab.Command{
+		Args:    []string{"bash", "-c", blocks[0]},
+		Dir:     lab.Root(),
+		Timeout: 4 * nodes.Patience,
+		Env:     []string{lab.AsIfOutside, "TMPDIR=" + scratch},
+		Stdin:   `echo "scratch=$TMPDIR"; sleep 600 &` + "\n" + `echo "job=$!"` + "\n" + blocks[1],
+	})
+	lab.Must(t, lab.Equal("the exit code", shell.Wait(t), 0))
+	lab.Must(t, lab.Has(shell.Output(), "hello is asleep", "Welcome to nginx", "Removing the cluster"))
+
+	left, err := os.ReadDir(scratch)
+	lab.Must(t, err)
+	lab.Must(t, lab.Equal("the number of temporary files", len(left), 0))
+	found := regexp.MustCompile(`(?s)scratch=(\S+).*job=(\d+)`).FindStringSubmatch(shell.Output())
+	lab.Eventually(t, func() error {
+		command, _ := os.ReadFile("/proc/" + found[2] + "/cmdline")
+		return lab.Equal("the shell's job", string(command), "")
+	})
+	// A cgroup cannot be removed while it has a process, so this shows that those have ended too.
+	_ = filepath.WalkDir("/sys/fs/cgroup", func(path string, _ fs.DirEntry, _ error) error {
+		if strings.HasSuffix(path, "wakeproxy-"+filepath.Base(found[1])) {
+			t.Errorf("%s is left", path)
+		}
+		return nil
+	})
+}

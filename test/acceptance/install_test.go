@@ -43,7 +43,7 @@ func TestFreshInstall(t *testing.T) {
 	s.follow(migrating, "Remove the rules")
 	s.checkNothingIsLeft()
 	s.eventually(func() error {
-		return s.operator.Try(t, "kubectl exec -n dns deployment/client -- busybox wget -T 5 -qO- hello.default | grep 'Welcome to nginx'")
+		return s.operator.Try(t, "kubectl exec -n dns deployment/client -- curl -sS -m 5 hello.default | grep 'Welcome to nginx'")
 	})
 }
 

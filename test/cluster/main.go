@@ -24,7 +24,7 @@ The example, hello, sleeps after a minute without use. Try these:
   wakeproxy status                                   # who sleeps, and why the others do not
   wakeproxy idle hello                               # do not wait for the minute
   kubectl get pods                                   # its pod has gone
-  kubectl exec client -- busybox wget -qO- hello     # this waits for a new pod, and is answered
+  kubectl exec client -- curl -sS hello              # this waits for a new pod, and is answered
   kubectl events --for service/hello
 
 Type exit to remove everything.

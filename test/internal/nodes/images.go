@@ -42,7 +42,7 @@ var (
 		"kube-proxy", "kubelet", "kubeadm", "kubectl", "coredns", "traefik",
 	}
 	nodePackages     = []string{"containerd", "containernetworking-plugins", "iptables", "mount", "nftables"}
-	podPackages      = []string{"busybox", "curl", "iptables", "nftables", "nginx"}
+	podPackages      = []string{"curl", "iptables", "nftables", "nginx"}
 	postgresPackages = []string{"postgresql-15"}
 )
 

@@ -1,10 +1,10 @@
 VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo "v0.0.0-$$(git rev-parse --short HEAD 2>/dev/null || echo dev)")
 BUILD = go build -ldflags '-s -w -X main.version=$(VERSION)'
-UNIT = ./cmd/... ./internal/...
+UNIT = ./cmd/... ./healthcheck/... ./internal/... ./proxier/... ./rules/... ./unidler/...
 LAB = go test -count=1 -timeout 40m -parallel 6
 # package:target
-FUZZ = internal/annotation:FuzzParse internal/proxier/manifest:FuzzParse internal/proxier/cluster:FuzzDecodeList \
-	internal/unidler:FuzzParsePacket internal/conntrack:FuzzParseFlow internal/unidler/report:FuzzDecode
+FUZZ = internal/annotation:FuzzParse proxier/manifest:FuzzParse proxier/cluster:FuzzDecodeList \
+	unidler:FuzzParsePacket internal/conntrack:FuzzParseFlow internal/report:FuzzDecode
 FUZZTIME ?= 30s
 ARCHITECTURES ?= amd64 arm64
 DIST_DIR ?= dist
@@ -44,7 +44,7 @@ test: tools
 	$(LAB) -parallel 2 -v ./test/acceptance 2>&1 | hack/brief.sh
 
 lint: tools
-	@unformatted=$$(gofmt -l cmd hack internal test); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
+	@unformatted=$$(gofmt -l */); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
 	go build ./...
 	go vet ./...
 	go mod tidy -diff

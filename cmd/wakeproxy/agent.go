@@ -14,12 +14,12 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/host"
-	"github.com/wakeproxy/wakeproxy/internal/proxier"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/cluster"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/manifest"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
-	"github.com/wakeproxy/wakeproxy/internal/rules/dryrun"
+	"github.com/wakeproxy/wakeproxy/proxier"
+	"github.com/wakeproxy/wakeproxy/proxier/cluster"
+	"github.com/wakeproxy/wakeproxy/proxier/manifest"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/dryrun"
 )
 
 // nodeWait is how long the agent waits for its Node before it serves without it.

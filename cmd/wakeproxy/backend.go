@@ -10,11 +10,11 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/host"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
-	"github.com/wakeproxy/wakeproxy/internal/rules/dryrun"
-	"github.com/wakeproxy/wakeproxy/internal/rules/iptables"
-	"github.com/wakeproxy/wakeproxy/internal/rules/nftables"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/dryrun"
+	"github.com/wakeproxy/wakeproxy/rules/iptables"
+	"github.com/wakeproxy/wakeproxy/rules/nftables"
 )
 
 var syntaxes = map[plan.Mode]dryrun.Syntax{

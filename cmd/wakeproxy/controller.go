@@ -18,9 +18,9 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
+	"github.com/wakeproxy/wakeproxy/internal/controller"
 	"github.com/wakeproxy/wakeproxy/internal/election"
 	"github.com/wakeproxy/wakeproxy/internal/httpserver"
-	"github.com/wakeproxy/wakeproxy/internal/unidler/controller"
 )
 
 // limitFlags are the bounds on what may be scaled, for the controller and the commands that judge

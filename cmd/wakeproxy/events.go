@@ -12,7 +12,7 @@ import (
 	"k8s.io/client-go/tools/record"
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
 // A notifier tells of problems in the log and, where there is a cluster, in Events.

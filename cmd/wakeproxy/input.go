@@ -12,10 +12,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/cluster"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/manifest"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/proxier/cluster"
+	"github.com/wakeproxy/wakeproxy/proxier/manifest"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // standInNodeIPs are where held connections go if the input gives no address of the node. They are

@@ -12,8 +12,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"github.com/wakeproxy/wakeproxy/internal/rules"
-	"github.com/wakeproxy/wakeproxy/internal/unidler/controller"
+	"github.com/wakeproxy/wakeproxy/internal/controller"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // session is the flags of the commands that a person runs against a cluster, as with kubectl.

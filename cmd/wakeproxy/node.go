@@ -15,16 +15,16 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/utils/clock"
 
+	"github.com/wakeproxy/wakeproxy/healthcheck"
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
-	"github.com/wakeproxy/wakeproxy/internal/healthcheck"
 	"github.com/wakeproxy/wakeproxy/internal/host"
 	"github.com/wakeproxy/wakeproxy/internal/httpserver"
-	"github.com/wakeproxy/wakeproxy/internal/proxier"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
-	"github.com/wakeproxy/wakeproxy/internal/unidler"
-	"github.com/wakeproxy/wakeproxy/internal/unidler/usage"
+	"github.com/wakeproxy/wakeproxy/internal/usage"
+	"github.com/wakeproxy/wakeproxy/proxier"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/unidler"
 )
 
 // A node is the parts of a running agent.

@@ -11,7 +11,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
-	"github.com/wakeproxy/wakeproxy/internal/unidler"
+	"github.com/wakeproxy/wakeproxy/unidler"
 )
 
 func startLogging(c *logsapi.LoggingConfiguration) error {

@@ -11,8 +11,8 @@ import (
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/rules"
-	"github.com/wakeproxy/wakeproxy/internal/unidler/controller"
+	"github.com/wakeproxy/wakeproxy/internal/controller"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // removalTimeout is for the removal of state, which goes on after a time-out or an interrupt.

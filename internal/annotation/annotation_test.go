@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 func TestParse(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
 // Config is everything that the agent is told.

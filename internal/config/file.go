@@ -15,7 +15,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/wakeproxy/wakeproxy/internal/document"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
 const healthzPort, metricsPort = 10256, 10249

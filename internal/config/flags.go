@@ -9,7 +9,7 @@ import (
 	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
 // Flags are the command line, before it is checked.

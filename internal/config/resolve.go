@@ -17,7 +17,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/host"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
 // A resolver checks the flags, or the file that replaces them, and collects every fault.

@@ -15,8 +15,8 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/host"
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 var (

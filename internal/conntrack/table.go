@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // The numbers of linux/netfilter/nfnetlink_conntrack.h.

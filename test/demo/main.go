@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 

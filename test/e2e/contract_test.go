@@ -13,9 +13,9 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/cluster"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/proxier/cluster"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 

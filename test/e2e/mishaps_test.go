@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/unidler/report"
+	"github.com/wakeproxy/wakeproxy/internal/report"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 

@@ -11,8 +11,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules/nftables"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules/nftables"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 

@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/proxier"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/proxier"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 

@@ -9,11 +9,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/proxier/manifest"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
-	"github.com/wakeproxy/wakeproxy/internal/rules/iptables"
-	"github.com/wakeproxy/wakeproxy/internal/rules/nftables"
+	"github.com/wakeproxy/wakeproxy/proxier/manifest"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/iptables"
+	"github.com/wakeproxy/wakeproxy/rules/nftables"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 

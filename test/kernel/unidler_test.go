@@ -13,11 +13,11 @@ import (
 	clocktesting "k8s.io/utils/clock/testing"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/proxier"
-	"github.com/wakeproxy/wakeproxy/internal/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/internal/rules"
-	"github.com/wakeproxy/wakeproxy/internal/unidler"
+	"github.com/wakeproxy/wakeproxy/proxier"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+	"github.com/wakeproxy/wakeproxy/unidler"
 )
 
 // A rig is an unidler on a fake clock, with real rules and sockets.

@@ -15,7 +15,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/rules"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // The protocols.

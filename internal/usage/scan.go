@@ -1,0 +1,108 @@
+package usage
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/conntrack"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// sightings has how each relevant flow looked in one scan. An entry outlives its connection by up
+// to two minutes, and only a comparison with the last scan tells whether it has seen a packet since.
+type sightings map[uint32]sighting
+
+type sighting struct {
+	expires     time.Time
+	established bool
+}
+
+// maxSightings bounds memory. A flow that is not remembered looks new, which errs towards awake.
+const maxSightings = 200_000
+
+// A scan is one pass over the conntrack table.
+type scan struct {
+	node  rules.Node
+	local []netip.Addr
+	now   time.Time
+	// frontends and targets say whose each address is. Services can share a pod.
+	frontends map[rules.Address]*plan.Plan
+	targets   map[rules.Address][]*plan.Plan
+	members   map[member]bool
+
+	before, sightings sightings
+	used              map[*plan.Plan]bool
+}
+
+type member struct {
+	of *plan.Plan
+	ip netip.Addr
+}
+
+func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sightings, now time.Time) *scan {
+	s := &scan{
+		node: node, local: local, now: now, before: before, sightings: sightings{}, used: map[*plan.Plan]bool{},
+		frontends: map[rules.Address]*plan.Plan{}, targets: map[rules.Address][]*plan.Plan{}, members: map[member]bool{},
+	}
+	for _, p := range plans {
+		for i, port := range p.Ports {
+			for _, f := range port.Frontends {
+				s.frontends[f.Address] = p
+			}
+			for _, endpoint := range p.Serving[i] {
+				at := rules.AddressOf(port.Protocol, endpoint)
+				s.targets[at] = append(s.targets[at], p)
+				s.members[member{p, endpoint.Addr()}] = true
+			}
+		}
+	}
+	return s
+}
+
+func (s *scan) see(f conntrack.Flow) {
+	viaService := s.frontends[f.Address]
+	if nodePort, ok := s.node.NodePortOf(f.Address, s.local); ok && viaService == nil {
+		viaService = s.frontends[nodePort]
+	}
+	owners := s.targets[rules.AddressOf(f.Address.Protocol, f.Server)]
+	toEndpoint := len(owners) > 0
+	if viaService != nil {
+		owners = []*plan.Plan{viaService}
+	} else if !toEndpoint {
+		return
+	}
+
+	was, seen := s.before[f.ID]
+	is := sighting{s.now.Add(f.Timeout), f.Established}
+	// The kernel gives whole seconds, so only a larger step is a renewal. Smaller ones add up.
+	renewed := is.expires.Sub(was.expires).Abs() > 1500*time.Millisecond
+	if seen && !renewed {
+		is.expires = was.expires
+	}
+	if len(s.sightings) < maxSightings {
+		s.sightings[f.ID] = is
+	}
+	client := f.Client.Addr()
+	_, fromNode := slices.BinarySearchFunc(s.local, client, netip.Addr.Compare)
+	// The entry of a connection to a pod that has vanished stays open for a day.
+	_, relayed := slices.BinarySearchFunc(s.local, f.Server.Addr(), netip.Addr.Compare)
+	active := !seen || renewed || (f.Established || f.HalfClosed) && (toEndpoint || relayed)
+	if fromNode && !f.Translated && f.Address.Protocol == rules.TCP && s.isHere(owners, f.Server.Addr()) {
+		// It is kubelet's probe, unless it lasts.
+		active = was.established && f.Established
+	}
+	for _, p := range owners {
+		// A host-network endpoint has the node's address, which all of the node's clients share.
+		internal := s.members[member{p, client}] && !fromNode
+		if active && !internal && !rules.Contains(p.Policy.Ignore, client) {
+			s.used[p] = true
+		}
+	}
+}
+
+func (s *scan) isHere(owners []*plan.Plan, ip netip.Addr) bool {
+	_, here := slices.BinarySearchFunc(owners[0].Here, ip, netip.Addr.Compare)
+	return here
+}

@@ -1,0 +1,90 @@
+package cluster
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
+	"k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/client-go/rest"
+
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+)
+
+func encodedList(t testing.TB, names ...string) []byte {
+	list := &corev1.ServiceList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "ServiceList"}, ListMeta: metav1.ListMeta{ResourceVersion: "7"}}
+	for _, name := range names {
+		list.Items = append(list.Items, corev1.Service{ObjectMeta: metav1.ObjectMeta{Name: name, ResourceVersion: "1"}})
+	}
+	encoded, err := runtime.Encode(protobuf.NewSerializer(scheme.Scheme, scheme.Scheme), list)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return encoded
+}
+
+func decodeNames(encoded []byte) (string, error) {
+	var meta metav1.ListMeta
+	var names []string
+	err := decodeList(bytes.NewReader(encoded), &meta, func(item []byte) error {
+		var s corev1.Service
+		err := s.Unmarshal(item)
+		names = append(names, s.Name)
+		return err
+	})
+	return fmt.Sprint(meta.ResourceVersion, names), err
+}
+
+func TestAListThatIsCutShortIsNeverTakenForWhole(t *testing.T) {
+	encoded := encodedList(t, "a", "b", "c")
+	for size := range len(encoded) + 1 {
+		if got, err := decodeNames(encoded[:size]); err == nil && got != "7[a b c]" || err != nil && size == len(encoded) {
+			t.Errorf("%d of %d bytes gave %s, %v", size, len(encoded), got, err)
+		}
+	}
+}
+
+func FuzzDecodeList(f *testing.F) {
+	f.Add(encodedList(f, "a", "b"))
+	f.Fuzz(func(t *testing.T, encoded []byte) {
+		if _, err := decodeNames(encoded); err == nil && !bytes.HasPrefix(encoded, []byte("k8s\x00")) {
+			t.Error("it took something else for protobuf")
+		}
+	})
+}
+
+// A server from before 1.33 has no ServiceCIDRs, and an older role leaves them out.
+func TestServiceCIDRsAreOptional(t *testing.T) {
+	for _, code := range []int{http.StatusNotFound, http.StatusForbidden} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			switch {
+			case strings.HasSuffix(r.URL.Path, "/servicecidrs"):
+				w.WriteHeader(code)
+			case r.URL.Query().Has("watch"):
+				<-r.Context().Done()
+			case strings.HasSuffix(r.URL.Path, "/services"):
+				_, _ = w.Write(encodedList(t, "web"))
+			default:
+				_, _ = w.Write(encodedList(t))
+			}
+		}))
+		source, err := New(&rest.Config{Host: server.URL}, "node1", "")
+		if err != nil {
+			t.Fatal(err)
+		}
+		ctx, cancel := context.WithCancel(t.Context())
+		services := 0
+		if err := source.Run(ctx, func(u plan.Update) { services += len(u.Services); cancel() }); err != nil || services != 1 {
+			t.Errorf("with status %d it sent %d Services, and returned %v", code, services, err)
+		}
+		server.Close()
+	}
+}

@@ -1,0 +1,105 @@
+// Package cluster feeds the sync loop from an API server. It converts each object as it arrives and
+// keeps none of the API's forms. It must not interpret them.
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A Source lists and watches what one node needs.
+type Source struct {
+	kinds []interface {
+		follow(ctx context.Context, send func(plan.Update), listed func())
+		once(ctx context.Context, into plan.Update) error
+	}
+}
+
+// New returns a Source. proxyName is that of plan.Settings.
+func New(config *rest.Config, nodeName, proxyName string) (*Source, error) {
+	client, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return nil, fmt.Errorf("making a client for %s: %w", config.Host, err)
+	}
+	// The selectors only spare the transfer of what the planner would skip.
+	services, slices := "!"+plan.ProxyNameLabel, "!"+corev1.IsHeadlessService
+	if proxyName != "" {
+		services = plan.ProxyNameLabel + "=" + proxyName
+	}
+	s := &Source{}
+	s.kinds = append(s.kinds,
+		&kind[corev1.Service, *corev1.Service, plan.Service]{
+			client: client.CoreV1().RESTClient(), resource: "services", selector: metav1.ListOptions{LabelSelector: services},
+			convert: plan.ServiceOf, in: func(u plan.Update) map[rules.Name]*plan.Service { return u.Services },
+		},
+		&kind[discoveryv1.EndpointSlice, *discoveryv1.EndpointSlice, plan.Slice]{
+			client: client.DiscoveryV1().RESTClient(), resource: "endpointslices", selector: metav1.ListOptions{LabelSelector: slices},
+			convert: plan.SliceOf, in: func(u plan.Update) map[rules.Name]*plan.Slice { return u.Slices },
+		},
+		&kind[corev1.Node, *corev1.Node, plan.Node]{
+			client: client.CoreV1().RESTClient(), resource: "nodes",
+			selector: metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.name", nodeName).String()},
+			convert:  plan.NodeOf, in: func(u plan.Update) map[rules.Name]*plan.Node { return u.Nodes },
+		},
+		&kind[networkingv1.ServiceCIDR, *networkingv1.ServiceCIDR, plan.ServiceCIDR]{
+			client: client.NetworkingV1().RESTClient(), resource: "servicecidrs", optional: true,
+			convert: plan.ServiceCIDROf, in: func(u plan.Update) map[rules.Name]*plan.ServiceCIDR { return u.ServiceCIDRs },
+		})
+	return s, nil
+}
+
+// Run sends every change until ctx ends, and retries whatever fails. Its first call to send has
+// the whole initial state.
+func (s *Source) Run(ctx context.Context, send func(plan.Update)) error {
+	var mu sync.Mutex
+	initial, unlisted := plan.NewUpdate(), len(s.kinds)
+	var wg sync.WaitGroup
+	for _, k := range s.kinds {
+		wg.Go(func() {
+			k.follow(ctx, func(u plan.Update) {
+				mu.Lock()
+				defer mu.Unlock()
+				if unlisted > 0 {
+					initial.Merge(u)
+				} else {
+					send(u)
+				}
+			}, sync.OnceFunc(func() {
+				mu.Lock()
+				defer mu.Unlock()
+				if unlisted--; unlisted == 0 {
+					send(initial)
+					initial = plan.Update{}
+				}
+			}))
+		})
+	}
+	wg.Wait()
+	return nil
+}
+
+// Snapshot lists everything once.
+func (s *Source) Snapshot(ctx context.Context) (plan.Update, error) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	u := plan.NewUpdate()
+	for _, k := range s.kinds {
+		if err := k.once(ctx, u); err != nil {
+			return u, err
+		}
+	}
+	return u, nil
+}

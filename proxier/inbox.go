@@ -1,0 +1,64 @@
+package proxier
+
+import (
+	"sync"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+)
+
+// An inbox collects what other goroutines have for the sync loop. The bell has one slot: a burst
+// rings it once, and nothing is lost, because the news is stored before the bell is rung.
+type inbox struct {
+	bell chan struct{}
+
+	mu   sync.Mutex
+	news news
+}
+
+type news struct {
+	// objects is nil if none have come.
+	objects *plan.Update
+	// damage is why the rules must be written anew, if they must.
+	damage string
+	// since is when the oldest of the news came.
+	since time.Time
+}
+
+func (b *inbox) post(write func(*news)) {
+	b.mu.Lock()
+	if write(&b.news); b.news.since.IsZero() {
+		b.news.since = time.Now()
+	}
+	b.mu.Unlock()
+	select {
+	case b.bell <- struct{}{}:
+	default:
+	}
+}
+
+func (b *inbox) putObjects(u plan.Update) {
+	b.post(func(n *news) {
+		if n.objects == nil {
+			fresh := plan.NewUpdate()
+			n.objects = &fresh
+		}
+		n.objects.Merge(u)
+	})
+}
+
+func (b *inbox) putDamage(reason string) { b.post(func(n *news) { n.damage = reason }) }
+
+func (b *inbox) take() news {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	n := b.news
+	b.news = news{}
+	return n
+}
+
+func (b *inbox) waitingSince() time.Time {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.news.since
+}

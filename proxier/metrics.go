@@ -1,0 +1,170 @@
+package proxier
+
+import (
+	"slices"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// Metrics that start with kubeproxy_ keep kube-proxy's names, labels and buckets. kube-proxy syncs
+// each family apart; here one sync covers both, and counts for each.
+var (
+	byFamily    = []string{"ip_family"}
+	syncBuckets = prometheus.ExponentialBuckets(0.001, 2, 15)
+
+	syncSeconds        = histogram("kubeproxy_sync_proxy_rules_duration_seconds", "Duration of syncs.", syncBuckets)
+	fullSyncSeconds    = histogram("kubeproxy_sync_full_proxy_rules_duration_seconds", "Duration of syncs that wrote everything.", syncBuckets)
+	partialSyncSeconds = histogram("kubeproxy_sync_partial_proxy_rules_duration_seconds", "Duration of syncs that wrote only changes.", syncBuckets)
+	programmingSeconds = histogram("kubeproxy_network_programming_duration_seconds", "Time from a pod's or Service's change to its commit on this node.",
+		slices.Concat(prometheus.LinearBuckets(0, 0.25, 3), prometheus.LinearBuckets(1, 1, 59), prometheus.LinearBuckets(60, 5, 12), prometheus.LinearBuckets(120, 30, 7)))
+
+	lastSync   = gauge("kubeproxy_sync_proxy_rules_last_timestamp_seconds", "When the rules were last known to be up to date.", byFamily...)
+	lastQueued = gauge("kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds", "When a change last asked for a sync.", byFamily...)
+	noLocal    = gauge("kubeproxy_sync_proxy_rules_no_local_endpoints_total", "Service ports with a Local policy that have endpoints, but none on this node.", "ip_family", "traffic_policy")
+
+	serviceChanges   = counter("kubeproxy_sync_proxy_rules_service_changes_total", "Changes of Services that were received.").WithLabelValues()
+	endpointChanges  = counter("kubeproxy_sync_proxy_rules_endpoint_changes_total", "Changes of EndpointSlices that were received.").WithLabelValues()
+	pendingServices  = gauge("kubeproxy_sync_proxy_rules_service_changes_pending", "Changes of Services that await a commit.").WithLabelValues()
+	pendingEndpoints = gauge("kubeproxy_sync_proxy_rules_endpoint_changes_pending", "Changes of EndpointSlices that await a commit.").WithLabelValues()
+
+	nftablesFailures = counter("kubeproxy_sync_proxy_rules_nftables_sync_failures_total", "Syncs that failed, in nftables mode.", byFamily...)
+	restoreFailures  = counter("kubeproxy_sync_proxy_rules_iptables_restore_failures_total", "Syncs that failed, in iptables mode.", byFamily...)
+	partialFailures  = counter("kubeproxy_sync_proxy_rules_iptables_partial_restore_failures_total", "Syncs of changes only that failed, in iptables mode.", byFamily...)
+
+	services  = gauge("wakeproxy_services", "Services that have rules on this node.").WithLabelValues()
+	endpoints = gauge("wakeproxy_endpoints", "Endpoints in the pools of all Service ports.").WithLabelValues()
+	refused   = gauge("wakeproxy_services_refused", "Services that are past a limit, and refuse every connection.").WithLabelValues()
+	troubled  = gauge("wakeproxy_services_with_problems", "Services with a bad annotation, a lost address or another problem that has an Event.").WithLabelValues()
+	repairs   = counter("wakeproxy_repairs_total", "Rewrites of the rules after another program changed them.").WithLabelValues()
+)
+
+func histogram(name, help string, buckets []float64) *prometheus.HistogramVec {
+	return promauto.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, byFamily)
+}
+
+func gauge(name, help string, labels ...string) *prometheus.GaugeVec {
+	return promauto.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, labels)
+}
+
+func counter(name, help string, labels ...string) *prometheus.CounterVec {
+	return promauto.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+}
+
+type metrics struct {
+	mode     plan.Mode
+	families []rules.Family
+	started  time.Time
+	// triggers has what set off the pending changes, and seen what last did for each slice: a
+	// slice that is listed again has not changed again.
+	triggers []trigger
+	seen     map[rules.Name]time.Time
+}
+
+type trigger struct {
+	family rules.Family
+	at     time.Time
+}
+
+func newMetrics(s plan.Settings) *metrics {
+	m := &metrics{mode: s.Mode, families: s.Host.Families, started: time.Now(), seen: map[rules.Name]time.Time{}}
+	for _, f := range m.families {
+		for _, failures := range m.failureCounters(false) {
+			failures.WithLabelValues(f.String())
+		}
+		noLocal.WithLabelValues(f.String(), "internal")
+		noLocal.WithLabelValues(f.String(), "external")
+		programmingSeconds.WithLabelValues(f.String())
+		partialSyncSeconds.WithLabelValues(f.String())
+		lastSync.WithLabelValues(f.String()) // or no alert could tell of an agent that never syncs
+	}
+	return m
+}
+
+func (m *metrics) failureCounters(full bool) []*prometheus.CounterVec {
+	if m.mode == plan.NFTables {
+		return []*prometheus.CounterVec{nftablesFailures}
+	} else if full {
+		return []*prometheus.CounterVec{restoreFailures}
+	}
+	return []*prometheus.CounterVec{restoreFailures, partialFailures}
+}
+
+func (m *metrics) received(u plan.Update, at time.Time) {
+	serviceChanges.Add(float64(len(u.Services)))
+	pendingServices.Add(float64(len(u.Services)))
+	endpointChanges.Add(float64(len(u.Slices)))
+	pendingEndpoints.Add(float64(len(u.Slices)))
+	for _, f := range m.families {
+		lastQueued.WithLabelValues(f.String()).Set(float64(at.UnixNano()) / 1e9)
+	}
+	for name, s := range u.Slices {
+		if s == nil {
+			delete(m.seen, name)
+		} else if s.Triggered.After(m.started) && !s.Triggered.Equal(m.seen[name]) {
+			m.seen[name] = s.Triggered
+			m.triggers = append(m.triggers, trigger{s.Family, s.Triggered})
+		}
+	}
+}
+
+func (m *metrics) failed(full bool) {
+	for _, f := range m.families {
+		for _, failures := range m.failureCounters(full) {
+			failures.WithLabelValues(f.String()).Inc()
+		}
+	}
+}
+
+func (m *metrics) upToDate() {
+	pendingServices.Set(0)
+	pendingEndpoints.Set(0)
+	for _, f := range m.families {
+		lastSync.WithLabelValues(f.String()).SetToCurrentTime()
+	}
+	for _, t := range m.triggers {
+		programmingSeconds.WithLabelValues(t.family.String()).Observe(time.Since(t.at).Seconds())
+	}
+	m.triggers = nil
+}
+
+func (m *metrics) committed(c plan.Commit, took time.Duration) {
+	m.upToDate()
+	kind := partialSyncSeconds
+	if c.Full {
+		kind = fullSyncSeconds
+	}
+	for _, f := range m.families {
+		syncSeconds.WithLabelValues(f.String()).Observe(took.Seconds())
+		kind.WithLabelValues(f.String()).Observe(took.Seconds())
+	}
+	for _, change := range c.Changes {
+		countPlan(change.Old, -1)
+		countPlan(change.New, 1)
+	}
+}
+
+func countPlan(p *plan.Plan, sign float64) {
+	if p == nil {
+		return
+	}
+	services.Add(sign)
+	if p.Refused {
+		refused.Add(sign)
+	}
+	if len(p.Problems) > 0 {
+		troubled.Add(sign)
+	}
+	for _, port := range p.Ports {
+		endpoints.Add(sign * float64(len(port.Endpoints())))
+		for policy, internal := range map[string]bool{"internal": true, "external": false} {
+			if slices.ContainsFunc(port.Frontends, func(f rules.Frontend) bool { return f.Route == rules.Drop && (f.Kind == rules.ClusterIP) == internal }) {
+				noLocal.WithLabelValues(port.Family.String(), policy).Add(sign)
+			}
+		}
+	}
+}

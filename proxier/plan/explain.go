@@ -1,0 +1,176 @@
+package plan
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// An Origin is a kind of client.
+type Origin string
+
+// The kinds of client that rules can tell apart.
+const (
+	FromPod     Origin = "pod"
+	FromNode    Origin = "node"
+	FromOutside Origin = "outside"
+)
+
+// A Client is who connects. IP may be invalid, for any client of that origin.
+type Client struct {
+	Origin Origin     `json:"origin"`
+	IP     netip.Addr `json:"ip,omitzero"`
+}
+
+// An Outcome is what becomes of a new connection.
+type Outcome string
+
+// The outcomes.
+const (
+	Forwarded Outcome = "forwarded"
+	Refused   Outcome = "refused"
+	Dropped   Outcome = "dropped"
+	Held      Outcome = "held"
+	Untouched Outcome = "untouched"
+)
+
+// An Explanation is where one client's connection to one address goes, and why.
+type Explanation struct {
+	Service rules.Name    `json:"service,omitzero"`
+	Port    string        `json:"portName,omitempty"`
+	Address rules.Address `json:"address"`
+	Kind    *rules.Kind   `json:"kind,omitempty"`
+	From    Client        `json:"from"`
+	Outcome Outcome       `json:"outcome"`
+	Reason  string        `json:"reason"`
+	// Notes are conditions that the answer depends on.
+	Notes     []string `json:"notes,omitempty"`
+	Endpoints []Share  `json:"endpoints,omitempty"`
+}
+
+// A Share is one endpoint's chance of getting the connection.
+type Share struct {
+	Endpoint    netip.AddrPort `json:"endpoint"`
+	Probability float64        `json:"probability"`
+	Masqueraded bool           `json:"masqueraded,omitempty"`
+	LeftOut     Exclusion      `json:"leftOut,omitempty"`
+}
+
+// ClientAt says what the rules take an address for.
+func (p *Planner) ClientAt(ip netip.Addr) Client {
+	switch stack := p.place.node.Stack(rules.FamilyOf(ip)); {
+	case p.place.isNode(ip):
+		return Client{FromNode, ip}
+	case stack != nil && stack.Pods.CIDR.Contains(ip):
+		return Client{FromPod, ip}
+	}
+	return Client{FromOutside, ip}
+}
+
+func (p *place) isNode(ip netip.Addr) bool { return ip == p.ips[rules.FamilyOf(ip)] || ip.IsLoopback() }
+
+// ExplainService explains each address of a Service, as of the last call to Plan.
+func (p *Planner) ExplainService(name rules.Name, clients []Client) (all []Explanation, problems []Problem, err error) {
+	e := p.entries[name]
+	if e == nil || e.plan == nil {
+		return nil, nil, fmt.Errorf("Service %s has no rules: it does not exist, has no cluster IP, or is another proxy's", name)
+	}
+	for i := range e.plan.Ports {
+		port := &e.plan.Ports[i]
+		for _, f := range port.Frontends {
+			for _, c := range clients {
+				if !c.IP.IsValid() || rules.FamilyOf(c.IP) == port.Family {
+					all = append(all, p.explain(e, port, f, c))
+				}
+			}
+		}
+	}
+	return all, e.plan.Problems, nil
+}
+
+// ExplainAddress explains one address, as of the last call to Plan.
+func (p *Planner) ExplainAddress(to rules.Address, c Client) Explanation {
+	x := Explanation{Address: to, From: c, Outcome: Untouched, Reason: "no Service has this address and port"}
+	stack := p.place.node.Stack(rules.FamilyOf(to.IP))
+	if stack == nil {
+		return x
+	}
+	addresses := []rules.Address{to}
+	if p.place.isNode(to.IP) && stack.ServesNodePorts(to.IP) {
+		addresses = append(addresses, to.AsNodePort())
+	}
+	for _, address := range addresses {
+		for _, winner := range p.claims[address][:min(1, len(p.claims[address]))] {
+			for i := range winner.owner.plan.Ports {
+				port := &winner.owner.plan.Ports[i]
+				if at := slices.IndexFunc(port.Frontends, func(f rules.Frontend) bool { return f.Address == address }); at >= 0 {
+					return p.explain(winner.owner, port, port.Frontends[at], c)
+				}
+			}
+		}
+	}
+	for _, plan := range p.Plans() {
+		if p.settings.Mode == NFTables && slices.Contains(plan.ClusterIPs, to.IP) {
+			x.Service, x.Outcome, x.Reason = plan.Name, Refused, "the Service with this cluster IP has no such port"
+			return x
+		}
+	}
+	if rules.Contains(stack.ServiceCIDRs, to.IP) {
+		x.Outcome, x.Reason = Dropped, "the address is in a ServiceCIDR, and no Service has it"
+	}
+	return x
+}
+
+func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client) Explanation {
+	x := Explanation{Service: e.name, Port: port.Name, Address: f.Address, Kind: &f.Kind, From: c}
+	isPod := c.Origin == FromPod && p.place.node.Stack(port.Family).Pods.Exists()
+	route, masqueraded, policy := f.Route, f.Masquerade == rules.Always || f.Masquerade == rules.UnlessPod && !isPod, "the traffic policy is Local"
+	if f.Shortcut && (isPod || c.Origin == FromNode) {
+		route, masqueraded, policy = rules.ToCluster, !isPod, "the external traffic policy Local does not bind pods or the node"
+	} else if f.Shortcut && route == rules.ToCluster {
+		policy = "the Service is waking, so this node forwards though it has no endpoint"
+	} else if route == rules.ToCluster {
+		policy = "the traffic policy is Cluster"
+	}
+	held := port.Hold != rules.NoHold && !rules.Contains(port.Ignore, c.IP)
+	switch {
+	case len(f.Sources) > 0 && c.IP.IsValid() && !rules.Contains(f.Sources, c.IP):
+		x.Outcome, x.Reason = Dropped, "the client is not in loadBalancerSourceRanges"
+		return x
+	case held:
+		x.Outcome, x.Reason = Held, fmt.Sprintf("the Service is asleep or has no endpoints; it is woken, and the connection waits up to %v (%s)", e.plan.Policy.HoldTimeout, port.Hold)
+	case route == rules.Refuse:
+		x.Outcome, x.Reason = Refused, "the port has no usable endpoint"
+	case route == rules.Drop:
+		x.Outcome, x.Reason = Dropped, "the traffic policy is Local, and this node has no usable endpoint"
+	default:
+		x.Outcome, x.Reason = Forwarded, policy
+	}
+	if len(f.Sources) > 0 && !c.IP.IsValid() {
+		x.Notes = append(x.Notes, fmt.Sprintf("clients outside %v are dropped", f.Sources))
+	}
+	if len(port.Ignore) > 0 {
+		x.Notes = append(x.Notes, fmt.Sprintf("clients in %v are not held", port.Ignore))
+	}
+	if port.Affinity > 0 && x.Outcome == Forwarded {
+		x.Notes = append(x.Notes, fmt.Sprintf("a client that connected within %v keeps its endpoint", port.Affinity.Round(time.Second)))
+	}
+
+	all, _ := e.gather(port.Family)
+	candidates := p.place.distinct(all[portID{port.Name, port.Protocol}])
+	pick := p.place.selector(candidates, route == rules.ToLocal || route == rules.Drop, e.plan.asleep)
+	for _, candidate := range candidates {
+		share := Share{Endpoint: candidate.address(), LeftOut: pick.excludes(candidate)}
+		if share.LeftOut == "" && x.Outcome == Forwarded {
+			share.Probability = 1 / float64(len(port.Pool(route)))
+			// A packet for the node itself, from elsewhere, never reaches the hook that masquerades.
+			leaves := c.Origin == FromNode || !p.place.isNode(candidate.ip)
+			share.Masqueraded = leaves && (masqueraded || candidate.ip == c.IP && slices.Contains(e.plan.Hairpins, c.IP))
+		}
+		x.Endpoints = append(x.Endpoints, share)
+	}
+	return x
+}

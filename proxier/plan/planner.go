@@ -1,0 +1,267 @@
+package plan
+
+import (
+	"net/netip"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A Plan is all that this node does for one Service. It is never changed once made.
+type Plan struct {
+	rules.Service
+	UID types.UID `json:"-"`
+	// Health is the answer of the health check port, by family.
+	Health [len(rules.Families)]Health `json:"-"`
+	// Serving has, for each of Ports, the endpoints to which a flow may go on. It is kept only
+	// where it is read: for UDP and SCTP, and if the Service sleeps by itself.
+	Serving [][]netip.AddrPort `json:"-"`
+	// Here has the endpoints on this node, sorted, if the Service sleeps by itself.
+	Here []netip.Addr `json:"-"`
+	// Policy is nil unless the Service is held, or may be, or just was.
+	Policy *annotation.Policy `json:"-"`
+	// CannotHold is set if this node would not hold some port of a Service that asks for it.
+	CannotHold bool `json:"-"`
+	// Refused is set if the Service is past a limit, and so has no ports.
+	Refused  bool      `json:"refused,omitempty"`
+	Problems []Problem `json:"problems,omitempty"`
+
+	// asleep keeps terminating endpoints out of the pools.
+	asleep bool
+}
+
+// Rules returns the rules of a plan, which may be nil.
+func (p *Plan) Rules() *rules.Service {
+	if p == nil {
+		return nil
+	}
+	return &p.Service
+}
+
+// Held reports whether any port of a plan, which may be nil, is held.
+func (p *Plan) Held() bool {
+	return p != nil && slices.ContainsFunc(p.Ports, func(port rules.Port) bool { return port.Hold != rules.NoHold })
+}
+
+// Health is what a health check port reports in one family.
+type Health struct {
+	Served bool
+	// Endpoints is the weight to report: the local ready endpoints, or 1 while the Service is held.
+	Endpoints int
+}
+
+// A Problem is something that the Service's owner should be told.
+type Problem struct {
+	Reason  string `json:"reason"`
+	Message string `json:"message"`
+}
+
+// A Change replaces one Service's plan. Old is nil for a new Service, and New for one that went.
+type Change struct {
+	Name     rules.Name
+	Old, New *Plan
+}
+
+// A Commit is what one sync put into the kernel.
+type Commit struct {
+	Node    rules.Node
+	Changes []Change
+	// Full is set if everything was written anew, though Changes has only the plans that changed.
+	Full bool
+}
+
+// A Planner keeps the objects and each Service's plan, and plans again only what has changed.
+type Planner struct {
+	settings     *Settings
+	node         *Node
+	serviceCIDRs map[rules.Name]*ServiceCIDR
+	place        *place
+
+	entries     map[rules.Name]*entry
+	sliceOwners map[rules.Name]*entry
+	claims      claims
+	dirty       map[*entry]struct{}
+	// alarms has the time at which each Service's next grace ends.
+	alarms map[*entry]time.Time
+}
+
+// An entry is one Service's objects. A slice may come before its Service and outlast it.
+type entry struct {
+	name    rules.Name
+	service *Service
+	slices  []namedSlice // sorted
+	plan    *Plan
+	graces  *graces
+}
+
+type namedSlice struct {
+	name string
+	*Slice
+}
+
+// New returns a Planner with no objects.
+func New(settings Settings) *Planner {
+	return &Planner{
+		settings: &settings, place: newPlace(&settings, nil, nil),
+		serviceCIDRs: map[rules.Name]*ServiceCIDR{}, entries: map[rules.Name]*entry{}, sliceOwners: map[rules.Name]*entry{},
+		claims: claims{}, dirty: map[*entry]struct{}{}, alarms: map[*entry]time.Time{},
+	}
+}
+
+func (p *Planner) mark(e *entry) { p.dirty[e] = struct{}{} }
+
+func (p *Planner) touch(name rules.Name) *entry {
+	e := p.entries[name]
+	if e == nil {
+		e = &entry{name: name}
+		p.entries[name] = e
+	}
+	p.mark(e)
+	return e
+}
+
+// Apply takes in changed objects, and reports whether the result of NodeRules has changed.
+func (p *Planner) Apply(u Update) (nodeRulesChanged bool) {
+	for name, s := range u.Services {
+		if s != nil && !p.serves(s) {
+			s = nil
+		}
+		e := p.touch(name)
+		p.claims.remove(e, p.mark)
+		e.service = s
+		p.claims.add(e, p.mark)
+	}
+	for name, s := range u.Slices {
+		p.setSlice(name, s)
+	}
+	if len(u.Nodes)+len(u.ServiceCIDRs) == 0 {
+		return false
+	}
+	for _, n := range u.Nodes {
+		p.node = n
+	}
+	for name, c := range u.ServiceCIDRs {
+		if p.serviceCIDRs[name] = c; c == nil {
+			delete(p.serviceCIDRs, name)
+		}
+	}
+	old := p.place
+	p.place = newPlace(p.settings, p.node, p.serviceCIDRs)
+	if !reflect.DeepEqual(old, p.place) {
+		for _, e := range p.entries {
+			p.mark(e)
+		}
+	}
+	return !reflect.DeepEqual(old.node, p.place.node)
+}
+
+func (p *Planner) serves(s *Service) bool {
+	if s.proxyName == nil {
+		return p.settings.ProxyName == ""
+	}
+	return p.settings.ProxyName != "" && *s.proxyName == p.settings.ProxyName
+}
+
+func (p *Planner) setSlice(name rules.Name, s *Slice) {
+	find := func(e *entry) int {
+		at, _ := slices.BinarySearchFunc(e.slices, name.Name, func(s namedSlice, name string) int { return strings.Compare(s.name, name) })
+		return at
+	}
+	if e := p.sliceOwners[name]; e != nil {
+		at := find(e)
+		e.slices = slices.Delete(e.slices, at, at+1)
+		delete(p.sliceOwners, name)
+		p.mark(e)
+	}
+	if s != nil {
+		e := p.touch(rules.Name{Namespace: name.Namespace, Name: s.service})
+		e.slices = slices.Insert(e.slices, find(e), namedSlice{name.Name, s})
+		p.sliceOwners[name] = e
+	}
+}
+
+// Plan plans the Services whose objects changed or whose grace ended, and returns the changes.
+func (p *Planner) Plan(now time.Time) []Change {
+	for e, at := range p.alarms {
+		if !now.Before(at) {
+			p.mark(e)
+		}
+	}
+	changes := make([]Change, 0, len(p.dirty))
+	for e := range p.dirty {
+		c := Change{Name: e.name, Old: e.plan}
+		delete(p.alarms, e)
+		if e.service == nil {
+			e.graces = nil
+			if len(e.slices) == 0 {
+				delete(p.entries, e.name)
+			}
+		} else {
+			d := draft{place: p.place, claims: p.claims, entry: e, now: now}
+			if c.New = d.make(); !d.alarm.IsZero() {
+				p.alarms[e] = d.alarm
+			}
+		}
+		if e.plan = c.New; c.Old != nil || c.New != nil {
+			changes = append(changes, c)
+		}
+	}
+	// A new map, because one that has held every Service stays slow to walk.
+	p.dirty = map[*entry]struct{}{}
+	return changes
+}
+
+// NextAlarm returns when Plan must next be called even if nothing changes, or zero.
+func (p *Planner) NextAlarm() (next time.Time) {
+	for _, at := range p.alarms {
+		if next.IsZero() || at.Before(next) {
+			next = at
+		}
+	}
+	return next
+}
+
+// Node returns this node's object, or nil.
+func (p *Planner) Node() *Node { return p.node }
+
+// Awaited says what the Node lacks that planning would do better with, and whether it is needed.
+func (p *Planner) Awaited() (what string, needed bool) {
+	switch {
+	case p.settings.Detect == ByNodeCIDR && (p.node == nil || p.node.podCIDRs == (Node{}).podCIDRs):
+		return "the Node's pod CIDR", true
+	case p.node == nil:
+		return "the Node", false
+	case p.place.ips == (Node{}).ips:
+		return "the Node's address", false
+	}
+	return "", false
+}
+
+// NodeRules returns the rules that belong to no Service.
+func (p *Planner) NodeRules() rules.Node { return p.place.node }
+
+// Plans returns every Service's plan as of the last call to Plan, in no order.
+func (p *Planner) Plans() []*Plan {
+	plans := make([]*Plan, 0, len(p.entries))
+	for _, e := range p.entries {
+		if e.plan != nil {
+			plans = append(plans, e.plan)
+		}
+	}
+	return plans
+}
+
+// Rules returns the complete rule set as of the last call to Plan.
+func (p *Planner) Rules() *rules.Set {
+	set := &rules.Set{Node: p.place.node, Services: make(map[rules.Name]*rules.Service, len(p.entries))}
+	for _, plan := range p.Plans() {
+		set.Services[plan.Name] = plan.Rules()
+	}
+	return set
+}

@@ -1,0 +1,262 @@
+package plan
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// The limits of one Service. The API server accepts Services whose rules would take gigabytes, or
+// hold the kernel's lock for minutes.
+const (
+	maxAddresses    = 65_536  // ports × addresses
+	maxEntries      = 500_000 // ports × addresses × (endpoints + source ranges)
+	maxAffinityMaps = 2_000   // ports × target ports, with affinity
+	maxSticky       = 20_000  // ports × endpoints, with affinity
+	maxProblems     = 10
+)
+
+// A draft is one Service being planned.
+type draft struct {
+	*place
+	claims claims
+	entry  *entry
+	now    time.Time
+
+	out     *Plan
+	entries int
+	// holding is set if ports with no endpoints are held.
+	holding bool
+	alarm   time.Time
+}
+
+func (d *draft) problem(reason, format string, args ...any) {
+	p := Problem{reason, fmt.Sprintf(format, args...)}
+	if len(d.out.Problems) < maxProblems && !slices.Contains(d.out.Problems, p) {
+		d.out.Problems = append(d.out.Problems, p)
+	}
+}
+
+func (d *draft) make() *Plan {
+	s := d.entry.service
+	d.out = &Plan{Service: rules.Service{Name: d.entry.name}, UID: s.uid}
+	for _, ip := range s.clusterIPs {
+		if d.node.Stack(rules.FamilyOf(ip)) != nil {
+			d.out.ClusterIPs = append(d.out.ClusterIPs, ip)
+		}
+	}
+	d.out.HealthPort = s.healthPort
+	d.decideHolding()
+	if err := d.planPorts(); err != nil {
+		d.out = &Plan{Service: rules.Service{Name: d.entry.name, ClusterIPs: d.out.ClusterIPs}, UID: s.uid, Refused: true}
+		d.problem("ServiceTooLarge", "Connections are refused: %v", err)
+	}
+	d.out.Hairpins, d.out.Here = distinctIPs(d.out.Hairpins), distinctIPs(d.out.Here)
+	return d.out
+}
+
+func distinctIPs(ips []netip.Addr) []netip.Addr {
+	slices.SortFunc(ips, netip.Addr.Compare)
+	return slices.Compact(ips)
+}
+
+func (d *draft) planPorts() error {
+	s := d.entry.service
+	if s.addressCount() > maxAddresses {
+		return fmt.Errorf("its ports times its addresses exceed %d", maxAddresses)
+	}
+	affinityMaps, sticky := 0, 0
+	for _, clusterIP := range d.out.ClusterIPs {
+		family := rules.FamilyOf(clusterIP)
+		candidates, ok := d.entry.gather(family)
+		if !ok {
+			return errTooManyEntries
+		}
+		sources := d.sources(family)
+		var local []netip.Addr
+		held := 0
+		for _, port := range s.ports {
+			members := d.distinct(candidates[port.portID])
+			p := d.planPort(port, clusterIP, members, sources)
+			if d.entries > maxEntries {
+				return errTooManyEntries
+			}
+			if s.affinity > 0 {
+				if affinityMaps += targetPorts(p.Cluster) + targetPorts(p.Local); affinityMaps > maxAffinityMaps {
+					return fmt.Errorf("with affinity, its ports times their target ports exceed %d", maxAffinityMaps)
+				}
+				if sticky += len(p.Endpoints()); sticky > maxSticky {
+					return fmt.Errorf("with affinity, its ports times its endpoints exceed %d", maxSticky)
+				}
+			}
+			if d.waits(port.portID, family) {
+				held++
+			}
+			for _, c := range members {
+				if s.healthPort != 0 && c.ready && c.node == d.self {
+					local = append(local, c.ip)
+				}
+				if s.policy.IdleAfter > 0 && c.node == d.self {
+					d.out.Here = append(d.out.Here, c.ip)
+				}
+			}
+		}
+		d.out.Health[family] = Health{Served: true, Endpoints: len(distinctIPs(local))}
+		if held > 0 && held == len(s.ports) {
+			// Otherwise no load balancer would deliver the connection that wakes it.
+			d.out.Health[family].Endpoints = 1
+		}
+	}
+	return nil
+}
+
+var errTooManyEntries = fmt.Errorf("its ports times its addresses times its endpoints and source ranges exceed %d", maxEntries)
+
+func targetPorts(pool []netip.AddrPort) int {
+	ports := map[uint16]bool{}
+	for _, e := range pool {
+		ports[e.Port()] = true
+	}
+	return len(ports)
+}
+
+// gather returns the endpoints of each of the Service's ports, or false if they are too many.
+func (e *entry) gather(family rules.Family) (map[portID][]candidate, bool) {
+	byPort := make(map[portID][]candidate, len(e.service.ports))
+	for _, p := range e.service.ports {
+		byPort[p.portID] = nil
+	}
+	total := 0
+	for _, s := range e.slices {
+		for _, p := range s.ports {
+			candidates, wanted := byPort[p.portID]
+			if !wanted || s.Family != family {
+				continue
+			}
+			if total += len(s.endpoints); total > maxEntries {
+				return nil, false
+			}
+			candidates = slices.Grow(candidates, len(s.endpoints))
+			for i := range s.endpoints {
+				candidates = append(candidates, candidate{&s.endpoints[i], p.port})
+			}
+			byPort[p.portID] = candidates
+		}
+	}
+	return byPort, true
+}
+
+// sources returns who may reach the load balancer IPs of a family. None means anyone.
+func (d *draft) sources(family rules.Family) []netip.Prefix {
+	s := d.entry.service
+	allowed := family.Select(s.sources)
+	if slices.ContainsFunc(allowed, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
+		return nil
+	}
+	fromNode := rules.Contains(allowed, d.ips[family])
+	for _, ip := range s.balancers {
+		if rules.FamilyOf(ip) != family {
+			continue
+		}
+		if len(allowed) == 0 && len(s.sources) > 0 {
+			d.problem("SourceRangesLeaveFamilyOpen", "loadBalancerSourceRanges has no %[1]s range, so anyone can reach the %[1]s load balancer IPs", family)
+		} else if fromNode {
+			// A node that owns the load balancer's IP uses it as its source.
+			allowed = append(allowed, netip.PrefixFrom(ip, ip.BitLen()))
+		}
+	}
+	return tidy(allowed)
+}
+
+// planPort adds a port to the plan, unless other Services have all of its addresses.
+func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []candidate, sources []netip.Prefix) rules.Port {
+	s := d.entry.service
+	p := rules.Port{Name: port.name, Family: rules.FamilyOf(clusterIP), Protocol: port.protocol, Affinity: s.affinity}
+	p.Cluster = d.selector(candidates, false, d.out.asleep).pool(candidates)
+	if s.internalLocal || s.externalLocal {
+		p.Local = d.selector(candidates, true, d.out.asleep).pool(candidates)
+	}
+	lenient := d.decideHold(&p, candidates)
+
+	var usesCluster, usesLocal, shortcut bool
+	taken := map[rules.Address]bool{}
+	for address, kind := range s.frontends(port, clusterIP) {
+		if winner := d.claims[address][0]; winner.owner != d.entry {
+			d.problem("AddressConflict", "%s %s is served for Service %s, which claims it too", kind, address, winner.owner.name)
+			continue
+		} else if taken[address] {
+			continue
+		}
+		taken[address] = true
+		f := d.frontend(&p, kind, lenient)
+		if f.Address = address; kind == rules.LoadBalancerIP {
+			f.Sources = sources
+		}
+		p.Frontends = append(p.Frontends, f)
+		usesCluster, usesLocal, shortcut = usesCluster || f.Route == rules.ToCluster, usesLocal || f.Route == rules.ToLocal, shortcut || f.Shortcut
+		d.entries += 1 + len(p.Cluster) + len(f.Sources)
+	}
+	if len(p.Frontends) == 0 {
+		return rules.Port{}
+	}
+	d.entries += len(p.Ignore)
+	if !usesCluster && !shortcut {
+		p.Cluster = nil
+	}
+	if !usesLocal {
+		p.Local = nil
+	}
+	d.addHairpins(&p, candidates, shortcut)
+
+	var serving []netip.AddrPort
+	if p.Protocol != rules.TCP || s.policy.IdleAfter > 0 {
+		serving = addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !d.out.asleep) })
+	}
+	d.out.Ports, d.out.Serving = append(d.out.Ports, p), append(d.out.Serving, serving)
+	return p
+}
+
+// frontend decides where a kind of address leads. lenient is set while load balancers may still
+// send this node connections that it has no endpoint for.
+func (d *draft) frontend(p *rules.Port, kind rules.Kind, lenient bool) rules.Frontend {
+	s := d.entry.service
+	f := rules.Frontend{Kind: kind, Route: rules.ToCluster, Masquerade: rules.Always}
+	local := s.externalLocal
+	if kind == rules.ClusterIP {
+		local = s.internalLocal
+		if !d.MasqueradeAll {
+			f.Masquerade = rules.Never
+			if d.node.Stack(p.Family).Pods.Exists() {
+				f.Masquerade = rules.UnlessPod
+			}
+		}
+	}
+	switch {
+	case len(p.Cluster) == 0:
+		return rules.Frontend{Kind: kind, Route: rules.Refuse}
+	case !local:
+		return f
+	case len(p.Local) > 0:
+		f.Route = rules.ToLocal
+	case kind == rules.ClusterIP || !lenient:
+		f.Route = rules.Drop
+	}
+	f.Shortcut = kind != rules.ClusterIP
+	if f.Route == rules.Drop || f.Shortcut && f.Route == rules.ToLocal {
+		f.Masquerade = rules.Never
+	}
+	return f
+}
+
+// addHairpins lists the endpoints that can reach themselves through this node without being
+// masqueraded otherwise: those that are or may be here, and any pod that takes a shortcut.
+func (d *draft) addHairpins(p *rules.Port, candidates []candidate, shortcut bool) {
+	for _, c := range candidates {
+		if (shortcut || c.node == d.self || c.node.Value() == "") && (rules.InPool(p.Cluster, c.address()) || rules.InPool(p.Local, c.address())) {
+			d.out.Hairpins = append(d.out.Hairpins, c.ip)
+		}
+	}
+}

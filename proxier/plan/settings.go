@@ -1,0 +1,142 @@
+package plan
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"unique"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A Mode is a back end, by kube-proxy's name for it.
+type Mode string
+
+// The modes.
+const (
+	NFTables Mode = "nftables"
+	IPTables Mode = "iptables"
+)
+
+// A DetectMode is a way to tell pods from other clients, by kube-proxy's name for it.
+type DetectMode string
+
+// The ways to detect pods.
+const (
+	ByClusterCIDR     DetectMode = "ClusterCIDR"
+	ByNodeCIDR        DetectMode = "NodeCIDR"
+	ByBridge          DetectMode = "BridgeInterface"
+	ByInterfacePrefix DetectMode = "InterfaceNamePrefix"
+)
+
+// An UnidleMode says which Services are held when they have no endpoints.
+type UnidleMode string
+
+// The Services to hold.
+const (
+	UnidleAnnotated UnidleMode = "annotated"
+	UnidleAll       UnidleMode = "all"
+	UnidleOff       UnidleMode = "off"
+)
+
+// Settings are the operator's choices and the facts about the host.
+type Settings struct {
+	Mode     Mode
+	NodeName string
+	// NodeIP, if valid, stands in for the Node's own address of that family.
+	NodeIP netip.Addr
+	// ProxyName, if set, selects the Services with that label, beside another proxy.
+	ProxyName string
+
+	MasqueradeAll bool
+	MasqueradeBit uint8
+
+	Detect       DetectMode
+	ClusterCIDRs []netip.Prefix
+	Interface    string
+
+	// With neither NodePortCIDRs nor PrimaryNodePorts, the mode's default applies.
+	NodePortCIDRs      []netip.Prefix
+	PrimaryNodePorts   bool
+	LocalhostNodePorts bool
+
+	Unidle      UnidleMode
+	UnidlerPort uint16
+
+	Host Host
+}
+
+// Host is what the machine has.
+type Host struct {
+	Families []rules.Family
+	// IPs has an address of each family, for when the Node gives none.
+	IPs              [len(rules.Families)]netip.Addr
+	CanQueue         bool
+	LiberalConntrack bool
+}
+
+// A place is everything besides its own objects that a Service's plan depends on.
+type place struct {
+	*Settings
+	self unique.Handle[string]
+	zone string
+	ips  [len(rules.Families)]netip.Addr
+	node rules.Node
+}
+
+func newPlace(s *Settings, n *Node, serviceCIDRs map[rules.Name]*ServiceCIDR) *place {
+	n = cmp.Or(n, &Node{})
+	guest := s.ProxyName != ""
+	p := &place{Settings: s, self: unique.Make(s.NodeName), zone: n.zone, ips: n.ips}
+	if s.NodeIP.IsValid() {
+		p.ips[rules.FamilyOf(s.NodeIP)] = s.NodeIP
+	}
+	p.node = rules.Node{Mark: 1 << s.MasqueradeBit, Guest: guest, DropInvalid: s.Mode == IPTables && !guest && !s.Host.LiberalConntrack}
+	if s.Unidle != UnidleOff && s.Host.CanQueue {
+		p.node.Queue = s.UnidlerPort
+	}
+	var ranges []netip.Prefix
+	if s.Mode == NFTables && !guest {
+		for _, c := range serviceCIDRs {
+			ranges = append(ranges, c.cidrs...)
+		}
+	}
+	for _, f := range s.Host.Families {
+		stack := rules.Stack{Family: f, Pods: s.detector(f, n), ServiceCIDRs: tidy(f.Select(ranges)), NodePorts: tidy(f.Select(s.NodePortCIDRs))}
+		ip := p.ips[f]
+		primary := s.PrimaryNodePorts || s.Mode == NFTables && len(s.NodePortCIDRs) == 0
+		if primary && ip.IsValid() && !ip.IsLoopback() {
+			stack.NodePorts = []netip.Prefix{netip.PrefixFrom(ip, ip.BitLen())}
+		}
+		stack.LoopbackNodePorts = s.Mode == IPTables && s.LocalhostNodePorts && f == rules.IPv4 && !guest &&
+			(len(stack.NodePorts) == 0 || slices.ContainsFunc(stack.NodePorts, f.Loopback().Overlaps))
+		if !ip.IsValid() || ip.IsLoopback() {
+			ip = s.Host.IPs[f]
+		}
+		if ip.IsValid() && s.Unidle != UnidleOff {
+			stack.Unidler = netip.AddrPortFrom(ip, s.UnidlerPort)
+		}
+		p.node.Stacks = append(p.node.Stacks, stack)
+	}
+	return p
+}
+
+func (s *Settings) detector(f rules.Family, n *Node) rules.Detector {
+	switch s.Detect {
+	case ByBridge, ByInterfacePrefix:
+		return rules.Detector{Interface: s.Interface, Wildcard: s.Detect == ByInterfacePrefix}
+	case ByNodeCIDR:
+		return rules.Detector{CIDR: n.podCIDRs[f]}
+	default:
+		if cidrs := f.Select(s.ClusterCIDRs); len(cidrs) > 0 {
+			return rules.Detector{CIDR: cidrs[0]}
+		}
+		return rules.Detector{}
+	}
+}
+
+// tidy sorts prefixes and removes repeats.
+func tidy(prefixes []netip.Prefix) []netip.Prefix {
+	slices.SortFunc(prefixes, netip.Prefix.Compare)
+	return slices.Compact(prefixes)
+}

@@ -1,0 +1,50 @@
+package plan
+
+import (
+	"maps"
+	"reflect"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// An Update is objects that changed, by name. A nil value is one that was deleted.
+type Update struct {
+	Services map[rules.Name]*Service
+	Slices   map[rules.Name]*Slice
+	// Nodes has at most this node.
+	Nodes        map[rules.Name]*Node
+	ServiceCIDRs map[rules.Name]*ServiceCIDR
+}
+
+// NewUpdate returns an empty Update.
+func NewUpdate() Update {
+	return Update{map[rules.Name]*Service{}, map[rules.Name]*Slice{}, map[rules.Name]*Node{}, map[rules.Name]*ServiceCIDR{}}
+}
+
+// Merge adds a later update to u.
+func (u Update) Merge(later Update) {
+	maps.Copy(u.Services, later.Services)
+	maps.Copy(u.Slices, later.Slices)
+	maps.Copy(u.Nodes, later.Nodes)
+	maps.Copy(u.ServiceCIDRs, later.ServiceCIDRs)
+}
+
+// Since returns the update that leads from one whole state to another, u.
+func (u Update) Since(old Update) Update {
+	return Update{differing(old.Services, u.Services), differing(old.Slices, u.Slices), differing(old.Nodes, u.Nodes), differing(old.ServiceCIDRs, u.ServiceCIDRs)}
+}
+
+func differing[T any](old, now map[rules.Name]*T) map[rules.Name]*T {
+	changed := map[rules.Name]*T{}
+	for name := range old {
+		if _, ok := now[name]; !ok {
+			changed[name] = nil
+		}
+	}
+	for name, object := range now {
+		if !reflect.DeepEqual(old[name], object) {
+			changed[name] = object
+		}
+	}
+	return changed
+}

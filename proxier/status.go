@@ -1,0 +1,105 @@
+package proxier
+
+import (
+	"cmp"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/wakeproxy/wakeproxy/healthcheck"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// Status is what the loop has committed, and how it is doing.
+type Status struct {
+	inbox    *inbox
+	patience time.Duration
+
+	mu sync.Mutex
+	// behindSince is when the oldest change that the loop took and has not committed came.
+	behindSince, updated time.Time
+	self                 *plan.Node
+	node                 rules.Node
+	plans                map[rules.Name]*plan.Plan
+	failure              Failure
+}
+
+// A Failure is the last sync that failed.
+type Failure struct {
+	Error string    `json:"error,omitempty"`
+	At    time.Time `json:"at,omitzero"`
+	// Current is set until a later sync succeeds.
+	Current bool `json:"current"`
+}
+
+// takeNews empties the inbox, in such a way that Health never sees the news in neither place.
+func (s *Status) takeNews() news {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n := s.inbox.take()
+	s.behindSince = cmp.Or(s.behindSince, n.since)
+	return n
+}
+
+func (s *Status) setNode(n *plan.Node) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.self = n
+}
+
+func (s *Status) failed(err error, start time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.behindSince = cmp.Or(s.behindSince, start)
+	s.failure = Failure{err.Error(), time.Now(), true}
+}
+
+func (s *Status) committed(c plan.Commit) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.behindSince, s.updated, s.node, s.failure.Current = time.Time{}, time.Now(), c.Node, false
+	for _, change := range c.Changes {
+		if s.plans[change.Name] = change.New; change.New == nil {
+			delete(s.plans, change.Name)
+		}
+	}
+}
+
+// Health returns the facts behind the health endpoints.
+func (s *Status) Health() healthcheck.Proxy {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	waiting := cmp.Or(s.behindSince, s.inbox.waitingSince())
+	h := healthcheck.Proxy{Updated: s.updated, Live: waiting.IsZero() || time.Since(waiting) < s.patience, NodeEligible: s.self.Eligible()}
+	for _, stack := range s.node.Stacks {
+		h.Families = append(h.Families, stack.Family)
+	}
+	return h
+}
+
+// NodeUID returns the UID of this node's object, or "".
+func (s *Status) NodeUID() types.UID {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.self.UID()
+}
+
+// LastFailure returns the last sync that failed, which is zero if none has.
+func (s *Status) LastFailure() Failure {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.failure
+}
+
+// Rules returns the rule set as last committed.
+func (s *Status) Rules() *rules.Set {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	set := &rules.Set{Node: s.node, Services: make(map[rules.Name]*rules.Service, len(s.plans))}
+	for name, p := range s.plans {
+		set.Services[name] = p.Rules()
+	}
+	return set
+}

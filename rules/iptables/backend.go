@@ -1,0 +1,224 @@
+// Package iptables installs a rule set with iptables-restore, in either variant. It names only the
+// chains that changed, and touches no rule of another program. It must not decide anything about a
+// Service.
+package iptables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/sysctl"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A Backend implements rules.Backend.
+type Backend struct {
+	tools    map[rules.Family]tool
+	variant  variant
+	monitor  *netfilter.Monitor // of the nft variant
+	canQueue bool
+	// suspicions has a suspicion of each table in the nft variant, from notifications.
+	suspicions [len(rules.Families)][len(tableIDs)]atomic.Uint32
+
+	mu sync.Mutex
+	// stacks is nil while the kernel's state is unknown.
+	stacks []*stack
+}
+
+// A stack is what is installed in one family.
+type stack struct {
+	layout
+	tool   tool
+	tables [len(tableIDs)]*table
+}
+
+// New finds the commands for these families. An error that is not rules.ErrUnusable may pass.
+func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend, error) {
+	b := &Backend{tools: map[rules.Family]tool{}, variant: chooseVariant()}
+	for _, f := range families {
+		t, err := findTool(b.variant, f)
+		if err != nil {
+			return nil, err
+		}
+		if err := t.probe(); err != nil {
+			return nil, err
+		}
+		if b.variant == nft {
+			// A process's first netlink socket has its ID as its port.
+			t.started = func(pid int) { _ = b.monitor.Ignore(uint32(pid)) }
+		}
+		b.tools[f] = t
+	}
+	if b.variant == nft {
+		var err error
+		if b.monitor, err = netfilter.NewMonitor(); err != nil {
+			return nil, fmt.Errorf("%w: iptables needs the capability CAP_NET_ADMIN: %w", rules.ErrUnusable, err)
+		}
+	}
+	if mayQueue {
+		if err := b.tryQueue(ctx, b.tools[families[0]]); err != nil {
+			return nil, errors.Join(err, b.Close())
+		}
+	}
+	klog.InfoS("Using iptables", "variant", b.variant, "clientsPerEndpointWithAffinity", recentListSize())
+	return b, nil
+}
+
+func (b *Backend) tryQueue(ctx context.Context, t tool) error {
+	const trial = prefix + "TRIAL"
+	err := t.restore(ctx, raw.String(), edit{write: listing{trial: {"-j NFQUEUE"}}})
+	if errors.Is(err, rules.ErrUnusable) || errors.Is(err, errLocked) {
+		return err
+	}
+	b.canQueue = err == nil // Replace removes the chain
+	return nil
+}
+
+// CanQueue reports whether the kernel can hold packets.
+func (b *Backend) CanQueue() bool { return b.canQueue }
+
+// Close implements rules.Backend.
+func (b *Backend) Close() error {
+	if b.monitor != nil {
+		_ = b.monitor.Close() // Watch may have closed it
+	}
+	return nil
+}
+
+// Replace implements rules.Backend.
+func (b *Backend) Replace(ctx context.Context, set *rules.Set) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.monitor == nil {
+		return b.replace(ctx, set)
+	}
+	defer b.suspectAll() // whoever wrote meanwhile went unheard
+	return b.monitor.Without(func() error { return b.replace(ctx, set) })
+}
+
+func (b *Backend) replace(ctx context.Context, set *rules.Set) error {
+	b.stacks = nil
+	var stacks []*stack
+	for _, settings := range set.Node.Stacks {
+		s := &stack{layout: layout{set.Node, settings}, tool: b.tools[settings.Family]}
+		stacks = append(stacks, s)
+		// The order is that of Update, for the same reasons.
+		for _, id := range []tableID{nat, filter, raw} {
+			s.tables[id] = s.fullTable(id, set)
+			if err := s.rewrite(ctx, id); err != nil {
+				return err
+			}
+		}
+	}
+	b.stacks = stacks
+	return nil
+}
+
+// rewrite makes one table hold our chains, and no others with our prefix.
+func (s *stack) rewrite(ctx context.Context, id tableID) error {
+	if !s.uses(id) {
+		_, err := s.tool.removeChains(ctx, id.String(), isOurs)
+		return err
+	}
+	found, err := s.tool.save(ctx, id.String())
+	if err != nil {
+		return err
+	}
+	if !s.stack.LoopbackNodePorts {
+		s.tool.closeLoopback(found)
+	}
+	e := edit{write: s.tables[id].chains}
+	for name := range found.chains {
+		if _, wanted := e.write[name]; isOurs(name) && !wanted {
+			e.remove = append(e.remove, name)
+		}
+	}
+	if err := s.commit(ctx, id, e); err != nil {
+		return err
+	}
+	for _, h := range hooks[id] {
+		if err := s.ensure(id, h, found.chains[h.builtin]); err != nil {
+			return fmt.Errorf("adding a jump to %s %s: %w", id, h.builtin, err)
+		}
+	}
+	if id == filter && s.stack.LoopbackNodePorts {
+		if err := sysctl.Set(routeLocalnet, 1); err != nil {
+			klog.ErrorS(err, "NodePorts will not work on localhost")
+		}
+	}
+	return nil
+}
+
+func (s *stack) commit(ctx context.Context, id tableID, e edit) error {
+	err := s.tool.restore(ctx, id.String(), e)
+	if err == nil && !e.empty() {
+		s.measure(id, e)
+	}
+	return err
+}
+
+func isOurs(chain string) bool { return strings.HasPrefix(chain, prefix) }
+
+func (h hook) in(builtin []string) bool { return slices.Contains(builtin, "-j "+h.target) }
+
+// ensure adds a hook. It takes kube-proxy's place in the chain, so that a network plugin's rules
+// which came before kube-proxy's come before ours. Otherwise it goes first.
+func (s *stack) ensure(id tableID, h hook, builtin []string) error {
+	if h.in(builtin) {
+		return nil
+	}
+	client, err := s.tool.client()
+	if err != nil {
+		return err
+	}
+	at := max(0, slices.IndexFunc(builtin, func(rule string) bool { return isKubeProxys(targetOf(rule)) }))
+	return client.Insert(id.String(), h.builtin, at+1, "-j", h.target)
+}
+
+// Update implements rules.Backend.
+//
+// Tables commit one by one. A queue rule comes before the endpoints go and goes after they have
+// come, so that no packet is refused between. Filter follows nat so that a new Service is not
+// refused either, except that it must already let by an address that is its own endpoint.
+func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	rawFirst, rawLast := partition(changes, func(p rules.Port) bool { return p.Hold == rules.Packet })
+	filterFirst, filterLast := partition(changes, anyLeadsToItself)
+	for _, s := range b.stacks {
+		for _, step := range []struct {
+			id      tableID
+			changes []rules.Change
+		}{{raw, rawFirst}, {filter, filterFirst}, {nat, changes}, {filter, filterLast}, {raw, rawLast}} {
+			var old, now []part
+			for _, c := range step.changes {
+				old, now = append(old, s.service(step.id, c.Old)), append(now, s.service(step.id, c.New))
+			}
+			if err := s.commit(ctx, step.id, s.tables[step.id].replace(old, now)); err != nil {
+				b.stacks = nil
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// partition separates the changes that lead to a Service with such a port.
+func partition(changes []rules.Change, such func(rules.Port) bool) (with, without []rules.Change) {
+	for _, c := range changes {
+		if c.New != nil && slices.ContainsFunc(c.New.Ports, such) {
+			with = append(with, c)
+		} else {
+			without = append(without, c)
+		}
+	}
+	return with, without
+}

@@ -1,0 +1,145 @@
+package iptables
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// prefix starts the name of every chain of ours.
+const prefix = "WAKE-"
+
+// The roots of the trees. Each table has a pair for frontends, under the same names.
+const (
+	addressRoot  = prefix + "IP"
+	nodePortRoot = prefix + "NODEPORT"
+	hairpinRoot  = prefix + "HAIRPIN"
+	healthRoot   = prefix + "HEALTH"
+)
+
+// services leads to a table's trees of frontends.
+const services = prefix + "SERVICES"
+
+// A hook is our one rule in a built-in chain.
+type hook struct{ builtin, target string }
+
+var hooks = [...][]hook{
+	raw:    {{"PREROUTING", services}, {"OUTPUT", services}},
+	nat:    {{"PREROUTING", services}, {"OUTPUT", services}, {"POSTROUTING", prefix + "POSTROUTING"}},
+	filter: {{"INPUT", prefix + "INPUT"}, {"FORWARD", prefix + "FORWARD"}, {"OUTPUT", prefix + "OUTPUT"}},
+}
+
+// A layout translates the model into the chains of one family. Rules are written as iptables-save
+// prints them. This file has the part that every Service shares.
+type layout struct {
+	node  rules.Node
+	stack rules.Stack
+}
+
+// uses reports whether a table has chains of ours.
+func (l layout) uses(id tableID) bool { return id != raw || l.node.Queue != 0 }
+
+// newTable returns a table with the chains that exist with no Service.
+func (l layout) newTable(id tableID) *table {
+	t := &table{chains: map[string][]string{}, shared: map[string]map[line]int{}, roots: []string{services}}
+	if !l.uses(id) {
+		return t
+	}
+	mark := fmt.Sprintf("%#[1]x/%#[1]x", l.node.Mark)
+	switch id {
+	case nat:
+		t.roots = append(t.roots, hairpinRoot)
+		t.chains[prefix+"POSTROUTING"] = []string{
+			"-m conntrack --ctstate DNAT -j " + hairpinRoot,
+			"-m mark ! --mark " + mark + " -j RETURN",
+			// The mark is cleared so that a packet which comes by again, encapsulated, is left alone.
+			fmt.Sprintf("-j MARK --set-xmark 0x0/%#x", l.node.Mark),
+			"-j MASQUERADE --random-fully",
+		}
+	case filter:
+		t.roots = append(t.roots, healthRoot)
+		// A confirmed packet is the retry of one that came before its Service, and nat has not seen
+		// it. Refusing it would fail a client that is served once that entry has been deleted.
+		untranslated := "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT ! --ctstatus CONFIRMED -j " + services
+		t.chains[prefix+"OUTPUT"] = []string{untranslated}
+		t.chains[prefix+"INPUT"] = append(l.input(), "-j "+healthRoot, untranslated)
+		established := "-m conntrack --ctstate RELATED,ESTABLISHED"
+		if l.node.Guest {
+			established += " -m conntrack --ctstate DNAT"
+		}
+		forward := []string{established + " -j ACCEPT"} // first, as nearly every packet ends here
+		if l.node.DropInvalid {
+			// An invalid reply is not translated back, and would draw a reset for the whole connection.
+			forward = append(forward, "-m conntrack --ctstate INVALID -j DROP")
+		}
+		t.chains[prefix+"FORWARD"] = append(forward, untranslated, "-m mark --mark "+mark+" -j ACCEPT")
+	case raw:
+	}
+	for _, root := range t.roots {
+		t.chains[root] = []string{}
+	}
+	return t
+}
+
+// toNodePorts returns the lines that lead to a table's NodePorts. They cost a look-up of the route,
+// in raw for every packet, so they exist only while it has any.
+func (l layout) toNodePorts() (lines []line) {
+	if !l.stack.LoopbackNodePorts {
+		lines = append(lines, line{services, 1, fmt.Sprintf("-d %s -j RETURN", l.stack.Family.Loopback())})
+	}
+	const ifLocal = "-m addrtype --dst-type LOCAL -j " + nodePortRoot
+	if len(l.stack.NodePorts) == 0 {
+		return append(lines, line{services, 2, ifLocal})
+	}
+	for _, cidr := range l.stack.NodePorts {
+		lines = append(lines, line{services, 2, matchPrefix("-d", cidr) + ifLocal})
+	}
+	return lines
+}
+
+// loopbackGuard undoes what route_localnet would open to the neighbours (CVE-2020-8558).
+const loopbackGuard = "! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP"
+
+func (l layout) input() (body []string) {
+	if l.stack.LoopbackNodePorts {
+		body = append(body, loopbackGuard)
+	}
+	if to := l.stack.Unidler; to.IsValid() {
+		body = append(body, matchIP("-d", to.Addr())+matchPort(rules.TCP, to.Port())+"-m conntrack --ctstate DNAT -j ACCEPT")
+	}
+	return body
+}
+
+// Each match ends in a space, or is empty.
+
+func matchPrefix(option string, p netip.Prefix) string {
+	if p.Bits() == 0 {
+		return "" // iptables-save omits it
+	}
+	return option + " " + p.String() + " "
+}
+
+func matchIP(option string, ip netip.Addr) string {
+	return matchPrefix(option, netip.PrefixFrom(ip, ip.BitLen()))
+}
+
+func matchPort(p rules.Protocol, port uint16) string {
+	return fmt.Sprintf("-p %[1]s -m %[1]s --dport %d ", p, port)
+}
+
+func comment(label string) string { return `-m comment --comment "` + label + `" ` }
+
+// fromPod matches what the detector calls a pod.
+func (l layout) fromPod() string {
+	switch d := l.stack.Pods; {
+	case d.CIDR.IsValid():
+		return "-s " + d.CIDR.String() + " "
+	case d.Wildcard:
+		return "-i " + d.Interface + "+ "
+	default:
+		return "-i " + d.Interface + " "
+	}
+}
+
+func (l layout) mark() string { return fmt.Sprintf("-j MARK --set-xmark %#[1]x/%#[1]x", l.node.Mark) }

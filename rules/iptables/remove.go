@@ -1,0 +1,142 @@
+package iptables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/sysctl"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// Remove deletes wakeproxy's chains in each variant that is installed, and reports whether there
+// were any.
+func Remove(ctx context.Context) (bool, error) { return remove(ctx, isOurs, "") }
+
+// RemoveKubeProxy does the same for the chains of kube-proxy's iptables mode.
+func RemoveKubeProxy(ctx context.Context) (bool, error) { return remove(ctx, isKubeProxys, "") }
+
+// RemoveOtherVariant deletes wakeproxy's chains in the variant that b does not use.
+func (b *Backend) RemoveOtherVariant(ctx context.Context) (bool, error) {
+	return remove(ctx, isOurs, b.variant)
+}
+
+// markMasq is the one chain of kube-proxy's that other programs use, such as the portmap plugin.
+const markMasq = "KUBE-MARK-MASQ"
+
+// isKubeProxys lists names because kubelet and network plugins use the prefix KUBE- too.
+func isKubeProxys(chain string) bool {
+	switch chain {
+	case "KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES", "KUBE-NODEPORTS", "KUBE-POSTROUTING", "KUBE-FORWARD",
+		"KUBE-PROXY-FIREWALL", "KUBE-PROXY-CANARY", markMasq:
+		return true
+	}
+	return slices.ContainsFunc([]string{"KUBE-SVC-", "KUBE-SVL-", "KUBE-SEP-", "KUBE-EXT-", "KUBE-FW-", "KUBE-XLB-"},
+		func(p string) bool { return strings.HasPrefix(chain, p) })
+}
+
+func remove(ctx context.Context, doomed func(chain string) bool, except variant) (removed bool, err error) {
+	for _, v := range []variant{nft, legacy} {
+		for _, f := range rules.Families {
+			t, missing := findTool(v, f)
+			if v == except {
+				continue
+			} else if missing != nil {
+				err = errors.Join(err, t.checkAbsent(doomed, missing))
+				continue
+			}
+			// Filter goes first: its rules drop what nat does not translate.
+			for _, table := range []string{"filter", "nat", "raw", "mangle"} {
+				did, tableErr := t.removeChains(ctx, table, doomed)
+				removed, err = removed || did, errors.Join(err, tableErr)
+			}
+		}
+	}
+	return removed, err
+}
+
+// checkAbsent fails if there are chains to remove, for which the commands are missing.
+func (t tool) checkAbsent(doomed func(chain string) bool, missing error) error {
+	found, _ := t.outline(nat.String()) // a kernel without this variant has none
+	for name := range found.chains {
+		if doomed(name) && name != markMasq {
+			return fmt.Errorf("cannot remove chain %s and others: %w", name, missing)
+		}
+	}
+	return nil
+}
+
+// builtins are in the order of the kernel's hooks.
+var builtins = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
+
+// removeChains deletes chains, and the jumps to them from built-in chains. One that another
+// program's rule leads to is emptied and stays.
+func (t tool) removeChains(ctx context.Context, table string, doomed func(chain string) bool) (bool, error) {
+	// Most often there are none, and a large table need not be printed to find that out.
+	if found, err := t.outline(table); err == nil && !slices.ContainsFunc(slices.Collect(maps.Keys(found.chains)), doomed) {
+		return false, nil
+	}
+	found, err := t.save(ctx, table)
+	if errors.Is(err, errNoSupport) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	var unhook []string
+	needed, handles := map[string]bool{}, map[string][]uint64{}
+	for name, body := range found.chains {
+		for i, rule := range body {
+			switch target := targetOf(rule); {
+			case doomed(name) || !doomed(target):
+			case !slices.Contains(builtins, name) || target == markMasq:
+				needed[target] = true
+			case found.outline:
+				handles[name] = append(handles[name], found.handles[name][i])
+			default:
+				unhook = append(unhook, fmt.Sprintf("-D %s %s", name, rule))
+			}
+		}
+	}
+	e := edit{write: listing{}}
+	for name, body := range found.chains {
+		if doomed(name) && !needed[name] {
+			e.remove = append(e.remove, name)
+		} else if doomed(name) && name != markMasq && len(body) > 0 {
+			e.write[name] = nil
+		}
+	}
+	if doomed(prefix + "INPUT") {
+		t.closeLoopback(found)
+	}
+	if err := t.deleteRules(table, handles); err != nil {
+		return false, err
+	}
+	return !e.empty(), t.restore(ctx, table, e, unhook...)
+}
+
+const routeLocalnet = "net/ipv4/conf/all/route_localnet"
+
+// closeLoopback is called before our guard leaves a table. It turns route_localnet off, unless
+// kubelet's guard stays.
+func (t tool) closeLoopback(found snapshot) {
+	input := found.chains[prefix+"INPUT"]
+	if found.outline && len(input) > 0 {
+		if client, err := t.client(); err == nil {
+			input, _ = client.List(filter.String(), prefix+"INPUT")
+		}
+	}
+	guarded := slices.ContainsFunc(input, func(rule string) bool { return essence(rule) == essence(loopbackGuard) })
+	if guarded && len(found.chains["KUBE-FIREWALL"]) == 0 {
+		if err := sysctl.Set(routeLocalnet, 0); err != nil {
+			klog.ErrorS(err, "Neighbours can reach this node's loopback addresses until route_localnet is turned off")
+		}
+	}
+}
+
+// PrepareLoopback does what localhost NodePorts need full privileges for.
+func PrepareLoopback() error { return sysctl.Set(routeLocalnet, 1) }

@@ -1,0 +1,180 @@
+package iptables
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+const (
+	// glancePeriod is how often a table that another program has written to is compared.
+	glancePeriod = 2 * time.Second
+	// Every so many glances, each legacy table is compared regardless: replacing one rule by
+	// another leaves no sign.
+	glancesPerAudit = 150
+)
+
+// A suspicion is how closely a table is to be looked at. Each includes the one before.
+type suspicion uint32
+
+const (
+	trusted   suspicion = 0b00
+	byOutline suspicion = 0b01
+	inFull    suspicion = 0b11
+)
+
+// Watch implements rules.Backend. Reading a table is costly, so it waits for a sign that another
+// program wrote to our chains: a notification in the nft variant, the table's outline in legacy.
+func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
+	group, ctx := errgroup.WithContext(ctx)
+	if b.monitor != nil {
+		group.Go(func() error {
+			return b.monitor.Listen(ctx, b.heard, b.suspectAll)
+		})
+	}
+	// others has each legacy table's number of entries that are not ours, when it was last intact.
+	type place struct {
+		family rules.Family
+		table  tableID
+	}
+	others := map[place]int{}
+	for glance := 1; ; glance++ {
+		select {
+		case <-ctx.Done():
+			return group.Wait()
+		case <-time.After(glancePeriod):
+		}
+		damage := b.inspect(ctx, func(s *stack, id tableID) suspicion {
+			f := s.stack.Family
+			if b.variant == nft {
+				return suspicion(b.suspicions[f][id].Swap(uint32(trusted)))
+			}
+			at := place{f, id}
+			before, known := others[at]
+			if others[at] = legacyEntries(f, id) - s.tables[id].entries(); glance%glancesPerAudit == 0 {
+				return inFull
+			} else if !known || others[at] != before {
+				return byOutline
+			}
+			return trusted
+		})
+		if damage != "" {
+			clear(others)
+			damaged(damage)
+		}
+	}
+}
+
+func (b *Backend) heard(e netfilter.Edit) {
+	if e.Chain != "" && !isOurs(e.Chain) && !slices.Contains(builtins, e.Chain) {
+		return
+	}
+	for _, f := range rules.Families {
+		for _, id := range tableIDs {
+			if e.Table == id.String() && e.Family == f.Netfilter() {
+				b.suspicions[f][id].Or(uint32(inFull))
+			}
+		}
+	}
+}
+
+// suspectAll is for when notifications were missed.
+func (b *Backend) suspectAll() {
+	for _, f := range rules.Families {
+		for _, id := range tableIDs {
+			b.suspicions[f][id].Or(uint32(byOutline))
+		}
+	}
+}
+
+// inspect compares the suspect tables with what was installed, and describes a difference.
+func (b *Backend) inspect(ctx context.Context, suspect func(*stack, tableID) suspicion) string {
+	for i := range rules.Families {
+		for _, id := range tableIDs {
+			if damage := b.inspectTable(ctx, i, id, suspect); damage != "" {
+				return damage
+			}
+		}
+	}
+	return ""
+}
+
+// inspectTable takes the lock for one table only, as syncs wait for it.
+func (b *Backend) inspectTable(ctx context.Context, index int, id tableID, suspect func(*stack, tableID) suspicion) string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if index >= len(b.stacks) {
+		return ""
+	}
+	s := b.stacks[index]
+	if !s.uses(id) {
+		return ""
+	}
+	switch suspect(s, id) {
+	case trusted:
+		return ""
+	case byOutline:
+		// Another program's commit can disturb the reading, so a difference is checked in full.
+		if found, err := s.tool.outline(id.String()); err == nil && s.tables[id].firstDifference(id, found) == "" {
+			return ""
+		}
+	case inFull:
+	}
+	found, err := s.tool.save(ctx, id.String())
+	if err != nil {
+		if ctx.Err() == nil {
+			klog.ErrorS(err, "Could not check the rules")
+		}
+	} else if chain := s.tables[id].firstDifference(id, found); chain != "" {
+		return fmt.Sprintf("another program changed chain %s of %s table %s", chain, s.stack.Family, id)
+	}
+	return ""
+}
+
+func (t *table) firstDifference(id tableID, found snapshot) (chain string) {
+	for _, h := range hooks[id] {
+		if !h.in(found.chains[h.builtin]) {
+			return h.builtin
+		}
+	}
+	same := func(a, b string) bool { return found.outline || a == b || essence(a) == essence(b) }
+	for name, body := range t.chains {
+		if saved, ok := found.chains[name]; !ok || !slices.EqualFunc(body, saved, same) {
+			return name
+		}
+	}
+	return ""
+}
+
+// essence keeps what every version of iptables-save prints alike: addresses, ports and targets.
+// Comparing more would have a version with its own spelling rewritten for ever.
+func essence(rule string) string {
+	var kept []string
+	words := strings.Fields(rule)
+	for i := 1; i < len(words); i++ {
+		switch words[i-1] {
+		case "-s", "-d", "-j", "-g", "--dport", "--to-destination":
+			// An IPv6 address has several spellings.
+			if p, err := netip.ParsePrefix(words[i]); err == nil && p.Bits() > 0 {
+				kept = append(kept, p.String())
+			} else if to, toErr := netip.ParseAddrPort(words[i]); toErr == nil {
+				kept = append(kept, to.String())
+			} else if err != nil {
+				kept = append(kept, words[i])
+			}
+		}
+	}
+	return strings.Join(kept, " ")
+}
+
+// entries returns how many entries our chains take in a legacy table: a head and a tail each.
+func (t *table) entries() int { return countRules(t.chains) + 2*len(t.chains) }

@@ -1,0 +1,232 @@
+// Package nftables installs a rule set over netlink. Services are data: a few shared rules look
+// everything up in maps, so neither loading nor a packet's path grows with their number. It must
+// not decide anything about a Service.
+package nftables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A Backend implements rules.Backend.
+type Backend struct {
+	monitor *netfilter.Monitor
+	queue   queueSupport
+
+	mu         sync.Mutex
+	conn       *netfilter.Conn // nil after an error
+	closed     bool
+	tables     []*table
+	affinities map[affinityID]affinity
+}
+
+var errClosed = errors.New("the nftables back end is closed")
+
+// New checks, without changing anything, that the kernel takes our rules in these families.
+func New(stacks []rules.Family) (*Backend, error) {
+	b := &Backend{}
+	err := b.session(func() error { return b.probe(stacks) })
+	if err == nil {
+		b.monitor, err = netfilter.NewMonitor()
+	}
+	if err == nil {
+		err = b.monitor.Ignore(b.conn.Port())
+	}
+	if err != nil {
+		_ = b.Close()
+		return nil, unusable(err)
+	}
+	return b, nil
+}
+
+// Close implements rules.Backend.
+func (b *Backend) Close() error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.closed = true
+	b.hangUp()
+	if b.monitor != nil {
+		_ = b.monitor.Close() // Watch may have closed it
+	}
+	return nil
+}
+
+func (b *Backend) hangUp() {
+	if b.conn != nil {
+		_ = b.conn.Close()
+		b.conn = nil
+	}
+}
+
+// session runs do with the socket to itself. After an error the socket is replaced, since replies
+// may be left in it.
+func (b *Backend) session(do func() error) (err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.closed {
+		return errClosed
+	}
+	if b.conn == nil {
+		if b.conn, err = netfilter.Dial(); err == nil && b.monitor != nil {
+			err = b.monitor.Ignore(b.conn.Port())
+		}
+	}
+	if err == nil {
+		err = do()
+	}
+	if err != nil {
+		b.hangUp()
+	}
+	return err
+}
+
+func (b *Backend) commit(batches ...*batch) error {
+	for _, t := range batches {
+		if t.err != nil {
+			return t.err
+		}
+		if t.empty() {
+			continue
+		}
+		done := rules.TimeTransaction()
+		err := b.conn.Do(t.finish(), nil)
+		done()
+		if err != nil {
+			return explained(err)
+		}
+	}
+	return nil
+}
+
+func explained(err error) error {
+	if refused, ok := errors.AsType[*netfilter.RequestError](err); ok {
+		return fmt.Errorf("nftables: %s: %w", describe(refused.Request), err)
+	}
+	return fmt.Errorf("nftables: %w", err)
+}
+
+// Update implements rules.Backend.
+//
+// New chains are committed first, while nothing leads to them. A packet keeps the generation of
+// rules that it started with but sees the newest elements, so it would find a chain that came in
+// the same commit as its element empty, and leave untranslated.
+func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
+	return b.session(func() error {
+		prepare, main := newBatch(), newBatch()
+		for _, t := range b.tables {
+			e := t.apply(changes)
+			prepare.create(t.family, e.newSets, e.newChains)
+			main.deleteElements(t.family, e.oldElements) // an element cannot be overwritten
+			main.addElements(t.family, e.newElements)
+			main.destroy(t.family, setNames(e.oldSets), chainNames(e.oldChains))
+		}
+		if err := b.commitTables(prepare, main); err != nil {
+			return err
+		}
+		var shrunk []affinityID
+		for _, c := range changes {
+			shrunk = append(shrunk, b.trackAffinity(c)...)
+		}
+		return b.purge(shrunk)
+	})
+}
+
+// Replace implements rules.Backend.
+func (b *Backend) Replace(_ context.Context, set *rules.Set) error {
+	return b.session(func() error {
+		err := b.replace(set, false)
+		if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EBUSY) {
+			klog.ErrorS(err, "The table has objects that do not fit ours; making it anew, which forgets affinity")
+			err = b.replace(set, true)
+		}
+		return err
+	})
+}
+
+// replace flushes and refills what exists. Deleting and recreating it would lose packets that
+// arrive during the commit, and all affinity.
+func (b *Backend) replace(set *rules.Set, anew bool) error {
+	prepare, main := newBatch(), newBatch()
+	services := slices.Collect(maps.Values(set.Services))
+	b.tables, b.affinities = nil, map[affinityID]affinity{}
+	for _, s := range services {
+		b.trackAffinity(rules.Change{New: s})
+	}
+	var kept []affinityID
+	for _, stack := range set.Node.Stacks {
+		t := newTable(newLayout(set.Node, stack, b.queue == xtablesQueue))
+		b.tables = append(b.tables, t)
+		var found contents
+		if anew {
+			main.deleteTable(t.family)
+		} else if err := b.list(t.family, &found); err != nil {
+			return err
+		}
+		kept = append(kept, t.rewrite(prepare, main, services, found)...)
+	}
+	if err := b.commitTables(prepare, main); err != nil {
+		return err
+	}
+	return b.purge(kept)
+}
+
+// rewrite encodes the step from whatever was found to the whole table. It returns the affinity
+// maps that it keeps.
+func (t *table) rewrite(prepare, main *batch, services []*rules.Service, found contents) (kept []affinityID) {
+	all := t.fill(services, func(element) {})
+	if len(found.chains) == 0 {
+		prepare = main // no packet is inside the table
+	}
+	prepare.addTable(t.family)
+	prepare.create(t.family,
+		slices.DeleteFunc(slices.Clone(all.sets), func(s *set) bool { return found.sets[s.name] }),
+		slices.DeleteFunc(slices.Clone(all.chains), func(c *chain) bool { return found.chains[c.name] }))
+
+	for _, s := range all.sets {
+		if !found.sets[s.name] {
+			continue
+		}
+		main.addSet(t.family, s) // fails if it is of another type
+		if s.kind == affinityMap {
+			kept = append(kept, affinityID{t.family, s.name})
+		} else {
+			main.flushSet(t.family, s.name)
+		}
+	}
+	for _, c := range all.chains {
+		if found.chains[c.name] {
+			main.addChain(t.family, c) // restores its policy
+			main.flushChain(t.family, c.name)
+			main.addRules(t.family, c)
+		}
+	}
+	main.destroy(t.family, unused(found.sets, t.sets), unused(found.chains, t.chains))
+
+	const bytesPerElement = 80 // a guess that spares most of the copying
+	main.Buffer = slices.Grow(main.Buffer, t.size.elements*bytesPerElement)
+	w := elementWriter{batch: main, family: t.family, form: whole}
+	for _, s := range services {
+		t.service(elementsOnly(w.write), s)
+	}
+	w.close()
+	return kept
+}
+
+func unused(found map[string]bool, users map[string]int) (names []string) {
+	for name := range found {
+		if users[name] == 0 {
+			names = append(names, name)
+		}
+	}
+	return names
+}

@@ -1,0 +1,50 @@
+package nftables
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A family is what differs between the ip and the ip6 table.
+type family struct {
+	name  string // in nft's syntax, for both the table and the header
+	proto uint8
+	addr  datatype
+	// The offsets of the addresses in the header.
+	saddrAt, daddrAt uint32
+	// nft's numbers for the header and for its daddr field.
+	headerID, daddrID uint32
+	// originalDaddr is the conntrack key. nft crashes listing the generic one.
+	originalDaddr   uint32
+	portUnreachable uint8
+}
+
+var families = [...]*family{
+	rules.IPv4: {
+		name: "ip", proto: unix.NFPROTO_IPV4, addr: datatype{"ipv4_addr", 7, 4},
+		saddrAt: 12, daddrAt: 16, headerID: 12, daddrID: 12,
+		originalDaddr: unix.NFT_CT_DST_IP, portUnreachable: 3,
+	},
+	rules.IPv6: {
+		name: "ip6", proto: unix.NFPROTO_IPV6, addr: datatype{"ipv6_addr", 8, 16},
+		saddrAt: 8, daddrAt: 24, headerID: 13, daddrID: 9,
+		originalDaddr: unix.NFT_CT_DST_IP6, portUnreachable: 4,
+	},
+}
+
+// A datatype is one of nft's types. The kernel stores its number without reading it.
+type datatype struct {
+	name string
+	id   uint32
+	size uint32
+}
+
+var (
+	integerType  = datatype{"integer", 4, 4}
+	protocolType = datatype{"inet_proto", 12, 1}
+	portType     = datatype{"inet_service", 13, 2}
+)
+
+// padded returns the bytes that a value takes in registers and in a concatenation.
+func (d datatype) padded() uint32 { return (d.size + 3) &^ 3 }

@@ -1,0 +1,188 @@
+package nftables
+
+import (
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A layout translates the model into the objects of one family's table. This file has the part
+// that every Service shares.
+type layout struct {
+	*family
+	node  rules.Node
+	stack rules.Stack
+	// queueViaXtables is for kernels without nftables' own queue statement.
+	queueViaXtables bool
+
+	addresses, nodePorts *lane
+	clusterIPs, hairpins *set
+	picks                map[pick]*chain
+}
+
+// A lane is the sets that look up one kind of frontend: those with an IP, or NodePorts.
+type lane struct {
+	prefix string
+	// key loads a frontend from a packet, and original from a connection after translation.
+	key, original tuple
+
+	sources, held, queued        *set
+	sticky, members              *set
+	shortcuts, always, unlessPod *set
+	general, shortcut            *routes
+}
+
+// routes are the maps that lead from a frontend to an endpoint, for one kind of client.
+type routes struct {
+	prefix    string
+	key       tuple
+	verdicts  *set
+	endpoints [shards]*set
+}
+
+func newLayout(node rules.Node, stack rules.Stack, queueViaXtables bool) *layout {
+	f := families[stack.Family]
+	return &layout{
+		family: f, node: node, stack: stack, queueViaXtables: queueViaXtables,
+		addresses:  newLane(f, "", tuple{f.daddr(), l4proto, dport}, tuple{f.originalAddress(), l4proto, originalPort}),
+		nodePorts:  newLane(f, "nodeport-", tuple{l4proto, dport}, tuple{l4proto, originalPort}),
+		clusterIPs: &set{name: "cluster-ips", kind: ipSet, key: tuple{f.daddr()}},
+		hairpins:   &set{name: "hairpins", kind: hairpinSet, key: tuple{f.saddr(), f.daddr()}},
+		picks:      map[pick]*chain{},
+	}
+}
+
+func newLane(f *family, prefix string, key, original tuple) *lane {
+	named := func(name string, kind setKind) *set { return &set{name: prefix + name, kind: kind, key: key} }
+	return &lane{
+		prefix: prefix, key: key, original: original,
+		sources:   named("sources", verdictMap),
+		held:      named("held", verdictMap),
+		queued:    named("queued", verdictMap),
+		sticky:    named("sticky", verdictMap),
+		members:   &set{name: prefix + "sticky-endpoints", kind: memberSet, key: slices.Concat(original, tuple{f.daddr()})},
+		shortcuts: named("shortcuts", addressSet),
+		always:    named("masqueraded", addressSet),
+		unlessPod: named("masqueraded-unless-pod", addressSet),
+		general:   &routes{prefix: prefix, key: key, verdicts: named("services", verdictMap)},
+		shortcut:  &routes{prefix: prefix + "shortcut-", key: key, verdicts: named("shortcut-services", verdictMap)},
+	}
+}
+
+func (l *layout) lane(a rules.Address) *lane {
+	if a.IsNodePort() {
+		return l.nodePorts
+	}
+	return l.addresses
+}
+
+const (
+	rawPriority    = -300
+	dstnatPriority = -100
+	// Once a chain has translated a packet, later nat chains do not see it. So unallocated
+	// addresses are dropped after every other proxy's turn, and affinity is recorded before a
+	// network plugin's masquerading.
+	latePriority  = dstnatPriority + 10
+	earlyPriority = 100 - 10
+)
+
+// onArrival makes the two base chains that see a packet first, from outside and from the node.
+func onArrival(to sink, prefix, kind string, priority int32, body ...piece) {
+	to.chain(&chain{name: prefix + "prerouting", hook: &hook{kind, "prerouting", unix.NF_INET_PRE_ROUTING, priority}, rules: body})
+	to.chain(&chain{name: prefix + "output", hook: &hook{kind, "output", unix.NF_INET_LOCAL_OUT, priority}, rules: body})
+}
+
+// base makes the objects that exist with no Service.
+func (l *layout) base(to sink) {
+	to.set(l.clusterIPs)
+	to.set(l.hairpins)
+	onArrival(to, "", "nat", dstnatPriority, jump("dispatch").now())
+	l.dispatch(to, l.addresses, append(
+		[]piece{rule(l.clusterIPs.key.in(l.clusterIPs), goTo("refuse").now())},
+		l.toNodePorts(goTo("nodeport-dispatch").now())...))
+	l.dispatch(to, l.nodePorts, nil)
+
+	if len(l.stack.ServiceCIDRs) > 0 {
+		onArrival(to, "unallocated-", "nat", latePriority, l.each(l.daddr(), l.stack.ServiceCIDRs, drop)...)
+	}
+
+	// Only a connection that went to a present endpoint binds its client. Any other would bind it
+	// to one that has just gone, or to another Service's whose port has a NodePort's number.
+	// It need not count as translated: an external IP can be its own endpoint.
+	// nft takes a connection's port only after its protocol has been matched.
+	var remember []piece
+	for _, p := range rules.Protocols {
+		for _, n := range []*lane{l.addresses, l.nodePorts} {
+			remember = append(remember, rule(protocolIs(p), n.members.key.in(n.members), n.original.vmap(n.sticky)))
+		}
+	}
+	to.chain(&chain{name: "remember", rules: remember})
+	record := jump("remember").now()
+	to.chain(&chain{name: "input", hook: &hook{"nat", "input", unix.NF_INET_LOCAL_IN, earlyPriority}, rules: []piece{record}})
+	to.chain(&chain{name: "postrouting", hook: &hook{"nat", "postrouting", unix.NF_INET_POST_ROUTING, earlyPriority}, rules: []piece{
+		record,
+		// The mark is cleared so that a packet which comes by again, encapsulated, is left alone.
+		rule(marked(l.node.Mark), flipMark(l.node.Mark), masquerade),
+		rule(translated, l.hairpins.key.in(l.hairpins), masquerade),
+	}})
+}
+
+// dispatch makes the chains that decide a new connection in one lane.
+func (l *layout) dispatch(to sink, n *lane, otherwise []piece) {
+	for _, s := range []*set{n.sources, n.held, n.shortcuts, n.shortcut.verdicts, n.always, n.unlessPod, n.general.verdicts, n.sticky, n.members} {
+		to.set(s)
+	}
+	mark := setMark(l.node.Mark)
+	steps := []piece{
+		n.key.vmap(n.sources),
+		n.key.vmap(n.held),
+		rule(n.key.in(n.shortcuts), jump(n.prefix+"shortcut").now()),
+		rule(n.key.in(n.always), mark),
+	}
+	var shortcut []piece
+	if pods := l.stack.Pods; pods.Exists() {
+		steps = append(steps, rule(l.fromPod(false, pods), n.key.in(n.unlessPod), mark))
+		shortcut = append(shortcut, rule(l.fromPod(true, pods), n.key.vmap(n.shortcut.verdicts)))
+	}
+	to.chain(&chain{name: n.prefix + "dispatch", rules: slices.Concat(steps, []piece{n.key.vmap(n.general.verdicts)}, otherwise)})
+	to.chain(&chain{name: n.prefix + "shortcut", rules: append(shortcut, rule(fromNode, mark, n.key.vmap(n.shortcut.verdicts)))})
+	to.chain(&chain{name: n.prefix + "refuse", rules: []piece{
+		reset, // ICMP errors are rate-limited
+		l.reject(),
+	}})
+}
+
+// toNodePorts returns the rules that apply then to packets for the addresses with NodePorts.
+func (l *layout) toNodePorts(then piece) []piece {
+	notLoopback := l.daddr().within(false, l.stack.Family.Loopback())
+	if len(l.stack.NodePorts) == 0 {
+		return []piece{rule(notLoopback, toNode, then)}
+	}
+	var out []piece
+	for _, cidr := range l.stack.NodePorts {
+		out = append(out, rule(l.daddr().within(true, cidr), notLoopback, toNode, then))
+	}
+	return out
+}
+
+// queueHooks makes the only chains that see the packets of established connections. They come
+// before conntrack, so that an accepted packet is translated as if it had just arrived.
+func (l *layout) queueHooks(to sink) {
+	to.set(l.addresses.queued)
+	to.set(l.nodePorts.queued)
+	onArrival(to, "queue-", "filter", rawPriority, append(
+		[]piece{l.addresses.key.vmap(l.addresses.queued)},
+		l.toNodePorts(l.nodePorts.key.vmap(l.nodePorts.queued))...)...)
+}
+
+// each returns a rule for each prefix. A set would be no faster for the few that a Service has,
+// and the kernel finds sets by a linear search when it loads rules.
+func (l *layout) each(f field, prefixes []netip.Prefix, v verdict) (out []piece) {
+	for _, p := range prefixes {
+		out = append(out, rule(f.within(true, p), v.now()))
+	}
+	return out
+}

@@ -1,0 +1,73 @@
+package nftables
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+type queueSupport uint8
+
+const (
+	noQueue queueSupport = iota
+	nativeQueue
+	xtablesQueue
+)
+
+// CanQueue reports whether the kernel can hold packets.
+func (b *Backend) CanQueue() bool { return b.queue != noQueue }
+
+// probe tries every kind of object and expression that the layout uses.
+func (b *Backend) probe(stacks []rules.Family) error {
+	for _, f := range stacks {
+		if err := b.try(f, rules.Relay, false); err != nil {
+			return err
+		}
+	}
+	if b.try(stacks[0], rules.Packet, false) == nil {
+		b.queue = nativeQueue
+	} else if b.try(stacks[0], rules.Packet, true) == nil {
+		b.queue = xtablesQueue
+	}
+	return nil
+}
+
+// try sends a batch without its end, which the kernel checks and then abandons. The batch has a
+// table of its own and no hooks: abandoning a hook would drop every packet that anyone has queued.
+func (b *Backend) try(f rules.Family, hold rules.Hold, queueViaXtables bool) error {
+	ip := f.Loopback().Addr()
+	pool := []netip.AddrPort{netip.AddrPortFrom(ip, 1)}
+	service := &rules.Service{Ports: []rules.Port{{
+		Family: f, Protocol: rules.TCP, Affinity: time.Second, Cluster: pool, Hold: hold, MayQueue: true,
+		Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, pool[0]), Route: rules.ToCluster}},
+	}}}
+	l := newLayout(rules.Node{Mark: 1}, rules.Stack{Family: f, Unidler: pool[0]}, queueViaXtables)
+	all := newTable(l).fill([]*rules.Service{service}, func(element) {})
+	for _, c := range all.chains {
+		c.hook = nil
+	}
+	t := newBatch()
+	t.table += "-trial"
+	t.addTable(l.family)
+	t.create(l.family, all.sets, all.chains)
+	t.Ack(t.last)
+	if err := errors.Join(t.err, b.conn.Do(t.Buffer, nil)); err != nil {
+		return explained(err)
+	}
+	return nil
+}
+
+// ErrNoCapability is a rules.ErrUnusable that no other back end would escape.
+var ErrNoCapability = fmt.Errorf("%w: the capability CAP_NET_ADMIN is missing; run as root, or add NET_ADMIN to the container", rules.ErrUnusable)
+
+func unusable(err error) error {
+	if errors.Is(err, unix.EPERM) {
+		return ErrNoCapability
+	}
+	return fmt.Errorf("%w: this kernel lacks part of nftables (Linux 5.13 or later, with the nat, masq, reject, fib, ct and numgen expressions); try --proxy-mode=iptables: %w", rules.ErrUnusable, err)
+}

@@ -1,0 +1,119 @@
+package nftables
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// Render writes the rule set in the syntax of nft -f. Loading it replaces wakeproxy's tables.
+func Render(to io.Writer, all *rules.Set) error {
+	w := bufio.NewWriter(to)
+	services := all.Sorted()
+	for _, stack := range all.Node.Stacks {
+		t := newTable(newLayout(all.Node, stack, false))
+		elements := map[string]*strings.Builder{}
+		objects := t.fill(services, func(e element) {
+			if elements[e.set.name] == nil {
+				elements[e.set.name] = &strings.Builder{}
+			}
+			fmt.Fprintf(elements[e.set.name], "\t\t\t%s\n", e.line())
+		})
+		fmt.Fprintf(w, "table %[1]s %[2]s\ndelete table %[1]s %[2]s\ntable %[1]s %[2]s {\n", t.name, tableName)
+		for _, s := range objects.sets {
+			if lines := elements[s.name]; lines != nil {
+				fmt.Fprintf(w, "\t%s {\n\t\t%s\n\t\telements = {\n%s\t\t}\n\t}\n", s.title(), s.declaration(), lines)
+			} else {
+				fmt.Fprintf(w, "\t%s { %s; }\n", s.title(), s.declaration())
+			}
+		}
+		for _, c := range objects.chains {
+			c.render(w)
+		}
+		fmt.Fprintln(w, "}")
+	}
+	return w.Flush()
+}
+
+// RenderService writes the elements and chains that are one Service's own, a line for each.
+func RenderService(to io.Writer, node rules.Node, s *rules.Service) {
+	for _, stack := range node.Stacks {
+		newLayout(node, stack, false).service(lineSink{to}, s)
+	}
+}
+
+type lineSink struct{ w io.Writer }
+
+func (lineSink) set(*set)            {}
+func (l lineSink) element(e element) { fmt.Fprintf(l.w, "%s: %s\n", e.set.title(), e.line()) }
+
+func (l lineSink) chain(c *chain) {
+	if c.label == "" {
+		return
+	}
+	for _, r := range c.rules {
+		fmt.Fprintf(l.w, "chain %s: %s # %s\n", c.name, r.text, c.label)
+	}
+}
+
+func (s *set) title() string {
+	if s.kind == verdictMap || s.value != nil {
+		return "map " + s.name
+	}
+	return "set " + s.name
+}
+
+func (s *set) declaration() string {
+	typeName := func(f field) string { return f.typ.name }
+	key := "type " + s.key.join(typeName)
+	switch s.kind {
+	case endpointMap:
+		return fmt.Sprintf("typeof %s : %s", s.key, s.value) // a random number has no type name
+	case verdictMap:
+		return key + " : verdict"
+	case affinityMap:
+		return key + " : " + s.value.join(typeName) + "; flags dynamic,timeout"
+	default:
+		return key
+	}
+}
+
+// line returns an element as part of a list. Only verdicts carry their label into the kernel:
+// endpoints are too many, and other elements have a verdict with the same key.
+func (e element) line() string {
+	key := fmt.Sprintf("%s . %d", e.address.Protocol, e.address.Port)
+	if !e.address.IsNodePort() {
+		key = e.address.IP.String() + " . " + key
+	}
+	switch e.set.kind {
+	case verdictMap:
+		return fmt.Sprintf(`%s comment "%s" : %s,`, key, e.label, e.verdict)
+	case endpointMap:
+		key = fmt.Sprintf("%s . %d : %s . %d", key, e.slot, e.endpoint.Addr(), e.endpoint.Port())
+	case memberSet:
+		key = key + " . " + e.endpoint.Addr().String()
+	case hairpinSet:
+		key = fmt.Sprintf("%[1]s . %[1]s", e.address.IP)
+	case ipSet, affinityMap:
+		key = e.address.IP.String()
+	case addressSet:
+	}
+	return key + ", # " + e.label
+}
+
+func (c *chain) render(w io.Writer) {
+	fmt.Fprintf(w, "\tchain %s {\n", c.name)
+	if c.label != "" {
+		fmt.Fprintf(w, "\t\tcomment \"%s\"\n", c.label)
+	}
+	if h := c.hook; h != nil {
+		fmt.Fprintf(w, "\t\ttype %s hook %s priority %d; policy accept;\n", h.kind, h.name, h.priority)
+	}
+	for _, r := range c.rules {
+		fmt.Fprintf(w, "\t\t%s\n", r.text)
+	}
+	fmt.Fprintln(w, "\t}")
+}

@@ -1,0 +1,220 @@
+package nftables
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A table is what is installed in one family. It counts the users of shared objects. A Service's
+// own elements are not kept: the layout makes them again from its old rules.
+type table struct {
+	*layout
+	sets, chains map[string]int
+	hairpinUsers map[netip.Addr]int
+	size         size
+	// scratch is the last tally. Making each anew would be half of a change's garbage.
+	scratch *tally
+}
+
+type size struct{ rules, elements int }
+
+func newTable(l *layout) *table {
+	return &table{l, map[string]int{}, map[string]int{}, map[netip.Addr]int{}, size{}, nil}
+}
+
+// count adds delta to a key's users, and reports whether it had some before and has some now.
+func count[K comparable](users map[K]int, key K, delta int) (before, now bool) {
+	n := users[key]
+	if users[key] = n + delta; n+delta == 0 {
+		delete(users, key)
+	}
+	return n > 0, n+delta > 0
+}
+
+// An inventory is a sink that lists each object once, in order of first use.
+type inventory struct {
+	table     *table
+	sets      []*set
+	chains    []*chain
+	onElement func(element)
+}
+
+// fill counts the users of everything that the Services need, in a table that was empty.
+func (t *table) fill(services []*rules.Service, onElement func(element)) *inventory {
+	all := &inventory{table: t, onElement: onElement}
+	t.base(all)
+	for _, s := range services {
+		t.service(all, s)
+	}
+	return all
+}
+
+func (v *inventory) set(s *set) {
+	if before, _ := count(v.table.sets, s.name, 1); !before {
+		v.sets = append(v.sets, s)
+	}
+}
+
+func (v *inventory) chain(c *chain) {
+	if before, _ := count(v.table.chains, c.name, 1); !before {
+		v.chains = append(v.chains, c)
+		v.table.size.rules += len(c.rules)
+	}
+}
+
+func (v *inventory) element(e element) {
+	if e.set.kind == hairpinSet {
+		if before, _ := count(v.table.hairpinUsers, e.address.IP, 1); before {
+			return
+		}
+	}
+	v.table.size.elements++
+	v.onElement(e)
+}
+
+// elementsOnly is a sink that discards all else.
+type elementsOnly func(element)
+
+func (elementsOnly) set(*set)            {}
+func (elementsOnly) chain(*chain)        {}
+func (f elementsOnly) element(e element) { f(e) }
+
+// A tally is a sink that adds up how the use of each object changes.
+type tally struct {
+	sign     int
+	sets     map[string]use[*set]
+	chains   map[string]use[*chain]
+	elements map[element]int
+	order    []element
+	result   edit
+}
+
+// emptied returns a tally with nothing in it, in y's memory unless y is nil or has grown large.
+func (y *tally) emptied() *tally {
+	if y == nil || len(y.order) > 512 {
+		return &tally{sets: map[string]use[*set]{}, chains: map[string]use[*chain]{}, elements: map[element]int{}}
+	}
+	clear(y.sets)
+	clear(y.chains)
+	clear(y.elements)
+	y.order, y.result = y.order[:0], edit{newElements: y.result.newElements[:0], oldElements: y.result.oldElements[:0]}
+	return y
+}
+
+type use[T any] struct {
+	object T
+	delta  int
+}
+
+func (y *tally) set(s *set)     { y.sets[s.name] = use[*set]{s, y.sets[s.name].delta + y.sign} }
+func (y *tally) chain(c *chain) { y.chains[c.name] = use[*chain]{c, y.chains[c.name].delta + y.sign} }
+
+func (y *tally) element(e element) {
+	if e.set.kind != verdictMap {
+		e.label = "" // it is not in the kernel, so it makes no difference
+	}
+	n, seen := y.elements[e]
+	if y.elements[e] = n + y.sign; !seen {
+		y.order = append(y.order, e)
+	}
+}
+
+// An edit is the difference between two states of a table.
+type edit struct {
+	newSets, oldSets         []*set
+	newChains, oldChains     []*chain
+	newElements, oldElements []element
+}
+
+// apply counts the changes in, and returns what they alter in the kernel, which is valid until
+// the next call.
+func (t *table) apply(changes []rules.Change) *edit {
+	t.scratch = t.scratch.emptied()
+	y := t.scratch
+	for _, c := range changes {
+		y.sign = -1
+		t.service(y, c.Old)
+		y.sign = 1
+		t.service(y, c.New)
+	}
+	e := &y.result
+	e.newSets, e.oldSets = settle(t.sets, y.sets)
+	e.newChains, e.oldChains = settle(t.chains, y.chains)
+	for _, el := range y.order {
+		delta := y.elements[el]
+		before, now := delta < 0, delta > 0
+		if el.set.kind == hairpinSet {
+			before, now = count(t.hairpinUsers, el.address.IP, delta)
+		}
+		if before && !now {
+			e.oldElements = append(e.oldElements, el)
+		} else if now && !before {
+			e.newElements = append(e.newElements, el)
+		}
+	}
+	t.size.elements += len(e.newElements) - len(e.oldElements)
+	t.size.rules += countRules(e.newChains) - countRules(e.oldChains)
+	return e
+}
+
+func countRules(chains []*chain) (n int) {
+	for _, c := range chains {
+		n += len(c.rules)
+	}
+	return n
+}
+
+func settle[T any](users map[string]int, uses map[string]use[T]) (come, gone []T) {
+	for _, name := range slices.Sorted(maps.Keys(uses)) {
+		if before, now := count(users, name, uses[name].delta); now && !before {
+			come = append(come, uses[name].object)
+		} else if before && !now {
+			gone = append(gone, uses[name].object)
+		}
+	}
+	return come, gone
+}
+
+// create encodes new sets and chains. It goes before any elements: the kernel walks a map's
+// elements for each rule that names it.
+func (t *batch) create(f *family, sets []*set, chains []*chain) {
+	for _, s := range sets {
+		t.addSet(f, s)
+	}
+	for _, c := range chains {
+		t.addChain(f, c)
+	}
+	for _, c := range chains {
+		t.addRules(f, c)
+	}
+}
+
+// destroy encodes the removal of chains and sets, which only each other may still refer to.
+func (t *batch) destroy(f *family, sets, chains []string) {
+	for _, name := range chains {
+		t.flushChain(f, name)
+	}
+	for _, name := range sets {
+		t.deleteSet(f, name)
+	}
+	for _, name := range chains {
+		t.deleteChain(f, name)
+	}
+}
+
+func setNames(sets []*set) (names []string) {
+	for _, s := range sets {
+		names = append(names, s.name)
+	}
+	return names
+}
+
+func chainNames(chains []*chain) (names []string) {
+	for _, c := range chains {
+		names = append(names, c.name)
+	}
+	return names
+}

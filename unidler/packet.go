@@ -1,0 +1,46 @@
+package unidler
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A flow is the addresses of a packet.
+type flow struct {
+	client netip.AddrPort
+	to     rules.Address
+}
+
+// parsePacket reads the start of an IP packet.
+func parsePacket(b []byte) (f flow, ok bool) {
+	var source, destination netip.Addr
+	var protocol byte
+	var at int
+	switch {
+	case len(b) >= 20 && b[0]>>4 == 4:
+		source, destination = netip.AddrFrom4([4]byte(b[12:])), netip.AddrFrom4([4]byte(b[16:]))
+		protocol, at = b[9], int(b[0]&0xf)*4
+	case len(b) >= 40 && b[0]>>4 == 6:
+		source, destination = netip.AddrFrom16([16]byte(b[8:])), netip.AddrFrom16([16]byte(b[24:]))
+		protocol, at = b[6], 40
+		for at+2 <= len(b) && isExtensionHeader(protocol) {
+			protocol, at = b[at], at+8+8*int(b[at+1]) // a fragment header has a zero there
+		}
+	default:
+		return f, false
+	}
+	if at < 20 || at+4 > len(b) {
+		return f, false
+	}
+	f.client = netip.AddrPortFrom(source, binary.BigEndian.Uint16(b[at:]))
+	f.to = rules.Address{IP: destination, Protocol: rules.Protocol(protocol), Port: binary.BigEndian.Uint16(b[at+2:])}
+	return f, true
+}
+
+func isExtensionHeader(protocol byte) bool {
+	return protocol == unix.IPPROTO_HOPOPTS || protocol == unix.IPPROTO_ROUTING || protocol == unix.IPPROTO_FRAGMENT || protocol == unix.IPPROTO_DSTOPTS
+}

@@ -1,0 +1,147 @@
+package unidler
+
+import (
+	"container/list"
+	"net/netip"
+	"time"
+
+	"k8s.io/utils/clock"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A waiter is one held connection, or one held packet. The Unidler's lock guards it.
+type waiter struct {
+	service *service
+	address rules.Address
+	client  netip.Addr
+	since   time.Time
+	timer   clock.Timer
+	// place is nil once the waiter has its outcome.
+	place *list.Element
+	// mayGo is called when there is somewhere to go, perhaps more than once. The waiter keeps its
+	// place until it is finished. ended is called once, when it is.
+	mayGo func()
+	ended func(outcome)
+}
+
+// lookUp finds the Service and the frontend that a connection was made to.
+func (u *Unidler) lookUp(to rules.Address) (*service, rules.Address) {
+	if s := u.addresses[to]; s != nil {
+		return s, to
+	}
+	return u.addresses[to.AsNodePort()], to.AsNodePort()
+}
+
+// hasRoom keeps the last tenth of the node's bound for Services that have little, so that a few
+// flooded ones cannot starve the rest.
+func (u *Unidler) hasRoom(s *service) bool {
+	if s.waiting.Len() >= u.PerService || u.load >= u.PerNode {
+		return false
+	}
+	return u.load < u.PerNode-u.PerNode/10 || s.load <= u.PerNode/1000
+}
+
+// admit gives a waiter a place and a deadline, or reports that there is no room.
+func (u *Unidler) admit(w *waiter) bool {
+	s := w.service
+	s.measure()
+	if !u.hasRoom(s) {
+		s.metrics.outcomes[refused].Inc()
+		u.demand(s, w.address)
+		return false
+	}
+	w.since, w.place = u.Clock.Now(), s.waiting.PushBack(w)
+	u.addLoad(s, 1)
+	s.metrics.waiting.Inc()
+	w.timer = u.after(s.plan.Policy.HoldTimeout, func() { u.finish(w, timedOut) })
+	u.consider(w)
+	return true
+}
+
+// after calls do with the lock held. It is never called from within the clock, which may have a
+// lock of its own.
+func (u *Unidler) after(d time.Duration, do func()) clock.Timer {
+	return u.Clock.AfterFunc(d, func() {
+		go func() {
+			u.mu.Lock()
+			defer u.mu.Unlock()
+			do()
+		}()
+	})
+}
+
+func (u *Unidler) addLoad(s *service, n int) {
+	s.load += n
+	u.load += n
+}
+
+// finish gives a waiter its outcome, unless it has one.
+func (u *Unidler) finish(w *waiter, o outcome) {
+	if w.place == nil {
+		return
+	}
+	s := w.service
+	s.waiting.Remove(w.place)
+	w.place = nil
+	w.timer.Stop()
+	u.addLoad(s, -1)
+	s.metrics.waiting.Dec()
+	s.metrics.outcomes[o].Inc()
+	s.metrics.held.Observe(u.Clock.Since(w.since).Seconds())
+	w.ended(o)
+}
+
+// review considers every waiter of a Service, in order of arrival.
+func (u *Unidler) review(s *service) {
+	for e := s.waiting.Front(); e != nil; {
+		w := e.Value.(*waiter)
+		e = e.Next()
+		u.consider(w)
+	}
+}
+
+// consider lets a waiter go if it can, and asks for pods if they are needed.
+func (u *Unidler) consider(w *waiter) {
+	s := w.service
+	t, exists := s.targets[w.address]
+	if !exists {
+		u.finish(w, refused)
+		return
+	}
+	u.demand(s, w.address)
+	if len(s.destinations(w.address)) > 0 {
+		w.mayGo()
+	} else if len(t.pool) > 0 && s.patience == nil {
+		var timer clock.Timer
+		timer = u.after(shortWait, func() {
+			if s.patience == timer {
+				s.impatient = true
+				u.review(s)
+			}
+		})
+		s.patience = timer
+	}
+}
+
+// destinations returns the endpoints to which a connection may be released now.
+func (s *service) destinations(address rules.Address) []netip.AddrPort {
+	if s.plan.Policy.State.Own && !s.impatient {
+		return nil
+	}
+	return s.targets[address].pool
+}
+
+// lacksPods reports whether a connection to a target calls for a wake.
+func (s *service) lacksPods(t target) bool {
+	return t.port == nil || s.plan.Policy.State.Own || t.port.Hold != rules.NoHold && len(t.pool) == 0
+}
+
+func (s *service) needsPods() bool {
+	for _, t := range s.targets {
+		if s.lacksPods(t) {
+			return true
+		}
+	}
+	return false
+}

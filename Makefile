@@ -1,5 +1,5 @@
 VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo "v0.0.0-$$(git rev-parse --short HEAD 2>/dev/null || echo dev)")
-BUILD = go build -ldflags '-s -w -X main.version=$(VERSION)'
+BUILD = go build -ldflags '-s -w -X github.com/wakeproxy/wakeproxy/internal/process.version=$(VERSION)'
 UNIT = ./cmd/... ./healthcheck/... ./internal/... ./proxier/... ./rules/... ./unidler/...
 LAB = go test -count=1 -timeout 40m -parallel 6
 # package:target

@@ -3,7 +3,6 @@ package healthcheck
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"net"
 	"net/http"
 	"net/netip"
@@ -12,27 +11,39 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/wakeproxy/wakeproxy/internal/host"
 	"github.com/wakeproxy/wakeproxy/internal/httpserver"
-	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
+
+// A Service is what one health check port answers.
+type Service struct {
+	Name rules.Name
+	// UID is only passed back, for an Event.
+	UID types.UID
+	// Port is 0 if the Service has none, or has gone.
+	Port uint16
+	// Endpoints has the weight to report, for each family in which the port is to be open.
+	Endpoints map[rules.Family]int
+}
 
 // Ports keeps a listener open for each Service's health check port, on each NodePort address.
 type Ports struct {
 	state  func() Proxy
-	warn   func(*plan.Plan, plan.Problem)
+	warn   func(Service, error)
 	server *http.Server
 
 	mu       sync.Mutex
 	closed   bool
-	node     rules.Node
+	stacks   []rules.Stack
 	ips      []netip.Addr
 	services map[rules.Name]*service
 }
 
 type service struct {
-	plan      *plan.Plan
+	Service
 	listeners map[netip.AddrPort]net.Listener
 	// busy is set while a listener is missing.
 	busy bool
@@ -47,43 +58,44 @@ type ownedListener struct {
 	family rules.Family
 }
 
-// NewPorts returns Ports with none open. warn is told of a port that is in use.
-func NewPorts(state func() Proxy, warn func(*plan.Plan, plan.Problem)) *Ports {
+// NewPorts returns Ports with none open. warn is told once of a port that is in use, which is then tried again.
+func NewPorts(state func() Proxy, warn func(Service, error)) *Ports {
 	p := &Ports{state: state, warn: warn, services: map[rules.Name]*service{}}
 	p.server = httpserver.New(http.HandlerFunc(p.answer))
 	p.server.BaseContext = func(l net.Listener) context.Context { return context.WithValue(context.Background(), ownerKey{}, l) }
 	return p
 }
 
-// Committed opens and closes ports, and changes their answers.
-func (p *Ports) Committed(c plan.Commit) {
+// SetStacks says on which of the node's addresses the ports are open: those that serve NodePorts. Until it
+// is called there are none.
+func (p *Ports) SetStacks(stacks []rules.Stack) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.node = c.Node
-	var changed []*service
-	for _, change := range c.Changes {
-		s := p.services[change.Name]
-		if change.New == nil || change.New.HealthPort == 0 {
-			if s != nil {
-				s.plan = &plan.Plan{Service: rules.Service{Name: change.Name}}
-				changed = append(changed, s)
-				delete(p.services, change.Name)
-			}
-			continue
-		} else if s == nil {
-			s = &service{listeners: map[netip.AddrPort]net.Listener{}}
-			p.services[change.Name] = s
-		}
-		s.plan = change.New
-		changed = append(changed, s)
-	}
-	if c.Full {
-		changed = append(changed, p.findIPs()...)
-	}
-	p.adjust(changed)
+	p.stacks = stacks
+	p.adjust(p.findIPs())
 }
 
-// Run tries busy ports again and follows the node's addresses, until ctx ends.
+// Update opens and closes the ports of the Services that have changed, and changes their answers.
+func (p *Ports) Update(changed ...Service) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var affected []*service
+	for _, now := range changed {
+		s := p.services[now.Name]
+		if s == nil {
+			s = &service{listeners: map[netip.AddrPort]net.Listener{}}
+			p.services[now.Name] = s
+		}
+		s.Service = now
+		affected = append(affected, s)
+		if now.Port == 0 {
+			delete(p.services, now.Name)
+		}
+	}
+	p.adjust(affected)
+}
+
+// Run tries busy ports again and follows the node's addresses. When ctx ends it closes every port.
 func (p *Ports) Run(ctx context.Context) error {
 	tick := time.NewTicker(httpserver.RetryPeriod)
 	defer tick.Stop()
@@ -115,7 +127,7 @@ func (p *Ports) Run(ctx context.Context) error {
 func (p *Ports) findIPs() (affected []*service) {
 	var ips []netip.Addr
 	local := sync.OnceValue(host.Addresses)
-	for _, stack := range p.node.Stacks {
+	for _, stack := range p.stacks {
 		if len(stack.NodePorts) == 0 {
 			ips = append(ips, stack.Family.Unspecified())
 			continue
@@ -138,7 +150,8 @@ func (p *Ports) findIPs() (affected []*service) {
 // adjust closes before it opens, as a port may have passed from one Service to another.
 func (p *Ports) adjust(services []*service) {
 	wanted := func(s *service, at netip.AddrPort) bool {
-		return !p.closed && at.Port() == s.plan.HealthPort && s.plan.Health[rules.FamilyOf(at.Addr())].Served && slices.Contains(p.ips, at.Addr())
+		_, served := s.Endpoints[rules.FamilyOf(at.Addr())]
+		return !p.closed && s.Port != 0 && at.Port() == s.Port && served && slices.Contains(p.ips, at.Addr())
 	}
 	for _, s := range services {
 		for at, l := range s.listeners {
@@ -151,14 +164,14 @@ func (p *Ports) adjust(services []*service) {
 	for _, s := range services {
 		var failure error
 		for _, ip := range p.ips {
-			if at := netip.AddrPortFrom(ip, s.plan.HealthPort); wanted(s, at) && s.listeners[at] == nil {
+			if at := netip.AddrPortFrom(ip, s.Port); wanted(s, at) && s.listeners[at] == nil {
 				if err := p.open(s, at); err != nil {
 					failure = err
 				}
 			}
 		}
 		if failure != nil && !s.busy {
-			p.warn(s.plan, plan.Problem{Reason: "FailedToStartServiceHealthcheck", Message: fmt.Sprintf("The health check port is not open, and will be tried again: %v", failure)})
+			p.warn(s.Service, failure)
 		}
 		s.busy = failure != nil
 	}
@@ -178,15 +191,15 @@ func (p *Ports) open(s *service, at netip.AddrPort) error {
 func (p *Ports) answer(w http.ResponseWriter, r *http.Request) {
 	l := r.Context().Value(ownerKey{}).(ownedListener)
 	p.mu.Lock()
-	current := l.owner.plan
+	current := l.owner.Service
 	p.mu.Unlock()
 	body := struct {
 		Service             rules.Name `json:"service"`
 		LocalEndpoints      int        `json:"localEndpoints"`
 		ServiceProxyHealthy bool       `json:"serviceProxyHealthy"`
-	}{current.Name, current.Health[l.family].Endpoints, p.state().Live}
+	}{current.Name, current.Endpoints[l.family], p.state().Live}
 	w.Header().Set("X-Load-Balancing-Endpoint-Weight", strconv.Itoa(body.LocalEndpoints))
-	if current.HealthPort == 0 {
+	if current.Port == 0 {
 		w.Header().Set("Connection", "close") // the port may be another Service's by now
 	}
 	writeHeader(w, body.LocalEndpoints > 0 && body.ServiceProxyHealthy)

@@ -20,18 +20,10 @@ type Proxy struct {
 	// Updated is when the rules were last known to be right, or zero before the first commit.
 	Updated time.Time
 	// Live is false once a change has waited too long.
-	Live         bool
+	Live bool
+	// NodeEligible is set if load balancers should use this node.
 	NodeEligible bool
 	Families     []rules.Family
-}
-
-var (
-	healthzAnswers = answers("kubeproxy_proxy_healthz_total", "Answers of /healthz, by status code.")
-	livezAnswers   = answers("kubeproxy_proxy_livez_total", "Answers of /livez, by status code.")
-)
-
-func answers(name, help string) *prometheus.CounterVec {
-	return promauto.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, []string{"code"})
 }
 
 type familyBody struct {
@@ -47,8 +39,13 @@ type proxyBody struct {
 	Status       map[rules.Family]familyBody `json:"status"`
 }
 
-// Handler serves /healthz, /livez and /readyz.
-func Handler(state func() Proxy) http.Handler {
+// Handler serves /healthz, /livez and /readyz. The registerer, which may be nil, gets the counts of its answers.
+func Handler(state func() Proxy, registerer prometheus.Registerer) http.Handler {
+	answers := func(name, help string) *prometheus.CounterVec {
+		return promauto.With(registerer).NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, []string{"code"})
+	}
+	healthzAnswers := answers("kubeproxy_proxy_healthz_total", "Answers of /healthz, by status code.")
+	livezAnswers := answers("kubeproxy_proxy_livez_total", "Answers of /livez, by status code.")
 	mux := http.NewServeMux()
 	handle := func(path string, count *prometheus.CounterVec, judge func(Proxy, *proxyBody) bool) {
 		mux.HandleFunc(path, func(w http.ResponseWriter, _ *http.Request) {

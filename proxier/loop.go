@@ -1,6 +1,9 @@
 // Package proxier is the sync loop: one goroutine that takes objects from a source, has them
 // planned, and has a back end install what changed. It must not know where objects come from or
 // how rules are written.
+//
+// The package plan has the planner, which can also be used alone. The packages cluster and manifest have
+// the sources.
 package proxier
 
 import (
@@ -11,6 +14,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	"k8s.io/klog/v2"
 
@@ -23,22 +27,37 @@ type Source interface {
 	Run(ctx context.Context, send func(plan.Update)) error
 }
 
-// Config is the parts of a Loop.
+// An Observer is told of each commit. Its methods run in the loop, so a sync waits for them.
+type Observer interface {
+	// Committing is called ahead of each attempt, as packets can meet the new rules before it has returned.
+	Committing(plan.Commit)
+	// Committed is called once an attempt has succeeded.
+	Committed(plan.Commit)
+}
+
+// Config is the parts of a Loop. It needs a Source and Open; the rest may be zero.
 type Config struct {
+	Source Source
+	// Open readies the back end, which the Loop closes. The Source is read meanwhile.
+	Open     func(context.Context) (rules.Backend, error)
 	Settings plan.Settings
-	Source   Source
-	// SyncPeriod is how long a change may wait, twice over, before the loop counts as stuck.
+	// Host, if it is set, is called after Open, and its result takes the place of Settings.Host.
+	Host     func() plan.Host
+	Observer Observer
+	// Registerer gets the metrics.
+	Registerer prometheus.Registerer
+
+	// SyncPeriod is how long a change may wait, twice over, before the loop counts as stuck. The default is 30 s.
 	SyncPeriod time.Duration
 	// MinSyncPeriod spaces out commits, except those for a Service that is or was held.
 	MinSyncPeriod time.Duration
 	// NodeWait is how long the first sync waits for the Node.
 	NodeWait time.Duration
-	// Before is told of changes ahead of each attempt to commit them, and After once it succeeded.
-	// They run in the loop, and must not block.
-	Before, After []func(plan.Commit)
 }
 
 const (
+	defaultSyncPeriod = 30 * time.Second
+
 	firstRetry, longestRetry = 50 * time.Millisecond, 5 * time.Second
 	// repairDelay lets the other program finish. repairPause keeps a fight with one cheap.
 	repairDelay, repairPause = 20 * time.Millisecond, 500 * time.Millisecond
@@ -46,7 +65,7 @@ const (
 
 // A Loop keeps the kernel's rules in step with the objects.
 type Loop struct {
-	Config
+	config  Config
 	inbox   inbox
 	status  Status
 	metrics *metrics
@@ -65,26 +84,30 @@ type Loop struct {
 
 // New returns a Loop, whose Status can be read before it runs.
 func New(c Config) *Loop {
-	l := &Loop{Config: c, inbox: inbox{bell: make(chan struct{}, 1)}, pending: map[rules.Name]plan.Change{}, rewrite: true}
-	l.status = Status{inbox: &l.inbox, patience: 2 * c.SyncPeriod, behindSince: time.Now(), plans: map[rules.Name]*plan.Plan{}}
+	c.SyncPeriod = cmp.Or(c.SyncPeriod, defaultSyncPeriod)
+	l := &Loop{config: c, metrics: newMetrics(c.Registerer), inbox: inbox{bell: make(chan struct{}, 1)}, pending: map[rules.Name]plan.Change{}, rewrite: true}
+	l.status = Status{inbox: &l.inbox, stuckAfter: 2 * c.SyncPeriod, behindSince: time.Now(), plans: map[rules.Name]*plan.Plan{}}
 	return l
 }
 
 // Status returns the loop's status, which any goroutine may read.
 func (l *Loop) Status() *Status { return &l.status }
 
-// Run syncs until ctx ends, and leaves the rules in place. The source starts at once, while open
-// readies the back end and finds out what the host has.
-func (l *Loop) Run(ctx context.Context, open func(context.Context, *plan.Settings) (rules.Backend, error)) error {
+// Run syncs until ctx ends, and leaves the rules in place.
+func (l *Loop) Run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return l.Source.Run(ctx, l.inbox.putObjects) })
+	group.Go(func() error { return l.config.Source.Run(ctx, l.inbox.putObjects) })
 	group.Go(func() error {
-		backend, err := open(ctx, &l.Settings)
+		backend, err := l.config.Open(ctx)
 		if err != nil {
 			return err
 		}
 		defer backend.Close()
-		l.planner, l.metrics = plan.New(l.Settings), newMetrics(l.Settings)
+		if l.config.Host != nil {
+			l.config.Settings.Host = l.config.Host()
+		}
+		l.planner = plan.New(l.config.Settings, backend.Abilities())
+		l.metrics.start(backend)
 		group.Go(func() error { return backend.Watch(ctx, l.inbox.putDamage) })
 		return l.run(ctx, backend)
 	})
@@ -92,8 +115,8 @@ func (l *Loop) Run(ctx context.Context, open func(context.Context, *plan.Setting
 }
 
 func (l *Loop) run(ctx context.Context, backend rules.Backend) error {
-	nodeDeadline := time.Now().Add(l.NodeWait)
-	timer := time.NewTimer(l.SyncPeriod)
+	nodeDeadline := time.Now().Add(l.config.NodeWait)
+	timer := time.NewTimer(l.config.SyncPeriod)
 	for {
 		select {
 		case <-ctx.Done():
@@ -103,7 +126,7 @@ func (l *Loop) run(ctx context.Context, backend rules.Backend) error {
 		}
 		start := time.Now()
 		l.receive(start)
-		next := start.Add(l.SyncPeriod)
+		next := start.Add(l.config.SyncPeriod)
 		wakeAt := func(t time.Time) {
 			if t.After(start) && t.Before(next) {
 				next = t
@@ -133,7 +156,7 @@ func (l *Loop) receive(now time.Time) {
 	}
 	if n.damage != "" && !l.rewrite {
 		klog.InfoS("Repairing the rules", "reason", n.damage)
-		repairs.Inc()
+		l.metrics.repairs.Inc()
 		l.rewrite, l.notBefore = true, now.Add(max(repairDelay, repairPause-now.Sub(l.lastRepair)))
 		l.lastRepair = l.notBefore
 	}
@@ -148,7 +171,7 @@ func (l *Loop) ready(waitedForNode bool) bool {
 	what, needed := l.planner.Awaited()
 	wait := needed || what != "" && !waitedForNode && !l.installed
 	if wait && what != l.awaited {
-		klog.InfoS("Waiting before writing rules", "for", what, "node", l.Settings.NodeName)
+		klog.InfoS("Waiting before writing rules", "for", what, "node", l.config.Settings.NodeName)
 	}
 	l.awaited = what
 	// A Node that loses its pod CIDR must not stop the Services from being synced.
@@ -168,8 +191,8 @@ func (l *Loop) plan(now time.Time) {
 
 // due returns the earliest time for the next commit.
 func (l *Loop) due() time.Time {
-	spaced := l.lastCommit.Add(l.MinSyncPeriod)
-	if l.MinSyncPeriod == 0 || l.rewrite || len(l.pending) == 0 || spaced.Before(l.notBefore) {
+	spaced := l.lastCommit.Add(l.config.MinSyncPeriod)
+	if l.config.MinSyncPeriod == 0 || l.rewrite || len(l.pending) == 0 || spaced.Before(l.notBefore) {
 		return l.notBefore
 	}
 	for _, c := range l.pending {
@@ -188,14 +211,15 @@ func (l *Loop) sync(ctx context.Context, backend rules.Backend, start time.Time)
 		l.metrics.upToDate()
 		return nil
 	}
-	for _, tell := range l.Before {
-		tell(commit)
+	if l.config.Observer != nil {
+		l.config.Observer.Committing(commit)
 	}
-	if err := l.write(ctx, backend, commit); ctx.Err() != nil {
+	switch err := l.write(ctx, backend, commit); {
+	case ctx.Err() != nil:
 		return nil
-	} else if errors.Is(err, rules.ErrUnusable) && !l.installed {
+	case errors.Is(err, rules.ErrUnusable) && !l.installed:
 		return err
-	} else if err != nil {
+	case err != nil:
 		// The write may have happened, in whole or in part, so the next one assumes nothing.
 		l.retry = min(cmp.Or(2*l.retry, firstRetry), longestRetry)
 		l.rewrite, l.notBefore = true, time.Now().Add(l.retry)
@@ -207,12 +231,12 @@ func (l *Loop) sync(ctx context.Context, backend rules.Backend, start time.Time)
 	took := time.Since(start)
 	l.pending, l.rewrite, l.retry, l.lastCommit = map[rules.Name]plan.Change{}, false, 0, time.Now()
 	l.status.committed(commit)
-	for _, tell := range l.After {
-		tell(commit)
+	if l.config.Observer != nil {
+		l.config.Observer.Committed(commit)
 	}
 	l.metrics.committed(commit, took)
 	if !l.installed {
-		klog.InfoS("Serving", "mode", l.Settings.Mode, "node", l.Settings.NodeName, "services", len(commit.Changes), "took", took)
+		klog.InfoS("Serving", "mode", backend.Name(), "node", l.config.Settings.NodeName, "services", len(commit.Changes), "took", took)
 	} else {
 		klog.V(2).InfoS("Synced", "services", len(commit.Changes), "full", commit.Full, "took", took)
 	}

@@ -7,15 +7,14 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/wakeproxy/wakeproxy/healthcheck"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // Status is what the loop has committed, and how it is doing.
 type Status struct {
-	inbox    *inbox
-	patience time.Duration
+	inbox      *inbox
+	stuckAfter time.Duration
 
 	mu sync.Mutex
 	// behindSince is when the oldest change that the loop took and has not committed came.
@@ -67,12 +66,23 @@ func (s *Status) committed(c plan.Commit) {
 	}
 }
 
-// Health returns the facts behind the health endpoints.
-func (s *Status) Health() healthcheck.Proxy {
+// Health is how the loop is doing.
+type Health struct {
+	// Updated is when the rules were last known to be right, or zero before the first commit.
+	Updated time.Time
+	// Live is false once a change has waited too long.
+	Live bool
+	// NodeEligible is set if load balancers should use this node.
+	NodeEligible bool
+	Families     []rules.Family
+}
+
+// Health returns how the loop is doing now.
+func (s *Status) Health() Health {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	waiting := cmp.Or(s.behindSince, s.inbox.waitingSince())
-	h := healthcheck.Proxy{Updated: s.updated, Live: waiting.IsZero() || time.Since(waiting) < s.patience, NodeEligible: s.self.Eligible()}
+	h := Health{Updated: s.updated, Live: waiting.IsZero() || time.Since(waiting) < s.stuckAfter, NodeEligible: s.self.Eligible()}
 	for _, stack := range s.node.Stacks {
 		h.Families = append(h.Families, stack.Family)
 	}

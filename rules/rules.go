@@ -1,6 +1,9 @@
 // Package rules is the plain model of what a node does with a new connection, and the interface
 // of the back ends that install it. Every decision has been made by the time a value gets here:
 // a back end only translates. It must not know the Kubernetes API.
+//
+// The back ends are in the packages nftables and iptables, each of which can also render a Set as text.
+// The one in dryrun prints such text, and touches nothing.
 package rules
 
 import (
@@ -30,7 +33,7 @@ type Node struct {
 	Mark uint32 `json:"masqueradeMark"`
 	// Queue is the netfilter queue in which held packets wait, or 0 if none are held.
 	Queue uint16 `json:"queue"`
-	// DropInvalid drops forwarded packets that conntrack calls invalid (iptables only).
+	// DropInvalid drops forwarded packets that conntrack calls invalid.
 	DropInvalid bool `json:"dropInvalid"`
 	// Guest is set beside another proxy, whose connections are not ours to accept (iptables only).
 	Guest bool `json:"guest,omitempty"`
@@ -60,9 +63,9 @@ type Stack struct {
 	Pods   Detector `json:"pods,omitzero"`
 	// NodePorts limits the node's addresses that serve NodePorts. Empty means all of them.
 	NodePorts []netip.Prefix `json:"nodePortAddresses,omitempty"`
-	// LoopbackNodePorts serves NodePorts on loopback addresses too (iptables only).
+	// LoopbackNodePorts serves NodePorts on loopback addresses too.
 	LoopbackNodePorts bool `json:"loopbackNodePorts,omitempty"`
-	// ServiceCIDRs are the ranges in which what no proxy serves is dropped (nftables only).
+	// ServiceCIDRs are the ranges in which what no proxy serves is dropped.
 	ServiceCIDRs []netip.Prefix `json:"serviceCIDRs,omitempty"`
 	// Unidler is where relayed connections go. It is invalid if the node has no address.
 	Unidler netip.AddrPort `json:"unidler,omitzero"`
@@ -88,7 +91,7 @@ func (d Detector) Exists() bool { return d != Detector{} }
 // A Service is the rules of one Service. It is never changed once made, so it can be shared.
 type Service struct {
 	Name
-	// ClusterIPs refuse connections to ports that they lack (nftables only).
+	// ClusterIPs refuse connections to ports that they lack, where the back end can.
 	ClusterIPs []netip.Addr `json:"clusterIPs,omitempty"`
 	Ports      []Port       `json:"ports,omitempty"`
 	// Hairpins are the endpoints that are masqueraded when they reach themselves.
@@ -159,6 +162,10 @@ type Frontend struct {
 
 // A Backend installs rule sets in the kernel. Rules stay when it is closed.
 type Backend interface {
+	// Name is for logs, and chooses among kube-proxy's metrics of failures if it is that of one of its modes.
+	Name() string
+	// Abilities says what the back end can do on this host. The planner asks for nothing else.
+	Abilities() Abilities
 	// Replace makes the kernel hold exactly set, whatever it held before. It keeps affinity.
 	Replace(ctx context.Context, set *Set) error
 	// Update writes what differs for the changed Services. It may only follow a Replace or an
@@ -166,10 +173,23 @@ type Backend interface {
 	Update(ctx context.Context, changes []Change) error
 	// Watch calls damaged whenever another program has changed the rules, until ctx ends.
 	Watch(ctx context.Context, damaged func(reason string)) error
-	// Stick returns the endpoint that a client of a port with affinity is bound to, binding it
-	// to candidate if it has none. It may be called from any goroutine.
-	Stick(service Name, port *Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error)
 	Close() error
+}
+
+// Abilities are what back ends differ in.
+type Abilities struct {
+	Families []Family
+	// Queue is set if it can hold packets.
+	Queue bool
+	// RefuseUnknownPorts is set if it acts on Service.ClusterIPs, and DropUnallocated on Stack.ServiceCIDRs.
+	RefuseUnknownPorts bool
+	DropUnallocated    bool
+	// DropInvalid is set if it acts on Node.DropInvalid, and LoopbackNodePorts on Stack.LoopbackNodePorts.
+	DropInvalid       bool
+	LoopbackNodePorts bool
+	// PreferPrimaryAddress is set if NodePorts are to be on the node's primary address alone, unless the
+	// operator says otherwise.
+	PreferPrimaryAddress bool
 }
 
 // A Change replaces one Service's rules. Old is nil for a new Service, and New for one that went.

@@ -17,18 +17,27 @@ const (
 
 var outcomeNames = [...]string{"released", "timed_out", "refused", "abandoned"}
 
-var (
-	waitingGauge = promauto.NewGaugeVec(prometheus.GaugeOpts{
-		Name: "wakeproxy_hold_waiting", Help: "Connections and datagrams that wait for a Service's pods.",
-	}, []string{"namespace", "service"})
-	heldSeconds = promauto.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "wakeproxy_hold_duration_seconds", Help: "How long connections and datagrams waited.",
-		Buckets: []float64{0.01, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120},
-	}, []string{"namespace", "service"})
-	outcomeCounter = promauto.NewCounterVec(prometheus.CounterOpts{
-		Name: "wakeproxy_hold_outcomes_total", Help: "Holds that ended: released, timed_out, refused or abandoned.",
-	}, []string{"namespace", "service", "outcome"})
-)
+type metrics struct {
+	waiting  *prometheus.GaugeVec
+	held     *prometheus.HistogramVec
+	outcomes *prometheus.CounterVec
+}
+
+func newMetrics(registerer prometheus.Registerer) metrics {
+	factory := promauto.With(registerer)
+	return metrics{
+		waiting: factory.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "wakeproxy_hold_waiting", Help: "Connections and datagrams that wait for a Service's pods.",
+		}, []string{"namespace", "service"}),
+		held: factory.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "wakeproxy_hold_duration_seconds", Help: "How long connections and datagrams waited.",
+			Buckets: []float64{0.01, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120},
+		}, []string{"namespace", "service"}),
+		outcomes: factory.NewCounterVec(prometheus.CounterOpts{
+			Name: "wakeproxy_hold_outcomes_total", Help: "Holds that ended: released, timed_out, refused or abandoned.",
+		}, []string{"namespace", "service", "outcome"}),
+	}
+}
 
 type serviceMetrics struct {
 	waiting  prometheus.Gauge
@@ -37,22 +46,22 @@ type serviceMetrics struct {
 }
 
 // measure makes a Service's series, at zero, so that an autoscaler finds them before any demand.
-func (s *service) measure() {
+func (m metrics) measure(s *service) {
 	if s.metrics != nil {
 		return
 	}
-	n := s.plan.Name
-	s.metrics = &serviceMetrics{waiting: waitingGauge.WithLabelValues(n.Namespace, n.Name), held: heldSeconds.WithLabelValues(n.Namespace, n.Name)}
+	n := s.name
+	s.metrics = &serviceMetrics{waiting: m.waiting.WithLabelValues(n.Namespace, n.Name), held: m.held.WithLabelValues(n.Namespace, n.Name)}
 	for o, name := range outcomeNames {
-		s.metrics.outcomes[o] = outcomeCounter.WithLabelValues(n.Namespace, n.Name, name)
+		s.metrics.outcomes[o] = m.outcomes.WithLabelValues(n.Namespace, n.Name, name)
 	}
 }
 
-func (s *service) forget() {
-	n := s.plan.Name
-	waitingGauge.DeleteLabelValues(n.Namespace, n.Name)
-	heldSeconds.DeleteLabelValues(n.Namespace, n.Name)
+func (m metrics) forget(s *service) {
+	n := s.name
+	m.waiting.DeleteLabelValues(n.Namespace, n.Name)
+	m.held.DeleteLabelValues(n.Namespace, n.Name)
 	for _, name := range outcomeNames {
-		outcomeCounter.DeleteLabelValues(n.Namespace, n.Name, name)
+		m.outcomes.DeleteLabelValues(n.Namespace, n.Name, name)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/florianl/go-nfqueue/v2"
@@ -22,22 +23,29 @@ type Queue struct {
 	unidler *Unidler
 	kernel  *nfqueue.Nfqueue
 	stop    context.CancelFunc
-	// opening has the TCP and SCTP flows whose first packet is held. The Unidler's lock guards it.
+	// bell tells the sender of each batch of verdicts.
+	bell   chan struct{}
+	sender sync.WaitGroup
+
+	// The Unidler's lock guards the rest. opening has the TCP and SCTP flows whose first packet is held.
 	opening map[flow]bool
+	unsent  *verdicts
+	closed  bool
 }
 
-// OpenQueue starts to hold the packets that the rules send to a queue.
+// OpenQueue starts to hold the packets that the rules send to a queue. The caller must close it.
 func (u *Unidler) OpenQueue(number uint16) (*Queue, error) {
 	const headers, inFlight = 256, 4096
 	kernel, err := nfqueue.Open(&nfqueue.Config{
-		NfQueue: number, MaxQueueLen: uint32(u.PerNode + inFlight),
+		NfQueue: number, MaxQueueLen: uint32(u.config.PerNode + inFlight),
 		Copymode: nfqueue.NfQnlCopyPacket, MaxPacketLen: headers, Flags: nfqueue.NfQaCfgFlagGSO,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("opening netfilter queue %d: %w", number, err)
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	q := &Queue{unidler: u, kernel: kernel, stop: stop, opening: map[flow]bool{}}
+	q := &Queue{unidler: u, kernel: kernel, stop: stop, bell: make(chan struct{}, 1), opening: map[flow]bool{}}
+	q.sender.Go(q.sendVerdicts)
 	if raw, err := kernel.Con.SyscallConn(); err == nil {
 		netfilter.Reserve(raw, 16<<20)
 	}
@@ -72,40 +80,35 @@ func (u *Unidler) OpenQueue(number uint16) (*Queue, error) {
 // Close has the kernel drop what is held, and whatever comes until a queue is opened again. Clients
 // retry, and are then served by the next agent.
 func (q *Queue) Close() {
+	q.unidler.mu.Lock()
+	if !q.closed {
+		q.closed = true
+		close(q.bell)
+	}
+	q.unidler.mu.Unlock()
+	q.sender.Wait()
 	q.stop()
 	_ = q.kernel.Close()
 }
 
-func (q *Queue) verdict(id uint32, verdict int) {
-	if err := q.kernel.SetVerdict(id, verdict); err != nil {
-		klog.V(2).InfoS("Could not give a verdict", "err", err)
-	}
-}
-
-// receive runs, as every verdict does, under the Unidler's lock. That keeps datagrams in order.
 func (q *Queue) receive(p nfqueue.Attribute) {
 	if p.PacketID == nil || p.Payload == nil {
 		return
 	}
-	u, id := q.unidler, *p.PacketID
+	f, ok := parsePacket(*p.Payload)
+	accept := verdict{packet: *p.PacketID, flow: f}
+	w := &waiter{client: f.client.Addr()}
+	u := q.unidler
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	f, ok := parsePacket(*p.Payload)
-	w := &waiter{client: f.client.Addr()}
 	if ok {
 		w.service, w.address = u.lookUp(f.to)
 	}
-	accept := func() {
-		if ok && f.to.Protocol != rules.TCP {
-			u.Refresh(f.client, f.to)
-		}
-		q.verdict(id, nfqueue.NfAccept)
-	}
 	switch s := w.service; {
 	case q.opening[f]:
-		q.verdict(id, nfqueue.NfDrop) // a retransmission; the first is still here
+		q.give(nil, verdict{packet: accept.packet, drop: true}) // a retransmission; the first is still here
 	case s == nil || !s.lacksPods(s.targets[w.address]) && len(s.destinations(w.address)) > 0:
-		accept() // it is awake
+		q.give(s, accept) // it is awake
 	default:
 		if f.to.Protocol != rules.UDP {
 			q.opening[f] = true
@@ -113,7 +116,7 @@ func (q *Queue) receive(p nfqueue.Attribute) {
 		w.mayGo = func() { u.finish(w, released) }
 		w.ended = func(outcome) {
 			delete(q.opening, f)
-			accept()
+			q.give(s, accept)
 		}
 		if !u.admit(w) {
 			w.ended(refused)

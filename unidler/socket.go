@@ -71,7 +71,10 @@ func (u *Unidler) accept(conn *net.TCPConn) {
 	var cancel context.CancelFunc
 	k.ctx, cancel = context.WithCancel(context.Background())
 	k.mayGo = k.interrupt
-	k.ended = func(outcome) { cancel(); k.interrupt() }
+	k.ended = func(outcome) {
+		cancel()
+		k.interrupt()
+	}
 	if k.service == nil || !u.admit(&k.waiter) {
 		cancel()
 		reset(conn)
@@ -158,7 +161,7 @@ func (u *Unidler) dial(k *socket) *net.TCPConn {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if err != nil || k.place == nil {
-		klog.V(4).InfoS("Could not reach an endpoint", "service", s.plan.Name, "endpoint", endpoint, "err", err)
+		klog.V(4).InfoS("Could not reach an endpoint", "service", s.name, "endpoint", endpoint, "err", err)
 		if u.addLoad(s, -1); err == nil {
 			reset(server)
 		}
@@ -174,15 +177,15 @@ func (u *Unidler) dial(k *socket) *net.TCPConn {
 func (u *Unidler) choose(k *socket) (endpoint netip.AddrPort, ok bool) {
 	u.mu.Lock()
 	s := k.service
-	pool, port, name := s.destinations(k.address), s.targets[k.address].port, s.plan.Name
-	if ok = len(pool) > 0 && u.load < u.Descriptors; ok {
+	pool, port, name := s.destinations(k.address), s.targets[k.address].port, s.name
+	if ok = len(pool) > 0 && u.load < u.config.Descriptors; ok {
 		s.turn++
 		endpoint = pool[s.turn%uint(len(pool))]
 		u.addLoad(s, 1)
 	}
 	u.mu.Unlock()
-	if ok && port.Affinity > 0 {
-		if bound, err := u.Stick(name, port, k.client, endpoint); err != nil {
+	if ok && port.Affinity > 0 && u.config.Stick != nil {
+		if bound, err := u.config.Stick(name, port, k.client, endpoint); err != nil {
 			klog.ErrorS(err, "Could not bind a client to its endpoint", "service", name)
 		} else if rules.InPool(pool, bound) {
 			endpoint = bound

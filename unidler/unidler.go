@@ -1,10 +1,11 @@
-// Package unidler holds new connections to a Service that has no endpoints, asks for pods, and
+// Package unidler holds new connections to a Service that has no endpoints, calls for pods, and
 // releases the connections once the rules point at one. A connection is held as a socket, to be
-// relayed, or as its first packet, in the kernel's queue; bounds, deadlines, signals and metrics are
+// relayed, or as its first packet, in the kernel's queue; bounds, deadlines, calls and metrics are
 // the same for both. It must not decide what is held, and has no right to scale anything.
 package unidler
 
 import (
+	"cmp"
 	"container/list"
 	"context"
 	"math/rand/v2"
@@ -12,17 +13,14 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/clock"
 
-	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// shortWait is how long connections wait for the controller while endpoints are ready but the
-// Service's state says that they may be about to go.
-const shortWait = 5 * time.Second
-
-// Config is the parts and bounds of an Unidler.
+// Config is the parts and bounds of an Unidler. Only the bounds are needed.
 type Config struct {
 	// PerService bounds the connections that wait for one Service.
 	PerService int
@@ -31,18 +29,52 @@ type Config struct {
 	// Descriptors is how many sockets the unidler may have open. It must exceed PerNode, so that
 	// held connections can be given their second.
 	Descriptors int
-	// Signal tells the cluster that a Service needs pods. It may be nil.
-	Signal func(ctx context.Context, d Demand) error
-	// Stick is that of rules.Backend.
-	Stick func(rules.Name, *rules.Port, netip.Addr, netip.AddrPort) (netip.AddrPort, error)
+
+	// Call tells the cluster that a Service needs pods.
+	Call func(context.Context, Call) error
+	// Stick returns the endpoint that a client of a port with affinity is bound to, binding it to
+	// candidate if it has none.
+	Stick func(service rules.Name, port *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error)
 	// Refresh deletes a flow's conntrack entry if it is stale, so that a released packet is translated anew.
-	Refresh func(client netip.AddrPort, to rules.Address)
-	Clock   clock.WithDelayedExecution
+	Refresh    func(client netip.AddrPort, to rules.Address)
+	Registerer prometheus.Registerer
+	Clock      clock.WithDelayedExecution
 }
+
+// A Service is one that is held, may be, or just was. It must not be changed once it is passed on.
+type Service struct {
+	// UID is only passed on, with each Call.
+	UID types.UID
+	// Ports are those of its rules.
+	Ports []rules.Port
+	// HoldTimeout is how long each connection waits.
+	HoldTimeout time.Duration
+	// IdledAt is when it was put to sleep, or zero. No call is dated before it.
+	IdledAt time.Time
+	// Distrust, unless it is 0, is how long connections wait although there are endpoints. They call for
+	// pods meanwhile.
+	Distrust time.Duration
+}
+
+func (s *Service) held() bool {
+	if s == nil {
+		return false
+	}
+	for _, p := range s.Ports {
+		if p.Hold != rules.NoHold {
+			return true
+		}
+	}
+	return false
+}
+
+// Changes has the Services whose rules change, with nil for one that has gone or is no longer of concern.
+type Changes map[rules.Name]*Service
 
 // An Unidler holds connections.
 type Unidler struct {
-	Config
+	config  Config
+	metrics metrics
 	// ctx ends when the Unidler is closed, and tasks waits for all that it started.
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -57,24 +89,26 @@ type Unidler struct {
 	load int
 }
 
-// A service is one Service that is held, or may be.
 type service struct {
-	// plan is the one last committed, or before there is one, the one about to be.
-	plan    *plan.Plan
+	name rules.Name
+	// Service is as last committed, or before the first commit, as it is about to be.
+	*Service
 	targets map[rules.Address]target
 	waiting list.List // of *waiter, oldest first
 	load    int
 	turn    uint
 	dials   chan struct{}
 	metrics *serviceMetrics
-	signal  signal
+	caller  caller
+	// lastVerdicts is the latest batch that has a verdict on a packet of this Service, or nil.
+	lastVerdicts *verdicts
 
-	// patience runs while connections wait only for the controller; impatient is set once it ran out.
-	patience  clock.Timer
-	impatient bool
+	// distrustTimer runs while connections wait only for Distrust to pass. distrustOver is set once it has.
+	distrustTimer clock.Timer
+	distrustOver  bool
 }
 
-// A target is where the plan sends connections to one address. It is zero while that is about to change.
+// A target is where the rules send connections to one address. It is zero while that is about to change.
 type target struct {
 	port *rules.Port
 	pool []netip.AddrPort
@@ -82,61 +116,80 @@ type target struct {
 
 // New returns an Unidler, which holds nothing until it is given a port or a queue to serve.
 func New(c Config) *Unidler {
-	u := &Unidler{Config: c, synced: make(chan struct{}), services: map[rules.Name]*service{}, addresses: map[rules.Address]*service{}}
+	c.Clock = cmp.Or[clock.WithDelayedExecution](c.Clock, clock.RealClock{})
+	u := &Unidler{
+		config:    c,
+		metrics:   newMetrics(c.Registerer),
+		synced:    make(chan struct{}),
+		services:  map[rules.Name]*service{},
+		addresses: map[rules.Address]*service{},
+	}
 	u.ctx, u.cancel = context.WithCancel(context.Background())
 	return u
 }
 
-// Expect is told of a commit before it is made, as connections can arrive before Committed does.
-// An address that is new, or is losing its endpoints, leads nowhere from now on. One that is gaining
-// them must wait for the rules.
-func (u *Unidler) Expect(c plan.Commit) {
+// Committing is told of changes before their rules are written, as connections can arrive before
+// Committed is called. An address that is new, or is losing its endpoints, leads nowhere from now on. One
+// that is gaining them must wait for the rules.
+//
+// It returns once the packets that were let go under these Services' old rules have gone. The new rules
+// might refuse them, or let later ones overtake them.
+func (u *Unidler) Committing(changes Changes) {
+	var unsent []*verdicts
 	u.mu.Lock()
-	defer u.mu.Unlock()
-	for _, change := range c.Changes {
-		if !change.New.Held() {
-			continue
+	for name, now := range changes {
+		if now.held() {
+			u.expect(u.service(name, now), now)
 		}
-		s := u.service(change.New)
-		for address, t := range targetsOf(change.New) {
-			if _, known := s.targets[address]; !known || len(t.pool) == 0 || change.New.Policy.State.Own && !s.plan.Policy.State.Own {
-				u.addresses[address], s.targets[address] = s, target{}
-			}
+		if s := u.services[name]; s != nil && s.lastVerdicts != nil {
+			unsent = append(unsent, s.lastVerdicts)
+			s.lastVerdicts = nil
+		}
+	}
+	u.mu.Unlock()
+	for _, batch := range unsent {
+		<-batch.sent
+	}
+}
+
+func (u *Unidler) expect(s *service, now *Service) {
+	distrustBegins := now.Distrust > 0 && s.Distrust == 0
+	for address, t := range targetsOf(now) {
+		if _, known := s.targets[address]; !known || len(t.pool) == 0 || distrustBegins {
+			u.addresses[address] = s
+			s.targets[address] = target{}
 		}
 	}
 }
 
-func targetsOf(p *plan.Plan) map[rules.Address]target {
+func targetsOf(s *Service) map[rules.Address]target {
 	targets := map[rules.Address]target{}
-	for i := range p.Ports {
-		for _, f := range p.Ports[i].Frontends {
-			targets[f.Address] = target{&p.Ports[i], p.Ports[i].Pool(f.Route)}
+	for i := range s.Ports {
+		for _, f := range s.Ports[i].Frontends {
+			targets[f.Address] = target{&s.Ports[i], s.Ports[i].Pool(f.Route)}
 		}
 	}
 	return targets
 }
 
-func (u *Unidler) service(p *plan.Plan) *service {
-	s := u.services[p.Name]
+func (u *Unidler) service(name rules.Name, initial *Service) *service {
+	s := u.services[name]
 	if s == nil {
-		s = &service{plan: p, targets: map[rules.Address]target{}, turn: uint(rand.Uint32()), dials: make(chan struct{}, maxDials)}
-		u.services[p.Name] = s
+		s = &service{name: name, Service: initial, targets: map[rules.Address]target{}, turn: uint(rand.Uint32()), dials: make(chan struct{}, maxDials)}
+		u.services[name] = s
 	}
 	return s
 }
 
-// Committed releases the connections that now have somewhere to go.
-func (u *Unidler) Committed(c plan.Commit) {
+// Committed is told of changes once their rules are in place, and releases the connections that now have
+// somewhere to go. No connection is looked at before the first call.
+func (u *Unidler) Committed(changes Changes) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	for _, change := range c.Changes {
-		s := u.services[change.Name]
-		if s == nil && !change.New.Held() {
-			continue
-		} else if s == nil {
-			s = u.service(change.New)
+	for name, now := range changes {
+		if u.services[name] != nil || now.held() {
+			u.update(u.service(name, now), now)
 		}
-		u.update(s, change.New)
 	}
 	select {
 	case <-u.synced:
@@ -145,52 +198,54 @@ func (u *Unidler) Committed(c plan.Commit) {
 	}
 }
 
-// update gives a service its new plan, which is nil if the Service went.
-func (u *Unidler) update(s *service, p *plan.Plan) {
+// update gives a service its new form, which is nil if it is to be forgotten.
+func (u *Unidler) update(s *service, now *Service) {
 	for address := range s.targets {
 		if u.addresses[address] == s {
 			delete(u.addresses, address)
 		}
 	}
-	old := s.plan
-	if s.targets = nil; p != nil && p.Policy != nil {
-		s.plan, s.targets = p, targetsOf(p)
+	old := s.Service
+	s.targets = nil
+	if now == nil {
+		delete(u.services, s.name)
+		defer u.metrics.forget(s)
+	} else {
+		s.Service = now
+		s.targets = targetsOf(now)
 		for address := range s.targets {
 			u.addresses[address] = s
 		}
-		s.measure()
-	} else {
-		delete(u.services, old.Name)
-		defer s.forget()
+		u.metrics.measure(s)
 	}
-	sleptAgain := s.plan.Policy.State.Idled() && !s.plan.Policy.State.IdledAt.Equal(old.Policy.State.IdledAt)
-	if sleptAgain || !s.settling() {
-		s.resetPatience()
+	sleptAgain := !s.IdledAt.IsZero() && !s.IdledAt.Equal(old.IdledAt)
+	if sleptAgain || s.Distrust != old.Distrust || !s.hasEndpoints() {
+		s.restartDistrust()
 	}
 	if sleptAgain || !s.needsPods() {
-		s.signal.end()
+		s.caller.end()
 	}
 	u.review(s)
 }
 
-// settling reports whether the Service has endpoints that must not be used yet.
-func (s *service) settling() bool {
+func (s *service) hasEndpoints() bool {
 	for _, t := range s.targets {
 		if len(t.pool) > 0 {
-			return s.plan.Policy.State.Own
+			return true
 		}
 	}
 	return false
 }
 
-func (s *service) resetPatience() {
-	if s.patience != nil {
-		s.patience.Stop()
+func (s *service) restartDistrust() {
+	if s.distrustTimer != nil {
+		s.distrustTimer.Stop()
 	}
-	s.patience, s.impatient = nil, false
+	s.distrustTimer = nil
+	s.distrustOver = false
 }
 
-// Drain waits until nothing is held or relayed, or ctx ends.
+// Drain waits until nothing is held or relayed, or ctx ends, and returns how much is left.
 func (u *Unidler) Drain(ctx context.Context) (left int) {
 	for {
 		u.mu.Lock()

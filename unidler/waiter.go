@@ -36,25 +36,25 @@ func (u *Unidler) lookUp(to rules.Address) (*service, rules.Address) {
 // hasRoom keeps the last tenth of the node's bound for Services that have little, so that a few
 // flooded ones cannot starve the rest.
 func (u *Unidler) hasRoom(s *service) bool {
-	if s.waiting.Len() >= u.PerService || u.load >= u.PerNode {
+	if s.waiting.Len() >= u.config.PerService || u.load >= u.config.PerNode {
 		return false
 	}
-	return u.load < u.PerNode-u.PerNode/10 || s.load <= u.PerNode/1000
+	return u.load < u.config.PerNode-u.config.PerNode/10 || s.load <= u.config.PerNode/1000
 }
 
 // admit gives a waiter a place and a deadline, or reports that there is no room.
 func (u *Unidler) admit(w *waiter) bool {
 	s := w.service
-	s.measure()
+	u.metrics.measure(s)
 	if !u.hasRoom(s) {
 		s.metrics.outcomes[refused].Inc()
-		u.demand(s, w.address)
+		u.callForPods(s, w.address)
 		return false
 	}
-	w.since, w.place = u.Clock.Now(), s.waiting.PushBack(w)
+	w.since, w.place = u.config.Clock.Now(), s.waiting.PushBack(w)
 	u.addLoad(s, 1)
 	s.metrics.waiting.Inc()
-	w.timer = u.after(s.plan.Policy.HoldTimeout, func() { u.finish(w, timedOut) })
+	w.timer = u.after(s.HoldTimeout, func() { u.finish(w, timedOut) })
 	u.consider(w)
 	return true
 }
@@ -62,7 +62,7 @@ func (u *Unidler) admit(w *waiter) bool {
 // after calls do with the lock held. It is never called from within the clock, which may have a
 // lock of its own.
 func (u *Unidler) after(d time.Duration, do func()) clock.Timer {
-	return u.Clock.AfterFunc(d, func() {
+	return u.config.Clock.AfterFunc(d, func() {
 		go func() {
 			u.mu.Lock()
 			defer u.mu.Unlock()
@@ -88,7 +88,7 @@ func (u *Unidler) finish(w *waiter, o outcome) {
 	u.addLoad(s, -1)
 	s.metrics.waiting.Dec()
 	s.metrics.outcomes[o].Inc()
-	s.metrics.held.Observe(u.Clock.Since(w.since).Seconds())
+	s.metrics.held.Observe(u.config.Clock.Since(w.since).Seconds())
 	w.ended(o)
 }
 
@@ -101,7 +101,7 @@ func (u *Unidler) review(s *service) {
 	}
 }
 
-// consider lets a waiter go if it can, and asks for pods if they are needed.
+// consider lets a waiter go if it can, and calls for pods if they are needed.
 func (u *Unidler) consider(w *waiter) {
 	s := w.service
 	t, exists := s.targets[w.address]
@@ -109,24 +109,24 @@ func (u *Unidler) consider(w *waiter) {
 		u.finish(w, refused)
 		return
 	}
-	u.demand(s, w.address)
+	u.callForPods(s, w.address)
 	if len(s.destinations(w.address)) > 0 {
 		w.mayGo()
-	} else if len(t.pool) > 0 && s.patience == nil {
+	} else if len(t.pool) > 0 && s.distrustTimer == nil {
 		var timer clock.Timer
-		timer = u.after(shortWait, func() {
-			if s.patience == timer {
-				s.impatient = true
+		timer = u.after(s.Distrust, func() {
+			if s.distrustTimer == timer {
+				s.distrustOver = true
 				u.review(s)
 			}
 		})
-		s.patience = timer
+		s.distrustTimer = timer
 	}
 }
 
 // destinations returns the endpoints to which a connection may be released now.
 func (s *service) destinations(address rules.Address) []netip.AddrPort {
-	if s.plan.Policy.State.Own && !s.impatient {
+	if s.Distrust > 0 && !s.distrustOver {
 		return nil
 	}
 	return s.targets[address].pool
@@ -134,7 +134,7 @@ func (s *service) destinations(address rules.Address) []netip.AddrPort {
 
 // lacksPods reports whether a connection to a target calls for a wake.
 func (s *service) lacksPods(t target) bool {
-	return t.port == nil || s.plan.Policy.State.Own || t.port.Hold != rules.NoHold && len(t.pool) == 0
+	return t.port == nil || s.Distrust > 0 || t.port.Hold != rules.NoHold && len(t.pool) == 0
 }
 
 func (s *service) needsPods() bool {

@@ -1,29 +1,19 @@
 package main
 
 import (
-	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"io"
-	"time"
+	"strings"
 
 	"github.com/spf13/cobra"
-	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/agent"
 	"github.com/wakeproxy/wakeproxy/internal/config"
-	"github.com/wakeproxy/wakeproxy/internal/host"
-	"github.com/wakeproxy/wakeproxy/proxier"
-	"github.com/wakeproxy/wakeproxy/proxier/cluster"
-	"github.com/wakeproxy/wakeproxy/proxier/manifest"
+	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/rules"
-	"github.com/wakeproxy/wakeproxy/rules/dryrun"
 )
-
-// nodeWait is how long the agent waits for its Node before it serves without it.
-const nodeWait = 30 * time.Second
 
 func agentCommand() *cobra.Command {
 	flags := config.NewFlags()
@@ -46,7 +36,8 @@ configuration file, and keeps the node's nftables or iptables rules in step with
 			c, err := flags.Resolve(cmd.Flags())
 			if err != nil {
 				return err
-			} else if err := startLogging(c.Logging); err != nil {
+			}
+			if err := process.StartLogging(c.Logging); err != nil {
 				return err
 			}
 			for _, w := range c.Warnings {
@@ -58,13 +49,13 @@ configuration file, and keeps the node's nftables or iptables rules in step with
 			case writeConfigTo != "":
 				return c.Write(writeConfigTo)
 			case cleanup:
-				return cleanUp(ctx)
+				return agent.CleanUp(ctx)
 			case initOnly:
-				return initialize(c)
+				return agent.Initialize(c)
 			case dryRun:
-				return runDry(ctx, c, cmd.OutOrStdout())
+				return agent.DryRun(ctx, c, cmd.OutOrStdout())
 			default:
-				return runNode(ctx, c)
+				return agent.Run(ctx, c)
 			}
 		},
 	}
@@ -81,43 +72,27 @@ configuration file, and keeps the node's nftables or iptables rules in step with
 	return cmd
 }
 
-// loopConfig returns the sync loop's configuration, and the API server's if there is one.
-func loopConfig(c *config.Config) (loop proxier.Config, api *rest.Config, err error) {
-	loop = proxier.Config{Settings: c.Settings, SyncPeriod: c.SyncPeriod, MinSyncPeriod: c.MinSyncPeriod}
-	if c.Manifests != "" {
-		loop.Source, err = manifest.Open(c.Manifests, c.Settings.NodeName)
-		return loop, nil, err
+// printVersion acts on --version, and reports whether that is all there is to do. As with
+// kube-proxy, a value that is a version replaces the one reported.
+func printVersion(w io.Writer, value string) (done bool, err error) {
+	switch {
+	case value == "true":
+		_, err = fmt.Fprintln(w, "wakeproxy", process.ThisBuild().Version)
+	case value == "raw":
+		_, err = fmt.Fprintf(w, "%+v\n", process.ThisBuild())
+	case strings.HasPrefix(value, "v"):
+		process.SetVersion(value)
+		return false, nil
+	case value == "false":
+		return false, nil
+	default:
+		err = fmt.Errorf("--version is %q; want no value, raw, or a version to report", value)
 	}
-	if api, err = daemonConfig(c.Kubeconfig, c.Master); err != nil {
-		return loop, nil, err
-	}
-	api.QPS, api.Burst, loop.NodeWait = c.QPS, c.Burst, nodeWait
-	loop.Source, err = cluster.New(api, c.Settings.NodeName, c.Settings.ProxyName)
-	return loop, api, err
-}
-
-func runDry(ctx context.Context, c *config.Config, out io.Writer) error {
-	loop, _, err := loopConfig(c)
-	if err != nil {
-		return err
-	}
-	loop.After = append(loop.After, onProblems(logProblem))
-	return proxier.New(loop).Run(ctx, func(_ context.Context, s *plan.Settings) (rules.Backend, error) {
-		s.Mode, s.Host = cmp.Or(s.Mode, plan.NFTables), thisHost(host.Families(), true)
-		return &dryrun.Backend{Syntax: syntaxes[s.Mode], Out: out}, nil
-	})
-}
-
-// ignoringShutdown hides the errors that ending a context causes.
-func ignoringShutdown(ctx context.Context, err error) error {
-	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
-		return nil
-	}
-	return err
+	return true, err
 }
 
 func completeRuleFlags(cmd *cobra.Command) {
-	complete(cmd, "proxy-mode", plan.NFTables, plan.IPTables)
+	complete(cmd, "proxy-mode", config.NFTables, config.IPTables)
 	complete(cmd, "detect-local-mode", plan.ByClusterCIDR, plan.ByNodeCIDR, plan.ByBridge, plan.ByInterfacePrefix)
 	complete(cmd, "unidle", plan.UnidleAnnotated, plan.UnidleAll, plan.UnidleOff)
 }

@@ -1,26 +1,18 @@
 package main
 
 import (
-	"context"
 	"fmt"
-	"net/http"
 	"strings"
-	"sync/atomic"
 
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"golang.org/x/sync/errgroup"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/client-go/rest"
 	logsapi "k8s.io/component-base/logs/api/v1"
-	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/controller"
-	"github.com/wakeproxy/wakeproxy/internal/election"
-	"github.com/wakeproxy/wakeproxy/internal/httpserver"
+	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/process"
 )
 
 // limitFlags are the bounds on what may be scaled, for the controller and the commands that judge
@@ -35,18 +27,18 @@ func (f *limitFlags) add(fs *pflag.FlagSet) {
 	fs.Int32Var(&f.maxReplicas, "max-wake-replicas", 100, "the most replicas that a wake starts; a workload with more does not sleep")
 }
 
-func (f *limitFlags) client(api *rest.Config) (*controller.Client, error) {
-	limits := controller.Limits{MaxWakeReplicas: f.maxReplicas}
+func (f *limitFlags) parse() (lifecycle.Limits, error) {
+	limits := lifecycle.Limits{MaxWakeReplicas: f.maxReplicas}
 	if f.maxReplicas < 1 {
-		return nil, fmt.Errorf("--max-wake-replicas is %d; want 1 or more", f.maxReplicas)
+		return limits, fmt.Errorf("--max-wake-replicas is %d; want 1 or more", f.maxReplicas)
 	}
 	for _, text := range f.kinds {
 		if text == "" || text[0] < 'A' || text[0] > 'Z' || strings.Contains(text, "/") {
-			return nil, fmt.Errorf("--scalable-kinds has %q; want Kind.group, such as Rollout.argoproj.io", text)
+			return limits, fmt.Errorf("--scalable-kinds has %q; want Kind.group, such as Rollout.argoproj.io", text)
 		}
 		limits.Kinds = append(limits.Kinds, schema.ParseGroupKind(text))
 	}
-	return controller.NewClient(hurried(api), limits)
+	return limits, nil
 }
 
 func controllerCommand() *cobra.Command {
@@ -63,18 +55,18 @@ used, and back when a node holds a connection. Run one or more in a cluster; the
   wakeproxy controller --kubeconfig ~/.kube/config --scalable-kinds Rollout.argoproj.io`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := startLogging(logging); err != nil {
+			if err := process.StartLogging(logging); err != nil {
 				return err
 			}
-			api, err := daemonConfig(kubeconfig, master)
+			api, err := process.DaemonConfig(kubeconfig, master)
 			if err != nil {
 				return err
 			}
-			client, err := limits.client(api)
+			parsed, err := limits.parse()
 			if err != nil {
 				return err
 			}
-			return runController(cmd.Context(), api, client, address, elect)
+			return controller.Serve(cmd.Context(), controller.Options{API: process.Unthrottled(api), Limits: parsed, Address: address, Elect: elect})
 		},
 	}
 	fs := cmd.Flags()
@@ -85,45 +77,4 @@ used, and back when a node holds a connection. Run one or more in a cluster; the
 	limits.add(fs)
 	config.AddLoggingFlags(logging, fs)
 	return cmd
-}
-
-func runController(ctx context.Context, api *rest.Config, client *controller.Client, address string, elect bool) error {
-	candidate, err := election.NewCandidate(api)
-	if err != nil {
-		return err
-	}
-	registry := prometheus.NewRegistry()
-	leader := promauto.With(registry).NewGauge(prometheus.GaugeOpts{Name: "wakeproxy_controller_leader", Help: "1 while this controller is the one at work."})
-	var syncing atomic.Bool
-	work := func(ctx context.Context) error {
-		syncing.Store(true)
-		return controller.New(client, registry).Run(ctx, func() {
-			syncing.Store(false)
-			leader.Set(1)
-			klog.InfoS("Watching for idle Services and calls for pods")
-		})
-	}
-	mux := http.NewServeMux()
-	mux.Handle("/metrics", scrapeHandler(registry, registry))
-	mux.HandleFunc("/healthz", answerOK)
-	mux.HandleFunc("/livez", answerOK)
-	mux.HandleFunc("/readyz", func(w http.ResponseWriter, r *http.Request) {
-		switch problem := candidate.Problem(); {
-		case elect && problem != nil:
-			http.Error(w, problem.Error(), http.StatusServiceUnavailable)
-		case syncing.Load():
-			http.Error(w, "the cluster has not been listed yet", http.StatusServiceUnavailable)
-		default:
-			answerOK(w, r)
-		}
-	})
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return httpserver.Run(ctx, address, mux, func(err error) error { return err }) })
-	group.Go(func() error {
-		if elect {
-			return candidate.WhileLeading(ctx, work)
-		}
-		return work(ctx)
-	})
-	return group.Wait()
 }

@@ -11,6 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
+	"github.com/wakeproxy/wakeproxy/internal/naming"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -91,7 +93,7 @@ func parseSubject(text string) (name rules.Name, address rules.Address, err erro
 var origins = []plan.Origin{plan.FromPod, plan.FromNode, plan.FromOutside}
 
 func parseClients(planner *plan.Planner, from string) (clients []plan.Client, err error) {
-	if ip, ok := plan.ParseIP(from); ok {
+	if ip, ok := apiaddr.ParseIP(from); ok {
 		return []plan.Client{planner.ClientAt(ip)}, nil
 	}
 	for _, o := range origins {
@@ -147,7 +149,7 @@ func heading(x plan.Explanation) string {
 		words = slices.Insert(words, 0, x.Kind.String())
 	}
 	if x.Service != (rules.Name{}) {
-		words = append(words, "of", rules.Label(x.Service, x.Port))
+		words = append(words, "of", naming.Label(x.Service, x.Port))
 	}
 	return strings.Join(words, " ")
 }

@@ -10,8 +10,11 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/wakeproxy/wakeproxy/internal/agent"
 	"github.com/wakeproxy/wakeproxy/internal/config"
+	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/proxier/cluster"
 	"github.com/wakeproxy/wakeproxy/proxier/manifest"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -24,9 +27,9 @@ var standInNodeIPs = [...]netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.Mus
 
 // input is the flags of the commands that plan once, from files or from a cluster.
 type input struct {
-	flags   *config.Flags
-	files   []string
-	context string
+	flags      *config.Flags
+	files      []string
+	connection *clientcmd.ConfigOverrides
 }
 
 func addInputFlags(cmd *cobra.Command) *input {
@@ -34,7 +37,7 @@ func addInputFlags(cmd *cobra.Command) *input {
 	fs := cmd.Flags()
 	in.flags.AddRuleFlags(fs)
 	fs.StringArrayVarP(&in.files, "filename", "f", nil, "read manifests from this `file`, directory or - (standard input), and use no cluster")
-	fs.StringVar(&in.context, "context", "", "the kubeconfig's context to use")
+	in.connection = addConnectionFlags(fs)
 	fs.Var(fs.Lookup("hostname-override").Value, "node", "the `name` of the Node to plan for; if unset, the only one in the files, or this host")
 	fs.Lookup("hostname-override").Hidden = true
 	completeRuleFlags(cmd)
@@ -49,14 +52,17 @@ func notice(cmd *cobra.Command, texts ...string) {
 
 // plan reads the objects and plans them. It assumes a host that has everything, so that its result
 // does not depend on the machine that it runs on.
-func (in *input) plan(cmd *cobra.Command, families []rules.Family) (*plan.Planner, plan.Mode, error) {
+func (in *input) plan(cmd *cobra.Command, families []rules.Family) (*plan.Planner, config.Mode, error) {
 	c, err := in.flags.Resolve(cmd.Flags())
 	if err != nil {
 		return nil, "", err
 	}
 	notice(cmd, c.Warnings...)
 	s := &c.Settings
-	s.Mode, s.Host = cmp.Or(s.Mode, plan.NFTables), plan.Host{Families: families, IPs: standInNodeIPs, CanQueue: true, LiberalConntrack: c.Conntrack.BeLiberal}
+	s.Host = plan.Host{IPs: standInNodeIPs, LiberalConntrack: c.Conntrack.BeLiberal}
+	mode := cmp.Or(c.Mode, config.NFTables)
+	abilities := agent.Syntaxes[mode].Abilities
+	abilities.Families = families
 	var objects plan.Update
 	if len(in.files) > 0 {
 		objects, err = in.fromFiles(cmd, c)
@@ -69,10 +75,10 @@ func (in *input) plan(cmd *cobra.Command, families []rules.Family) (*plan.Planne
 	if named := c.Effective.HostnameOverride != ""; len(objects.Nodes) == 0 && (named || len(in.files) == 0) {
 		notice(cmd, fmt.Sprintf("there is no Node %s, so its zone and addresses are unknown; --node names another", s.NodeName))
 	}
-	planner := plan.New(*s)
+	planner := plan.New(*s, abilities)
 	planner.Apply(objects)
 	planner.Plan(time.Now())
-	return planner, s.Mode, nil
+	return planner, mode, nil
 }
 
 func (in *input) fromFiles(cmd *cobra.Command, c *config.Config) (plan.Update, error) {
@@ -99,8 +105,9 @@ func (in *input) fromFiles(cmd *cobra.Command, c *config.Config) (plan.Update, e
 }
 
 func (in *input) fromCluster(cmd *cobra.Command, c *config.Config) (plan.Update, error) {
+	in.connection.ClusterInfo.Server = cmp.Or(in.connection.ClusterInfo.Server, c.Master)
 	// A configuration file's kubeconfig is a path in the agent's pod, so the flag goes first here.
-	api, _, err := userConfig(cmp.Or(cmd.Flags().Lookup("kubeconfig").Value.String(), c.Kubeconfig), c.Master, in.context)
+	api, _, err := process.UserConfig(cmp.Or(cmd.Flags().Lookup("kubeconfig").Value.String(), c.Kubeconfig), in.connection)
 	if err != nil {
 		return plan.Update{}, fmt.Errorf("%w, or -f for files", err)
 	}

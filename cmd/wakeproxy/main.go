@@ -1,5 +1,5 @@
 // Command wakeproxy replaces kube-proxy, and scales Services to zero. With no subcommand it is the
-// agent that runs on each node. This package only wires the parts together.
+// agent that runs on each node. This package has the flags and the printing, and nothing else.
 package main
 
 import (
@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	_ "k8s.io/component-base/metrics/prometheus/restclient" // rest_client_*
 	"k8s.io/klog/v2"
 )
 

@@ -7,6 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/wakeproxy/wakeproxy/internal/agent"
+	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -52,12 +54,12 @@ privileges and changes nothing. The text loads with nft -f, or with iptables-res
 			}{planner.NodeRules(), plans})
 		}
 		set := planner.Rules()
-		if mode == plan.IPTables && *family == "" {
+		if mode == config.IPTables && *family == "" {
 			if set.Node.Stacks = set.Node.Stacks[:1]; hasIPv6 {
 				notice(cmd, "these are the IPv4 rules; --family ipv6 prints the others")
 			}
 		}
-		return syntaxes[mode].Set(cmd.OutOrStdout(), set)
+		return agent.Syntaxes[mode].Set(cmd.OutOrStdout(), set)
 	}
 	return cmd
 }

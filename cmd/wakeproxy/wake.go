@@ -5,13 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/controller"
+	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -34,21 +33,21 @@ func wakeCommand() *cobra.Command {
 		}
 		return nil
 	}
-	withCluster(cmd, 5*time.Minute, func(ctx context.Context, client *controller.Client, s *session, args []string) error {
+	withCluster(cmd, 5*time.Minute, func(ctx context.Context, s *session, args []string) error {
 		if !*all {
-			return wake(ctx, client, []rules.Name{s.service(args[0])}, *wait, cmd.OutOrStdout())
+			return s.wake(ctx, []rules.Name{s.service(args[0])}, *wait, cmd.OutOrStdout())
 		}
-		names, err := client.Sleepers(ctx, s.named)
+		names, err := s.Sleepers(ctx, s.named)
 		if err != nil {
 			return err
 		}
-		err = wake(ctx, client, names, *wait, cmd.OutOrStdout())
+		err = s.wake(ctx, names, *wait, cmd.OutOrStdout())
 		if err == nil || !*wait {
 			return err
 		}
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalTimeout)
 		defer cancel()
-		return errors.Join(err, client.AbandonWakes(ctx, names))
+		return errors.Join(err, s.AbandonWakes(ctx, names))
 	})
 	return cmd
 }
@@ -63,53 +62,41 @@ controller wrote. It fails if a Service did not wake, and names it. Your own ann
 		Example: "  wakeproxy leave",
 		Args:    cobra.NoArgs,
 	}
-	withCluster(cmd, 2*time.Minute, func(ctx context.Context, client *controller.Client, s *session, _ []string) error {
+	withCluster(cmd, 2*time.Minute, func(ctx context.Context, s *session, _ []string) error {
 		if s.named != "" {
 			return errors.New("leave is for the whole cluster; for one namespace, use wake --all -n")
 		}
-		leader, err := client.Leader(ctx)
+		leader, err := s.Leader(ctx)
 		if err != nil {
 			return err
 		}
 		if leader != "" {
 			return fmt.Errorf("the controller %q is at work, and would put Services back to sleep; stop it first", leader)
 		}
-		names, err := client.Sleepers(ctx, metav1.NamespaceAll)
+		names, err := s.Sleepers(ctx, metav1.NamespaceAll)
 		if err != nil {
 			return err
 		}
-		notWoken := wake(ctx, client, names, true, cmd.OutOrStdout())
+		notWoken := s.wake(ctx, names, true, cmd.OutOrStdout())
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalTimeout)
 		defer cancel()
-		if err := client.RemoveState(ctx); err != nil {
-			return errors.Join(notWoken, err)
+		lost, err := s.RemoveState(ctx)
+		if err == nil {
+			fmt.Fprintln(cmd.OutOrStdout(), "no placeholder or state is left")
 		}
-		fmt.Fprintln(cmd.OutOrStdout(), "no placeholder or state is left")
-		return notWoken
+		return errors.Join(notWoken, lost, err)
 	})
 	return cmd
 }
 
-func wake(ctx context.Context, client *controller.Client, names []rules.Name, wait bool, out io.Writer) (failed error) {
+func (s *session) wake(ctx context.Context, names []rules.Name, wait bool, out io.Writer) error {
 	if len(names) == 0 {
 		fmt.Fprintln(out, "no Service is asleep")
 	}
-	var woken []rules.Name
-	for _, name := range names {
-		if slices.Contains(woken, name) {
-			continue
-		}
-		group, err := client.Wake(ctx, name)
-		for _, member := range group {
-			if err == nil && !slices.Contains(woken, member) {
-				woken = append(woken, member)
-				fmt.Fprintln(out, member, "is waking")
-			}
-		}
-		failed = errors.Join(failed, err)
+	until := lifecycle.Starting
+	if wait {
+		until = lifecycle.Woken
 	}
-	if !wait {
-		return failed
-	}
-	return errors.Join(failed, client.AwaitWakes(ctx, woken, func(name rules.Name) { fmt.Fprintln(out, name, "is awake") }))
+	words := map[lifecycle.Progress]string{lifecycle.Starting: "is waking", lifecycle.Woken: "is awake"}
+	return s.Wake(ctx, names, until, func(name rules.Name, p lifecycle.Progress) { fmt.Fprintln(out, name, words[p]) })
 }

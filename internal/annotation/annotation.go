@@ -5,7 +5,6 @@ package annotation
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -68,16 +67,12 @@ func (p *Policy) Holds() bool { return p.OptedIn || p.State.Idled() }
 // Default is the policy of a Service with no annotations.
 var Default = &Policy{HoldTimeout: defaultHoldTimeout, Hold: rules.Relay}
 
-// relevant reports whether Parse reads the annotation with this key.
-func relevant(key string) bool {
-	return strings.HasPrefix(key, prefix) || key == OpenShiftIdledAt || key == OpenShiftTargets
-}
-
-// Parse reads a Service's annotations. The result must not be changed.
+// Parse reads a Service's annotations. It skips those that this version does not know, which may be a
+// later one's. The result must not be changed.
 func Parse(annotations map[string]string) *Policy {
 	var keys []string
-	for key := range maps.Keys(annotations) {
-		if relevant(key) {
+	for key := range annotations {
+		if known(key) {
 			keys = append(keys, key)
 		}
 	}
@@ -117,7 +112,8 @@ func (p *Policy) set(key, value string) (err error) {
 			return errors.New("want relay or packet")
 		}
 		if !p.OwnerChoseHold {
-			p.Hold, p.OwnerChoseHold = hold, key == Hold
+			p.Hold = hold
+			p.OwnerChoseHold = key == Hold
 		}
 	case IgnoreSources:
 		p.Ignore, err = list(value, source)

@@ -36,7 +36,7 @@ func TestABadValueIsNamedAndNeverCausesASleep(t *testing.T) {
 		IdleAfter: {"10", "9s", "-1m", "1d", ""}, Unidle: {"yes", "True"}, HoldTimeout: {"0s", "2h"}, Hold: {"queue"},
 		IgnoreSources: {"10.0.0.0/33", "probes", strings.Repeat("10.0.0.1,", 300)}, Targets: {"web", "deployment/../x", "deployment/"},
 		DependsOn: {"other/db"}, Placeholder: {"no"}, IdledAt: {"yesterday", "0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z"}, PhaseKey: {"dreaming"},
-		UnidleTargets: {"{}", `[{"kind":"Deployment","name":"a/b"}]`, `[{"kind":"Deployment","name":"a","replicas":-1}]`}, prefix + "idle_after": {"10m"},
+		UnidleTargets: {"{}", `[{"kind":"Deployment","name":"a/b"}]`, `[{"kind":"Deployment","name":"a","replicas":-1}]`},
 	} {
 		for _, value := range values {
 			annotations := map[string]string{IdleAfter: "1m"}
@@ -45,6 +45,24 @@ func TestABadValueIsNamedAndNeverCausesASleep(t *testing.T) {
 			if len(p.Errors) != 1 || !strings.Contains(p.Errors[0].Error(), key) || p.IdleAfter != 0 || !p.Holds() || p.HoldTimeout != defaultHoldTimeout {
 				t.Errorf("%s=%.40q: %+v", key, value, p)
 			}
+		}
+	}
+}
+
+func TestAnUnknownNameChangesNoPolicyAndHasASuggestion(t *testing.T) {
+	want := fmt.Sprintf("%+v", Parse(map[string]string{IdleAfter: "1m"}))
+	for name, nearest := range map[string]string{"idle_after": IdleAfter, "Target": Targets, "ignore-source": IgnoreSources, "depends": DependsOn} {
+		annotations := map[string]string{IdleAfter: "1m", prefix + name: "x", "example.com/other": "x"}
+		if got := fmt.Sprintf("%+v", Parse(annotations)); got != want {
+			t.Errorf("%s: got %s", name, got)
+		}
+		if got := fmt.Sprint(Unknown(annotations)); !strings.Contains(got, prefix+name) || !strings.HasSuffix(got, "did you mean "+nearest+"?") {
+			t.Errorf("%s: got %s", name, got)
+		}
+	}
+	for _, key := range append(StateKeys, IdleAfter, "example.com/other") {
+		if err := Unknown(map[string]string{key: "x"}); err != nil {
+			t.Error(err)
 		}
 	}
 }

@@ -43,7 +43,7 @@ type State struct {
 func (s State) Idled() bool { return !s.IdledAt.IsZero() }
 
 // Asleep reports whether the Service has finished going to sleep, and has not begun to wake.
-func (s State) Asleep() bool { return s.Idled() && s.Phase == "" }
+func (s State) Asleep() bool { return s.Idled() && s.Phase == NoPhase }
 
 // Forced reports whether the Service is held for a sleep that was asked for by hand.
 func (s State) Forced() bool { return s.Own && s.Phase == Forced }
@@ -51,15 +51,17 @@ func (s State) Forced() bool { return s.Own && s.Phase == Forced }
 // A Phase is a step that the controller has yet to finish.
 type Phase string
 
-// The phases. A Service that is plainly awake or asleep has none.
+// The phases.
 const (
+	// NoPhase is that of a Service that is plainly awake or asleep.
+	NoPhase Phase = ""
 	// Requested is set by hand on a Service that is awake, to have it put to sleep.
 	Requested Phase = "requested"
 	// Settling waits for every node to hold the Service, and to confirm that it is still unused.
 	Settling Phase = "settling"
 	// Forced follows Requested. It waits for the nodes to hold, and sleeps even if in use.
 	Forced Phase = "forced"
-	// Waking waits for a ready endpoint.
+	// Waking waits for a ready endpoint or, once IdledAt has gone, for the rest of Targets to be scaled up.
 	Waking Phase = "waking"
 )
 
@@ -87,8 +89,6 @@ func (s *State) set(key, value string) error {
 			return errors.New("want requested, settling, forced or waking")
 		}
 		s.Phase = Phase(value)
-	default:
-		return errors.New("wakeproxy has no such annotation")
 	}
 	return nil
 }

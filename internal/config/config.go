@@ -13,9 +13,20 @@ import (
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
+// A Mode is a back end, by kube-proxy's name for it.
+type Mode string
+
+// The modes.
+const (
+	NFTables Mode = "nftables"
+	IPTables Mode = "iptables"
+)
+
 // Config is everything that the agent is told.
 type Config struct {
-	// Settings lacks the facts about the host. Its Mode is empty if the agent is to choose.
+	// Mode is empty if the agent is to choose.
+	Mode Mode
+	// Settings lacks the facts about the host.
 	Settings plan.Settings
 
 	// File is the configuration file, if there is one.

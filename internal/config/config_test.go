@@ -35,7 +35,7 @@ func resolve(t *testing.T, line, file string) (*Config, error) {
 
 func TestValues(t *testing.T) {
 	rules := func(c *Config) string {
-		return fmt.Sprintf("%s %v %d %v %v", c.Settings.Mode, c.Settings.MasqueradeAll, c.Settings.MasqueradeBit, c.SyncPeriod, c.MinSyncPeriod)
+		return fmt.Sprintf("%s %v %d %v %v", c.Mode, c.Settings.MasqueradeAll, c.Settings.MasqueradeBit, c.SyncPeriod, c.MinSyncPeriod)
 	}
 	servers := func(c *Config) string { return fmt.Sprint(c.Healthz, c.Metrics) }
 	conntrack := func(c *Config) string {

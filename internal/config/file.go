@@ -91,7 +91,7 @@ func readFile(path string) (*kubeproxy.KubeProxyConfiguration, []error, error) {
 // Write saves the configuration as a file that --config reads.
 func (c *Config) Write(path string) error {
 	p := c.Effective.DeepCopy()
-	p.Mode = cmp.Or(p.Mode, kubeproxy.ProxyMode(plan.NFTables)) // in a file, no mode would mean iptables
+	p.Mode = cmp.Or(p.Mode, kubeproxy.ProxyMode(NFTables)) // in a file, no mode would mean iptables
 	text, err := yaml.Marshal(p)
 	if err != nil {
 		return err

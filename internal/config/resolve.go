@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 
+	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/host"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -62,7 +63,7 @@ func (r *resolver) useFile(fs *pflag.FlagSet) error {
 		r.Warnings = append(r.Warnings, fmt.Sprintf("%s: %v", r.File, w))
 	}
 	if p.Mode == "" {
-		p.Mode = kubeproxy.ProxyMode(plan.IPTables)
+		p.Mode = kubeproxy.ProxyMode(IPTables)
 		r.Warnings = append(r.Warnings, r.File+" sets no mode, which means iptables; mode: nftables is much faster")
 	}
 	flags := r.proxy.Logging
@@ -108,7 +109,7 @@ func (r *resolver) resolveNode() {
 	}
 	s.PrimaryNodePorts = slices.Equal(p.NodePortAddresses, []string{"primary"})
 	for _, text := range p.NodePortAddresses {
-		if cidr, ok := plan.ParseCIDR(text); ok {
+		if cidr, ok := apiaddr.ParseCIDR(text); ok {
 			s.NodePortCIDRs = append(s.NodePortCIDRs, cidr)
 		} else {
 			r.check(s.PrimaryNodePorts, "nodeport-addresses", text, "CIDRs, or primary alone")
@@ -119,15 +120,15 @@ func (r *resolver) resolveNode() {
 
 func (r *resolver) resolveMode() {
 	p, s := r.Effective, &r.Settings
-	s.Mode, s.LocalhostNodePorts = plan.Mode(p.Mode), *p.IPTables.LocalhostNodePorts
+	r.Mode, s.LocalhostNodePorts = Mode(p.Mode), *p.IPTables.LocalhostNodePorts
 	want := "nftables or iptables"
 	if p.Mode == "ipvs" {
 		want += ": wakeproxy has no IPVS mode, and nftables replaces it"
 	}
-	r.check(s.Mode == "" || s.Mode == plan.NFTables || s.Mode == plan.IPTables, "proxy-mode", p.Mode, want)
+	r.check(r.Mode == "" || r.Mode == NFTables || r.Mode == IPTables, "proxy-mode", p.Mode, want)
 
 	section := p.NFTables
-	if ipt := p.IPTables; s.Mode == plan.IPTables {
+	if ipt := p.IPTables; r.Mode == IPTables {
 		section = kubeproxy.KubeProxyNFTablesConfiguration{MasqueradeBit: ipt.MasqueradeBit, MasqueradeAll: ipt.MasqueradeAll, SyncPeriod: ipt.SyncPeriod, MinSyncPeriod: ipt.MinSyncPeriod}
 	}
 	bit := *section.MasqueradeBit
@@ -144,7 +145,7 @@ func (r *resolver) resolveDetector() {
 	if p.ClusterCIDR != "" {
 		ok := true
 		for text := range strings.SplitSeq(p.ClusterCIDR, ",") {
-			cidr, valid := plan.ParseCIDR(text)
+			cidr, valid := apiaddr.ParseCIDR(text)
 			ok = ok && valid && !slices.ContainsFunc(s.ClusterCIDRs, func(c netip.Prefix) bool { return c.Addr().Is4() == cidr.Addr().Is4() })
 			s.ClusterCIDRs = append(s.ClusterCIDRs, cidr)
 		}

@@ -15,24 +15,33 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/host"
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-var (
-	sweepSeconds = promauto.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "kubeproxy_conntrack_reconciler_sync_duration_seconds", Help: "Duration of searches for stale conntrack entries.",
-		Buckets: prometheus.ExponentialBuckets(0.001, 2, 15),
-	}, []string{"ip_family"})
-	deletedFlows = promauto.NewCounterVec(prometheus.CounterOpts{
-		Name: "kubeproxy_conntrack_reconciler_deleted_entries_total", Help: "Stale conntrack entries that were deleted.",
-	}, []string{"ip_family"})
-)
+// A Service is what the Cleaner needs of one. The zero Service has no addresses.
+type Service struct {
+	Ports []rules.Port
+	// Serving has, for each port, the endpoints to which a flow may go on.
+	Serving [][]netip.AddrPort
+}
+
+// A Change replaces a Service.
+type Change struct{ Old, New Service }
+
+// A Commit is what has just been put into the kernel.
+type Commit struct {
+	Node    rules.Node
+	Changes []Change
+	// Full is set if all rules were written anew.
+	Full bool
+}
 
 // A Cleaner deletes the flows that commits have made stale. It works beside the sync loop, so a
 // large table delays no sync.
 type Cleaner struct {
-	bell chan struct{}
+	bell         chan struct{}
+	sweepSeconds *prometheus.HistogramVec
+	deletedFlows *prometheus.CounterVec
 
 	// deleting guards refreshed, which has the flows that Refresh has deleted since the last sweep
 	// began. That sweep may have read one already, and its successor tends to get the same ID.
@@ -59,23 +68,33 @@ type address struct {
 }
 
 // NewCleaner returns a Cleaner with nothing to do.
-func NewCleaner() *Cleaner {
-	return &Cleaner{bell: make(chan struct{}, 1), refreshed: map[flowKey]bool{}, known: map[rules.Address]address{}, due: map[rules.Address]int{}}
+func NewCleaner(registerer prometheus.Registerer) *Cleaner {
+	factory := promauto.With(registerer)
+	return &Cleaner{
+		bell: make(chan struct{}, 1),
+		sweepSeconds: factory.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "kubeproxy_conntrack_reconciler_sync_duration_seconds", Help: "Duration of searches for stale conntrack entries.",
+			Buckets: prometheus.ExponentialBuckets(0.001, 2, 15),
+		}, []string{"ip_family"}),
+		deletedFlows: factory.NewCounterVec(prometheus.CounterOpts{
+			Name: "kubeproxy_conntrack_reconciler_deleted_entries_total", Help: "Stale conntrack entries that were deleted.",
+		}, []string{"ip_family"}),
+		refreshed: map[flowKey]bool{},
+		known:     map[rules.Address]address{},
+		due:       map[rules.Address]int{},
+	}
 }
 
-func eachAddress(p *plan.Plan, do func(rules.Address, []netip.AddrPort)) {
-	if p == nil {
-		return
-	}
-	for i, port := range p.Ports {
+func eachAddress(s Service, do func(rules.Address, []netip.AddrPort)) {
+	for i, port := range s.Ports {
 		for _, f := range port.Frontends {
-			do(f.Address, p.Serving[i])
+			do(f.Address, s.Serving[i])
 		}
 	}
 }
 
 // Committed notes the addresses whose flows may now be stale.
-func (c *Cleaner) Committed(commit plan.Commit) {
+func (c *Cleaner) Committed(commit Commit) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.node = commit.Node
@@ -90,15 +109,19 @@ func (c *Cleaner) Committed(commit plan.Commit) {
 			before, existed := was[a]
 			delete(was, a)
 			lost := slices.ContainsFunc(before, func(e netip.AddrPort) bool { return !rules.InPool(serving, e) })
-			if c.known[a] = (address{serving: serving}); !existed || lost && a.Protocol != rules.TCP {
+			c.known[a] = address{serving: serving}
+			if !existed || lost && a.Protocol != rules.TCP {
 				c.due[a] = c.commits
 			}
 		})
 	}
 	for a := range was {
-		if c.known[a], c.due[a] = (address{gone: true}), c.commits; a.Protocol == rules.TCP {
+		if a.Protocol == rules.TCP {
 			delete(c.known, a)
 			delete(c.due, a)
+		} else {
+			c.known[a] = address{gone: true}
+			c.due[a] = c.commits
 		}
 	}
 	if commit.Full { // while the rules were missing, flows may have gone by untranslated
@@ -171,13 +194,13 @@ func (c *Cleaner) sweep() error {
 }
 
 func (c *Cleaner) sweepScope(s scope) error {
-	defer prometheus.NewTimer(sweepSeconds.WithLabelValues(s.family.String())).ObserveDuration()
+	defer prometheus.NewTimer(c.sweepSeconds.WithLabelValues(s.family.String())).ObserveDuration()
 	conn, err := netfilter.Dial()
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	local, deleted := sync.OnceValue(host.Addresses), deletedFlows.WithLabelValues(s.family.String())
+	local, deleted := sync.OnceValue(host.Addresses), c.deletedFlows.WithLabelValues(s.family.String())
 	var failure error
 	err = walk(s.family.Netfilter(), s.filter, func(f Flow) {
 		if f.Address.Protocol != s.protocol || failure != nil || !c.stale(f, local) {

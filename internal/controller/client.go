@@ -2,139 +2,141 @@ package controller
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"slices"
+	"sync"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
-	cached "k8s.io/client-go/discovery/cached/memory"
-	"k8s.io/client-go/dynamic"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/restmapper"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/election"
+	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
 )
 
-// A Client makes the changes that the controller and the commands share.
+const pollPeriod = 200 * time.Millisecond
+
+// A Client carries out a person's commands. It lists what the Controller would have in its caches.
 type Client struct {
-	api    kubernetes.Interface
-	scaler scaler
-	limits Limits
+	*executor
+	limits lifecycle.Limits
 }
 
 // NewClient returns a Client.
-func NewClient(config *rest.Config, limits Limits) (*Client, error) {
-	api, err := kubernetes.NewForConfig(config)
+func NewClient(config *rest.Config, limits lifecycle.Limits) (*Client, error) {
+	e, err := newExecutor(config)
+	return &Client{e, limits}, err
+}
+
+// Leader returns the name of the controller that is at work, or "".
+func (c *Client) Leader(ctx context.Context) (string, error) {
+	return election.Leader(ctx, c.api.CoordinationV1())
+}
+
+// list returns the objects of one namespace or, for "", of each that has any.
+func (c *Client) list(ctx context.Context, namespace string) (map[string]*lifecycle.Objects, error) {
+	var everything metav1.ListOptions
+	services, err := c.api.CoreV1().Services(namespace).List(ctx, everything)
 	if err != nil {
 		return nil, err
 	}
-	client, err := dynamic.NewForConfig(config)
-	if err != nil {
+	endpoints, err1 := c.api.DiscoveryV1().EndpointSlices(namespace).List(ctx, everything)
+	deployments, err2 := c.api.AppsV1().Deployments(namespace).List(ctx, everything)
+	statefulSets, err3 := c.api.AppsV1().StatefulSets(namespace).List(ctx, everything)
+	replicaSets, err4 := c.api.AppsV1().ReplicaSets(namespace).List(ctx, everything)
+	if err := errors.Join(err1, err2, err3, err4); err != nil {
 		return nil, err
 	}
-	mapper := restmapper.NewDeferredDiscoveryRESTMapper(cached.NewMemCacheClient(api.Discovery()))
-	return &Client{api: api, scaler: scaler{client, mapper}, limits: limits}, nil
-}
-
-// annotations are changes to make. An empty value removes the annotation.
-type annotations map[string]string
-
-// annotate changes a Service, and s with it. It fails with a conflict if s is stale, so no step is
-// ever taken on the strength of an old state.
-func (c *Client) annotate(ctx context.Context, s *service, changes annotations) error {
-	values := map[string]*string{}
-	for key, value := range changes {
-		if values[key] = &value; value == "" {
-			values[key] = nil
+	all := map[string]*lifecycle.Objects{}
+	in := func(namespace string) *lifecycle.Objects {
+		if all[namespace] == nil {
+			all[namespace] = &lifecycle.Objects{Namespace: namespace}
 		}
+		return all[namespace]
 	}
-	type metadata struct {
-		ResourceVersion string             `json:"resourceVersion,omitempty"`
-		Annotations     map[string]*string `json:"annotations"`
+	if namespace != metav1.NamespaceAll {
+		in(namespace)
 	}
-	patch, _ := json.Marshal(map[string]metadata{"metadata": {s.ResourceVersion, values}})
-	updated, err := c.api.CoreV1().Services(s.Namespace).Patch(ctx, s.Name, types.MergePatchType, patch, metav1.PatchOptions{})
-	if err != nil {
-		return fmt.Errorf("annotating Service %s: %w", s.key, err)
+	for _, s := range services.Items {
+		in(s.Namespace).Services = append(in(s.Namespace).Services, &s)
 	}
-	s.Service, s.policy = updated, annotation.Parse(updated.Annotations)
-	return nil
+	for _, s := range endpoints.Items {
+		in(s.Namespace).Slices = append(in(s.Namespace).Slices, &s)
+	}
+	for _, w := range slices.Concat(
+		convertAll(deployments.Items, lifecycle.OfDeployment),
+		convertAll(statefulSets.Items, lifecycle.OfStatefulSet),
+		convertAll(replicaSets.Items, lifecycle.OfReplicaSet),
+	) {
+		in(w.Namespace).Workloads = append(in(w.Namespace).Workloads, w)
+	}
+	return all, nil
 }
 
-func (c *Client) setPhase(ctx context.Context, s *service, p annotation.Phase) error {
-	if s.policy.State.Phase == p {
-		return nil
+func convertAll[A, B any](items []A, convert func(*A) B) (converted []B) {
+	for i := range items {
+		converted = append(converted, convert(&items[i]))
 	}
-	return c.annotate(ctx, s, annotations{annotation.PhaseKey: string(p)})
+	return converted
 }
 
-// clearState marks a Service as awake.
-func (c *Client) clearState(ctx context.Context, s *service, awakeUntil string) error {
-	return c.annotate(ctx, s, annotations{
-		annotation.IdledAt: "", annotation.UnidleTargets: "", annotation.PhaseKey: "", annotation.AwakeUntil: awakeUntil,
-		annotation.OpenShiftIdledAt: "", annotation.OpenShiftTargets: "",
-	})
+// A round is one decision of a command, and the results of its actions.
+type round struct {
+	lifecycle.Decision
+	results []lifecycle.Result
 }
 
-// A goal is a workload, and the count to wake it with.
-type goal struct {
-	ref
-	replicas int32
-}
+// finished reports whether the command has nothing to do now, and nothing to wait for.
+func finished(r round) bool { return len(r.Actions) == 0 && r.Again.IsZero() }
 
-// goals returns what to scale to wake a Service. An error is a refusal to scale some of it.
-func (v *view) goals(s *service) (goals []goal, err error) {
-	if s.policy.NoTargets && !s.policy.State.Own { // what we scaled down is ours to restore
-		return nil, nil
-	}
-	for _, t := range s.policy.State.Targets {
-		if r, refErr := v.refOf(t); refErr != nil {
-			err = refusal{refErr}
-		} else if v.workloads[r] != nil || !slices.Contains(builtinKinds, r.kind) {
-			goals = append(goals, goal{r, min(max(t.Replicas, 1), v.MaxWakeReplicas)})
+// run gives a command for some Services of a namespace, round after round until done. It returns each
+// error of the decisions once.
+func (c *Client) run(ctx context.Context, namespace string, command lifecycle.Command, names []string, done func(round) bool) error {
+	var failures []error
+	for last := (round{}); ; {
+		objects, err := c.list(ctx, namespace)
+		if err != nil {
+			return errors.Join(append(failures, unlessEnded(ctx, err))...)
 		}
-	}
-	if len(goals) > 0 || err != nil {
-		return goals, err
-	}
-	// Nothing is recorded, or what is has been deleted since.
-	switch {
-	case s.noTargets != nil:
-		return nil, refusal{s.noTargets}
-	case len(s.targets) > 1 && len(s.policy.Targets) == 0 && v.atZero(s):
-		return nil, refuse("its selector matches %v, and nothing records which to start; name them in %s", s.targets, annotation.Targets)
-	case len(s.targets) > 1 && len(s.policy.Targets) == 0:
-		return nil, nil // one of them is up already
-	}
-	for _, r := range s.targets {
-		goals = append(goals, goal{r, v.recordedBy(r)})
-	}
-	return goals, nil
-}
-
-// recordedBy returns the count that any Service has recorded for a workload, or 1.
-func (v *view) recordedBy(r ref) int32 {
-	replicas := int32(1)
-	for _, s := range v.users[r] {
-		for _, t := range s.recorded {
-			if other, err := v.refOf(t); err == nil && other == r {
-				replicas = max(replicas, t.Replicas)
+		last.Decision = lifecycle.Decide(lifecycle.Input{
+			Objects: *objects[namespace], Limits: c.limits, Now: time.Now(),
+			Memory: last.Memory, Results: last.results, Command: command, Names: names,
+		})
+		failures = appendNew(failures, last.Errors)
+		last.results = make([]lifecycle.Result, len(last.Actions))
+		var wg sync.WaitGroup
+		for i, a := range last.Actions {
+			wg.Go(func() { last.results[i] = c.do(ctx, namespace, a) })
+		}
+		wg.Wait()
+		if done(last) {
+			return errors.Join(failures...)
+		}
+		if len(last.Actions) == 0 {
+			select {
+			case <-ctx.Done():
+			case <-time.After(pollPeriod):
 			}
 		}
 	}
-	return min(replicas, v.MaxWakeReplicas)
 }
 
-// scaleUp scales those of the goals that are at zero, and returns them.
-func (c *Client) scaleUp(ctx context.Context, v *view, s *service, goals []goal) (scaled []string, err error) {
-	for _, g := range goals {
-		changed, scaleErr := c.scaler.raise(ctx, s.Namespace, g, v.workloads[g.ref])
-		if err = errors.Join(err, scaleErr); changed {
-			scaled = append(scaled, fmt.Sprintf("%s to %d", g.ref, g.replicas))
+// errGaveUp stands for whatever a request says when a command is interrupted or runs out of time.
+var errGaveUp = errors.New("stopped waiting")
+
+func unlessEnded(ctx context.Context, err error) error {
+	// The rate limiter refuses a request that could not begin before the deadline.
+	if deadline, set := ctx.Deadline(); ctx.Err() != nil || set && time.Until(deadline) < pollPeriod {
+		return errGaveUp
+	}
+	return err
+}
+
+func appendNew(known, more []error) []error {
+	for _, err := range more {
+		if !slices.ContainsFunc(known, func(k error) bool { return k.Error() == err.Error() }) {
+			known = append(known, err)
 		}
 	}
-	return scaled, err
+	return known
 }

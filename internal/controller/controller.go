@@ -1,10 +1,10 @@
-// Package controller puts idle workloads to sleep and wakes them. All state is in the API, and each
-// step is safe to take again, so a controller that is killed anywhere is finished by the next. It
-// must not trust an Event or an annotation beyond the namespace that it is in.
+// Package controller feeds the lifecycle from a cluster and carries its actions out: continually as the
+// Controller, and for one command as the Client. It must not decide anything about a Service.
 package controller
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -14,104 +14,156 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/kubernetes/scheme"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/report"
 )
 
-const (
-	workers = 8
-	// passTimeout keeps a request that hangs from stopping its namespace.
-	passTimeout = 30 * time.Second
-	// resync keeps the metrics moving, and finds changes to workloads of kinds that are not watched.
-	resync = 15 * time.Second
-)
+// workers only decide. No request is ever waited for in one, so a slow one holds up nothing but its object.
+const workers = 4
 
-// A Controller works on one namespace at a time in each worker.
+// A Controller decides for one namespace at a time in each worker, and runs each action by itself.
 type Controller struct {
-	*Client
-	metrics *metrics
-	events  record.EventRecorder
-	queue   workqueue.TypedRateLimitingInterface[string]
-	cache   caches
+	limits lifecycle.Limits
+	// Wakes have an executor to themselves, so that they never wait at the rate limit behind other work.
+	wakes, routine *executor
+	metrics        *metrics
+	events         record.EventRecorder
+	queue          workqueue.TypedDelayingInterface[string]
+	cache          caches
+	running        sync.WaitGroup
 
 	mu sync.Mutex
-	// namespaces has those with a Service that concerns the controller.
+	// namespaces has those with something that concerns the lifecycle.
 	namespaces map[string]*namespace
-	demands    map[string]map[string]demand
-	reports    map[string]*nodeReport
-	// snapshot is shared by passes until a Node or a report changes, which sets it to nil.
-	snapshot *fleet
+	reports    map[string]*lifecycle.NodeReport
+	// fleet is shared by decisions until a Node or a report changes, which sets it to nil.
+	fleet *lifecycle.Fleet
+}
+
+type namespace struct {
+	// calls and results await the next decision. The Controller's lock guards them.
+	calls   map[string]lifecycle.Call
+	results []lifecycle.Result
+
+	// Only the worker that has the namespace touches these.
+	memory   lifecycle.Memory
+	measured measured
 }
 
 // New returns a Controller.
-func New(client *Client, registry prometheus.Registerer) *Controller {
-	return &Controller{
-		Client: client, metrics: newMetrics(registry),
-		queue:      workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[string](5*time.Millisecond, 5*time.Second)),
-		namespaces: map[string]*namespace{}, demands: map[string]map[string]demand{}, reports: map[string]*nodeReport{},
+func New(config *rest.Config, limits lifecycle.Limits, registerer prometheus.Registerer) (*Controller, error) {
+	wakes, err := newExecutor(config)
+	if err != nil {
+		return nil, err
 	}
+	routine, err := newExecutor(config)
+	if err != nil {
+		return nil, err
+	}
+	return &Controller{
+		limits:     limits,
+		wakes:      wakes,
+		routine:    routine,
+		metrics:    newMetrics(registerer),
+		queue:      workqueue.NewTypedDelayingQueue[string](),
+		namespaces: map[string]*namespace{},
+		reports:    map[string]*lifecycle.NodeReport{},
+	}, nil
 }
 
-// Run works until ctx ends. It calls synced once it has seen the whole cluster.
+// Run works until ctx ends. It calls synced once it has seen all that a wake depends on.
 func (c *Controller) Run(ctx context.Context, synced func()) error {
+	defer context.AfterFunc(ctx, c.queue.ShutDown)()
 	// By default a recorder drops all but one Event in five minutes once an object has had 25.
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{QPS: 1, BurstSize: 100}))
-	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.api.CoreV1().Events("")})
+	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.routine.api.CoreV1().Events("")})
 	c.events = broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "wakeproxy-controller"})
 
 	if err := c.watch(ctx); err != nil || ctx.Err() != nil {
 		return err
 	}
 	synced()
-	defer context.AfterFunc(ctx, c.queue.ShutDown)()
-	var wg sync.WaitGroup
 	for range workers {
-		wg.Go(func() {
-			for name, stop := c.queue.Get(); !stop; name, stop = c.queue.Get() {
-				c.work(ctx, name)
+		c.running.Go(func() {
+			for name, stop := c.queue.Get(); !stop && ctx.Err() == nil; name, stop = c.queue.Get() {
+				c.decide(ctx, name)
 				c.queue.Done(name)
 			}
 		})
 	}
-	wg.Wait()
+	c.running.Wait()
 	return nil
 }
 
-func (c *Controller) work(ctx context.Context, name string) {
-	if ctx.Err() != nil {
-		return
+// namespace needs the lock.
+func (c *Controller) namespace(name string) *namespace {
+	if c.namespaces[name] == nil {
+		c.namespaces[name] = &namespace{calls: map[string]lifecycle.Call{}}
 	}
+	return c.namespaces[name]
+}
+
+// currentFleet needs the lock.
+func (c *Controller) currentFleet() lifecycle.Fleet {
+	if !c.cache.hasFleet() {
+		return lifecycle.Fleet{Err: errors.New("the controller cannot list the Nodes, or the Leases in " + report.Namespace)}
+	}
+	if c.fleet == nil {
+		c.fleet = new(lifecycle.NewFleet(c.cache.allNodes(), maps.Clone(c.reports)))
+	}
+	return *c.fleet
+}
+
+func (c *Controller) decide(ctx context.Context, name string) {
 	c.mu.Lock()
-	n := c.namespaces[name]
-	if n == nil {
-		n = &namespace{name: name, memories: map[string]*memory{}, scaledDown: map[ref]int32{}}
-		c.namespaces[name] = n
-	}
-	if c.snapshot == nil {
-		c.snapshot = &fleet{nodes: reporters(c.cache.allNodes()), reports: maps.Clone(c.reports)}
-	}
-	demands, f := c.demands[name], *c.snapshot
-	delete(c.demands, name)
+	n := c.namespace(name)
+	in := lifecycle.Input{Limits: c.limits, Fleet: c.currentFleet(), Memory: n.memory, Calls: slices.Collect(maps.Values(n.calls)), Results: n.results}
+	clear(n.calls)
+	n.results = nil
 	c.mu.Unlock()
 
-	ctx, cancel := context.WithTimeout(ctx, passTimeout)
-	defer cancel()
-	p := &pass{Controller: c, view: newView(c.cache.objects(name), c.limits), namespace: n, fleet: f, now: time.Now()}
-	if err := p.run(ctx, demands); err == nil {
-		c.queue.Forget(name)
-	} else {
-		if slices.ContainsFunc(p.errors, func(err error) bool { return !outdated(err) }) {
-			klog.ErrorS(err, "Some steps failed, and will be taken again", "namespace", name)
-		}
-		c.queue.AddRateLimited(name)
+	in.Objects = c.cache.objects(name)
+	in.Now = time.Now()
+	decision := lifecycle.Decide(in)
+	n.memory = decision.Memory
+	for _, a := range decision.Actions {
+		c.running.Go(func() { c.carryOut(ctx, name, a) })
 	}
-	if len(n.scaledDown) > 0 || slices.ContainsFunc(p.services, func(s *service) bool { return concerns(s.Service) || len(s.placeholders) > 0 }) {
-		p.lookAgain(resync)
-		c.queue.AddAfter(name, p.again)
+	for _, e := range decision.Events {
+		klog.InfoS(string(e.Reason), "service", klog.KRef(name, e.Service), "message", e.Message)
+		about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: name, Name: e.Service, UID: e.UID}
+		c.events.Event(about, e.Type, string(e.Reason), e.Message)
+	}
+	n.measured = c.metrics.measure(name, n.measured, decision, in.Now)
+
+	if !decision.Again.IsZero() {
+		c.queue.AddAfter(name, time.Until(decision.Again))
 		return
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	delete(c.namespaces, name)
+	if len(n.calls) == 0 {
+		delete(c.namespaces, name)
+	}
+}
+
+func (c *Controller) carryOut(ctx context.Context, name string, a lifecycle.Action) {
+	executor := c.routine
+	if a.ForWake {
+		executor = c.wakes
+	}
+	result := executor.do(ctx, name, a)
+	if result.Err != nil && !result.Outdated() && ctx.Err() == nil {
+		klog.ErrorS(result.Err, "A request failed", "namespace", name)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	n := c.namespace(name)
+	n.results = append(n.results, result)
+	c.queue.Add(name)
 }

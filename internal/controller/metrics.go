@@ -1,8 +1,12 @@
 package controller
 
 import (
+	"time"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
 )
 
 type metrics struct {
@@ -31,34 +35,37 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 	}
 }
 
-// count adds what has been saved since the last pass, and publishes who sleeps.
-func (p *pass) count() {
-	saved, shown := map[ref]int32{}, map[string]bool{}
-	for _, s := range p.services {
-		if !s.policy.Holds() {
+// measured is what the metrics have of one namespace.
+type measured struct {
+	services      map[string]bool
+	savedReplicas int32
+	at            time.Time
+}
+
+func (m *metrics) measure(namespace string, last measured, d lifecycle.Decision, now time.Time) measured {
+	services := map[string]bool{}
+	for _, s := range d.Services {
+		if !s.Held {
 			continue
 		}
+		services[s.Name] = true
 		asleep := 0.0
-		if s.asleep() {
+		if s.State == lifecycle.Asleep {
 			asleep = 1
-			goals, _ := p.goals(s)
-			for _, g := range goals {
-				// Time counts only from when the sleep was first seen.
-				if p.memory(s).wasAtZero {
-					saved[g.ref] = g.replicas // a shared workload counts once
-				}
-			}
 		}
-		p.metrics.asleep.WithLabelValues(p.name, s.Name).Set(asleep)
-		shown[s.Name] = true
+		m.asleep.WithLabelValues(namespace, s.Name).Set(asleep)
 	}
-	for name := range p.shown {
-		if !shown[name] {
-			p.metrics.asleep.DeleteLabelValues(p.name, name)
+	for name := range last.services {
+		if !services[name] {
+			m.asleep.DeleteLabelValues(namespace, name)
 		}
 	}
-	for _, replicas := range saved {
-		p.metrics.saved.WithLabelValues(p.name).Add(float64(replicas) * p.now.Sub(p.counted).Seconds())
+	if last.savedReplicas > 0 {
+		m.saved.WithLabelValues(namespace).Add(float64(last.savedReplicas) * now.Sub(last.at).Seconds())
 	}
-	p.shown, p.counted = shown, p.now
+	for _, took := range d.WakeTimes {
+		m.wakeSeconds.Observe(took.Seconds())
+	}
+	m.wakeTimeouts.Add(float64(d.WakeTimeouts))
+	return measured{services, d.SavedReplicas, now}
 }

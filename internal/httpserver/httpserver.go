@@ -1,5 +1,5 @@
-// Package httpserver makes HTTP servers that slow or idle clients cannot exhaust. It must not know
-// what they serve.
+// Package httpserver makes HTTP servers that slow or idle clients cannot exhaust, and answers that no
+// browser takes for a page. It must not know what they serve.
 package httpserver
 
 import (

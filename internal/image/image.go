@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"debug/buildinfo"
 	"fmt"
+	"io"
 	"os"
 	"path"
 
@@ -41,7 +42,8 @@ func Wakeproxy(binary, dir string) (v1.Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	program, err := tarball.LayerFromReader(bytes.NewReader(files), tarball.WithCompressedCaching)
+	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(files)), nil }
+	program, err := tarball.LayerFromOpener(open, tarball.WithCompressedCaching)
 	if err != nil {
 		return nil, err
 	}

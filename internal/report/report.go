@@ -1,5 +1,5 @@
 // Package report is the format in which a node tells the controller how long each Service has gone
-// unused. Every time in it is an age, so the clocks of nodes and controller need not agree.
+// unused, and calls for pods. Every time in it is an age, so the clocks of nodes and controller need not agree.
 package report
 
 import (
@@ -14,6 +14,8 @@ const (
 	Namespace = "wakeproxy-nodes"
 	// Annotation is where a Lease has its report.
 	Annotation = "wakeproxy.io/report"
+	// NeedPods is the reason of the Event by which a node calls for a wake. It is OpenShift's.
+	NeedPods = "NeedPods"
 	// MaxSize keeps a report within what the API server allows for annotations.
 	MaxSize = 250_000
 

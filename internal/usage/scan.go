@@ -96,7 +96,7 @@ func (s *scan) see(f conntrack.Flow) {
 	for _, p := range owners {
 		// A host-network endpoint has the node's address, which all of the node's clients share.
 		internal := s.members[member{p, client}] && !fromNode
-		if active && !internal && !rules.Contains(p.Policy.Ignore, client) {
+		if active && !internal && !rules.Contains(p.Sleep.IgnoredSources, client) {
 			s.used[p] = true
 		}
 	}

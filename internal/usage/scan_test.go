@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/report"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -23,7 +22,7 @@ func TestWhatCountsAsUse(t *testing.T) {
 			{Address: rules.AddressOf(rules.TCP, at(service))}, {Address: rules.AddressOf(rules.TCP, at("0.0.0.0:30080"))},
 		}}}},
 		Serving: [][]netip.AddrPort{{at(here + ":8080"), at(there + ":8080")}}, Here: []netip.Addr{netip.MustParseAddr(here)},
-		Policy: annotation.Parse(map[string]string{annotation.IgnoreSources: "203.0.113.0/24"}),
+		Sleep: &plan.Sleep{IgnoredSources: []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}},
 	}
 	// A letter for each scan: open, half-closed or closed.
 	const open, closed = "ooo", "ccc"

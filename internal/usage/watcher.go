@@ -28,8 +28,8 @@ type Watcher struct {
 	interval time.Duration
 	write    func(context.Context, report.Report)
 	canHold  func() bool
-	// hurry asks for a report ahead of its time.
-	hurry chan struct{}
+	// reportNow asks for a report ahead of its time.
+	reportNow chan struct{}
 
 	mu       sync.Mutex
 	node     rules.Node
@@ -46,7 +46,7 @@ type service struct {
 // NewWatcher returns a Watcher that calls write once in each interval. canHold reports whether the
 // unidler has its port and its queue.
 func NewWatcher(interval time.Duration, write func(context.Context, report.Report), canHold func() bool) *Watcher {
-	return &Watcher{interval: interval, write: write, canHold: canHold, hurry: make(chan struct{}, 1), services: map[rules.Name]*service{}}
+	return &Watcher{interval: interval, write: write, canHold: canHold, reportNow: make(chan struct{}, 1), services: map[rules.Name]*service{}}
 }
 
 // Committed notes which Services to watch.
@@ -56,16 +56,16 @@ func (w *Watcher) Committed(c plan.Commit) {
 	w.node = c.Node
 	for _, change := range c.Changes {
 		p, s := change.New, w.services[change.Name]
-		if forced(p) && !forced(change.Old) { // clients are held until every node has confirmed that
+		if reporting(p) == plan.ReportAtOnce && reporting(change.Old) != plan.ReportAtOnce {
 			select {
-			case w.hurry <- struct{}{}:
+			case w.reportNow <- struct{}{}:
 			default:
 			}
 		}
 		switch {
-		case p == nil || p.Policy == nil || p.Policy.IdleAfter == 0 && !forced(p):
+		case reporting(p) == plan.NeverReport:
 			delete(w.services, change.Name)
-		case s == nil || s.plan.UID != p.UID || s.plan.Policy.State.Idled() && !p.Policy.State.Idled():
+		case s == nil || s.plan.UID != p.UID || !s.plan.Sleep.IdledAt.IsZero() && p.Sleep.IdledAt.IsZero():
 			// After a wake the Service gets a whole period, whoever woke it.
 			w.services[change.Name] = &service{plan: p, quietSince: time.Now()}
 		default:
@@ -74,7 +74,12 @@ func (w *Watcher) Committed(c plan.Commit) {
 	}
 }
 
-func forced(p *plan.Plan) bool { return p != nil && p.Policy != nil && p.Policy.State.Forced() }
+func reporting(p *plan.Plan) plan.Reporting {
+	if p == nil || p.Sleep == nil {
+		return plan.NeverReport
+	}
+	return p.Sleep.Report
+}
 
 // Run scans and reports until ctx ends. It does neither while it follows no Service.
 func (w *Watcher) Run(ctx context.Context) error {
@@ -88,7 +93,7 @@ func (w *Watcher) Run(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		case <-tick.C:
-		case <-w.hurry:
+		case <-w.reportNow:
 			n = 0
 		}
 		w.mu.Lock()
@@ -96,7 +101,7 @@ func (w *Watcher) Run(ctx context.Context) error {
 		var plans []*plan.Plan
 		for _, s := range w.services {
 			// Every node's every report goes into etcd, so it leaves out what nobody reads.
-			if !s.plan.Policy.State.Asleep() {
+			if reporting(s.plan) != plan.ReportLater {
 				plans = append(plans, s.plan)
 			}
 		}
@@ -136,9 +141,9 @@ func (w *Watcher) note(plans []*plan.Plan, used func(*plan.Plan) bool, began tim
 		if used(p) {
 			s.quietSince, s.used = time.Now(), true
 		}
-		entry := report.Service{Quiet: report.MillisOf(max(0, began.Sub(s.quietSince))), Used: s.used, CannotHold: p.CannotHold || !w.canHold()}
-		if p.Policy.State.Idled() {
-			entry.IdledAt = p.Policy.State.IdledAt.Unix()
+		entry := report.Service{Quiet: report.MillisOf(max(0, began.Sub(s.quietSince))), Used: s.used, CannotHold: p.Sleep.CannotHold || !w.canHold()}
+		if !p.Sleep.IdledAt.IsZero() {
+			entry.IdledAt = p.Sleep.IdledAt.Unix()
 		}
 		r.Services[p.String()] = entry
 	}

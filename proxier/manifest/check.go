@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
 
-	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
 )
 
 var spec = field.NewPath("spec")
@@ -42,7 +42,7 @@ func (c *checker) protocol(at *field.Path, p corev1.Protocol) {
 
 // ip reports whether the address is IPv4.
 func (c *checker) ip(at *field.Path, text string) bool {
-	ip, ok := plan.ParseIP(text)
+	ip, ok := apiaddr.ParseIP(text)
 	if !ok {
 		c.invalid(at, text, "must be an IP address")
 	}
@@ -51,7 +51,7 @@ func (c *checker) ip(at *field.Path, text string) bool {
 
 func (c *checker) cidrs(at *field.Path, texts []string) {
 	for i, text := range texts {
-		if _, ok := plan.ParseCIDR(text); !ok {
+		if _, ok := apiaddr.ParseCIDR(text); !ok {
 			c.invalid(at.Index(i), text, "must be a CIDR, such as 10.0.0.0/8")
 		}
 	}
@@ -190,7 +190,7 @@ func checkEndpoints(c *checker, e *v1Endpoints) {
 func checkNode(c *checker, n *corev1.Node) {
 	c.meta(&n.ObjectMeta, validation.IsDNS1123Subdomain)
 	c.cidrs(spec.Child("podCIDRs"), n.Spec.PodCIDRs)
-	if _, ok := plan.ParseCIDR(n.Spec.PodCIDR); !ok && n.Spec.PodCIDR != "" {
+	if _, ok := apiaddr.ParseCIDR(n.Spec.PodCIDR); !ok && n.Spec.PodCIDR != "" {
 		c.invalid(spec.Child("podCIDR"), n.Spec.PodCIDR, "must be a CIDR")
 	}
 	for i, a := range n.Status.Addresses {

@@ -45,7 +45,7 @@ func read(text string) (routes, warnings string, err error) {
 		return "", "", err
 	}
 	objects, notices := Merge([]*File{f}, "node1", true)
-	p := plan.New(plan.Settings{Host: plan.Host{Families: rules.Families[:]}})
+	p := plan.New(plan.Settings{}, rules.Abilities{Families: rules.Families[:]})
 	p.Apply(objects)
 	p.Plan(time.Now())
 	for _, s := range p.Rules().Sorted() {

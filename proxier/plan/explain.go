@@ -113,7 +113,7 @@ func (p *Planner) ExplainAddress(to rules.Address, c Client) Explanation {
 		}
 	}
 	for _, plan := range p.Plans() {
-		if p.settings.Mode == NFTables && slices.Contains(plan.ClusterIPs, to.IP) {
+		if p.place.can.RefuseUnknownPorts && slices.Contains(plan.ClusterIPs, to.IP) {
 			x.Service, x.Outcome, x.Reason = plan.Name, Refused, "the Service with this cluster IP has no such port"
 			return x
 		}
@@ -141,7 +141,7 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 		x.Outcome, x.Reason = Dropped, "the client is not in loadBalancerSourceRanges"
 		return x
 	case held:
-		x.Outcome, x.Reason = Held, fmt.Sprintf("the Service is asleep or has no endpoints; it is woken, and the connection waits up to %v (%s)", e.plan.Policy.HoldTimeout, port.Hold)
+		x.Outcome, x.Reason = Held, fmt.Sprintf("the Service is asleep or has no endpoints; it is woken, and the connection waits up to %v (%s)", e.plan.Sleep.HoldTimeout, port.Hold)
 	case route == rules.Refuse:
 		x.Outcome, x.Reason = Refused, "the port has no usable endpoint"
 	case route == rules.Drop:

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -15,6 +16,11 @@ const (
 	// drainGrace is how long after a wake packets still pass through the queue. It keeps new
 	// datagrams from overtaking those that are being released.
 	drainGrace = 250 * time.Millisecond
+	// shortDistrust is how long connections wait for a controller to say that the ready endpoints will stay.
+	shortDistrust = 5 * time.Second
+	// forcedDistrust replaces it during a sleep by hand, when they are sure to go. It covers the controller's
+	// wait for the nodes, and a change of leader.
+	forcedDistrust = 30 * time.Second
 )
 
 // graces are the only memory that planning has: what happened around a Service's last wake.
@@ -54,12 +60,46 @@ func (e *entry) hasReadyEndpoint() bool {
 	})
 }
 
+// distrust is the one decision of whether a Service's ready endpoints are to be used yet.
+func distrust(policy *annotation.Policy) time.Duration {
+	switch {
+	case policy.State.Forced():
+		return max(shortDistrust, min(forcedDistrust, policy.HoldTimeout/2))
+	case policy.State.Own:
+		return shortDistrust
+	}
+	return 0
+}
+
+func reporting(policy *annotation.Policy) Reporting {
+	switch {
+	case policy.State.Forced():
+		return ReportAtOnce
+	case policy.IdleAfter == 0:
+		return NeverReport
+	case policy.State.Asleep():
+		return ReportLater
+	}
+	return ReportRegularly
+}
+
+func sleepOf(policy *annotation.Policy) *Sleep {
+	return &Sleep{
+		IdledAt:        policy.State.IdledAt,
+		HoldTimeout:    policy.HoldTimeout,
+		Distrust:       distrust(policy),
+		Report:         reporting(policy),
+		IgnoredSources: policy.Ignore,
+	}
+}
+
 // decideHolding decides whether the Service is held when it has no endpoints.
 func (d *draft) decideHolding() {
 	e, policy := d.entry, d.entry.service.policy
 	if d.Unidle == UnidleOff {
 		if policy.IdleAfter > 0 { // the controller is told, so that it leaves the Service awake
-			d.out.Policy, d.out.CannotHold = policy, true
+			d.out.Sleep = sleepOf(policy)
+			d.out.Sleep.CannotHold = true
 		}
 		return
 	}
@@ -91,7 +131,7 @@ func (d *draft) decideHolding() {
 		}
 	}
 	if d.holding || len(g.ports) > 0 {
-		d.out.Policy = policy
+		d.out.Sleep = sleepOf(policy)
 	} else {
 		e.graces = nil
 	}
@@ -119,8 +159,8 @@ func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool)
 		way = d.wayToHold(p)
 	}
 	grace, remembered := g.ports[id]
-	// While our own state is set, the endpoints that are still ready may be about to go.
-	if way != rules.NoHold && (len(p.Cluster) == 0 || policy.State.Own) {
+	distrusted := d.out.Sleep.Distrust > 0
+	if way != rules.NoHold && (len(p.Cluster) == 0 || distrusted) {
 		p.Hold, grace, remembered = way, portGrace{held: way}, true
 	} else if remembered {
 		if grace.released.IsZero() {
@@ -142,7 +182,7 @@ func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool)
 		p.Ignore = p.Family.Select(policy.Ignore)
 		// Its own pods' calls are not use, and would call off each sleep or wake it as they end.
 		for _, c := range candidates {
-			if policy.State.Own && c.node == d.self && c.ip != d.ips[p.Family] {
+			if distrusted && c.node == d.self && c.ip != d.ips[p.Family] {
 				p.Ignore = append(p.Ignore, netip.PrefixFrom(c.ip, c.ip.BitLen()))
 			}
 		}
@@ -165,6 +205,6 @@ func (d *draft) wayToHold(p *rules.Port) rules.Hold {
 	default:
 		return way
 	}
-	d.out.CannotHold = true
+	d.out.Sleep.CannotHold = true
 	return rules.NoHold
 }

@@ -6,7 +6,6 @@ package plan
 import (
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
 	"unique"
 
@@ -14,19 +13,15 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/types"
-	netutils "k8s.io/utils/net"
 	"k8s.io/utils/ptr"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-const (
-	// ProxyNameLabel gives a Service to another proxy than the default one.
-	ProxyNameLabel = "service.kubernetes.io/service-proxy-name"
-	// ManagedBy is the value of the managed-by label on our placeholder slices.
-	ManagedBy = "controller.wakeproxy.io"
-)
+// ProxyNameLabel gives a Service to another proxy than the default one.
+const ProxyNameLabel = "service.kubernetes.io/service-proxy-name"
 
 // A Service is what planning reads of a Service. Like the other objects it is far smaller than the
 // API's form, and is never changed.
@@ -54,27 +49,6 @@ type portID struct {
 type servicePort struct {
 	portID
 	port, nodePort uint16
-}
-
-// ParseIP reads an address as the API server does, which in older fields allows leading zeros and
-// IPv4 in IPv6 form. The unspecified address is of no use to a Service, and is refused.
-func ParseIP(text string) (netip.Addr, bool) {
-	ip, err := netip.ParseAddr(text)
-	if err != nil {
-		ip, _ = netip.AddrFromSlice(netutils.ParseIPSloppy(text))
-	}
-	ip = ip.Unmap()
-	return ip, ip.IsValid() && !ip.IsUnspecified() && ip.Zone() == ""
-}
-
-// ParseCIDR reads a range as the API server does.
-func ParseCIDR(text string) (netip.Prefix, bool) {
-	_, network, err := netutils.ParseCIDRSloppy(strings.TrimSpace(text))
-	if err != nil {
-		return netip.Prefix{}, false
-	}
-	p, err := netip.ParsePrefix(network.String())
-	return p, err == nil
 }
 
 func parseAll[T any](texts []string, parse func(string) (T, bool)) (values []T) {
@@ -106,9 +80,9 @@ func ServiceOf(s *corev1.Service) *Service {
 	}
 	out := &Service{
 		uid: s.UID, created: s.CreationTimestamp.Unix(),
-		clusterIPs:    parseAll(ips, ParseIP),
-		external:      parseAll(spec.ExternalIPs, ParseIP),
-		sources:       parseAll(spec.LoadBalancerSourceRanges, ParseCIDR),
+		clusterIPs:    parseAll(ips, apiaddr.ParseIP),
+		external:      parseAll(spec.ExternalIPs, apiaddr.ParseIP),
+		sources:       parseAll(spec.LoadBalancerSourceRanges, apiaddr.ParseCIDR),
 		policy:        annotation.Parse(s.Annotations),
 		internalLocal: ptr.Deref(spec.InternalTrafficPolicy, "") == corev1.ServiceInternalTrafficPolicyLocal,
 		externalLocal: spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal,
@@ -120,7 +94,7 @@ func ServiceOf(s *corev1.Service) *Service {
 		out.proxyName = &name
 	}
 	for _, ingress := range s.Status.LoadBalancer.Ingress {
-		if ip, ok := ParseIP(ingress.IP); ok && ptr.Deref(ingress.IPMode, "") != corev1.LoadBalancerIPModeProxy {
+		if ip, ok := apiaddr.ParseIP(ingress.IP); ok && ptr.Deref(ingress.IPMode, "") != corev1.LoadBalancerIPModeProxy {
 			out.balancers = append(out.balancers, ip)
 		}
 	}
@@ -169,7 +143,7 @@ type hints struct{ nodes, zones []string }
 func SliceOf(s *discoveryv1.EndpointSlice) *Slice {
 	out := &Slice{service: s.Labels[discoveryv1.LabelServiceName]}
 	switch {
-	case out.service == "" || s.Labels[discoveryv1.LabelManagedBy] == ManagedBy:
+	case out.service == "" || s.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager:
 		return nil
 	case s.AddressType == discoveryv1.AddressTypeIPv6:
 		out.Family = rules.IPv6
@@ -191,7 +165,7 @@ func SliceOf(s *discoveryv1.EndpointSlice) *Slice {
 		if len(e.Addresses) == 0 {
 			continue
 		}
-		if ip, ok := ParseIP(e.Addresses[0]); ok && rules.FamilyOf(ip) == out.Family {
+		if ip, ok := apiaddr.ParseIP(e.Addresses[0]); ok && rules.FamilyOf(ip) == out.Family {
 			out.endpoints = append(out.endpoints, endpoint{
 				ip: ip, node: unique.Make(ptr.Deref(e.NodeName, "")), hints: hintsOf(e.Hints),
 				ready: ptr.Deref(e.Conditions.Ready, true), serving: ptr.Deref(e.Conditions.Serving, true),
@@ -234,12 +208,12 @@ func NodeOf(n *corev1.Node) *Node {
 		slices.ContainsFunc(n.Spec.Taints, func(t corev1.Taint) bool { return t.Key == "ToBeDeletedByClusterAutoscaler" })
 	for _, kind := range []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {
 		for _, a := range n.Status.Addresses {
-			if ip, ok := ParseIP(a.Address); ok && a.Type == kind && !out.ips[rules.FamilyOf(ip)].IsValid() {
+			if ip, ok := apiaddr.ParseIP(a.Address); ok && a.Type == kind && !out.ips[rules.FamilyOf(ip)].IsValid() {
 				out.ips[rules.FamilyOf(ip)] = ip
 			}
 		}
 	}
-	for _, cidr := range parseAll(append([]string{n.Spec.PodCIDR}, n.Spec.PodCIDRs...), ParseCIDR) {
+	for _, cidr := range parseAll(append([]string{n.Spec.PodCIDR}, n.Spec.PodCIDRs...), apiaddr.ParseCIDR) {
 		out.podCIDRs[rules.FamilyOf(cidr.Addr())] = cidr
 	}
 	return out
@@ -261,5 +235,5 @@ type ServiceCIDR struct{ cidrs []netip.Prefix }
 
 // ServiceCIDROf converts a ServiceCIDR.
 func ServiceCIDROf(c *networkingv1.ServiceCIDR) *ServiceCIDR {
-	return &ServiceCIDR{parseAll(c.Spec.CIDRs, ParseCIDR)}
+	return &ServiceCIDR{parseAll(c.Spec.CIDRs, apiaddr.ParseCIDR)}
 }

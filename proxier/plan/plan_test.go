@@ -22,11 +22,12 @@ var (
 	start = time.Unix(1e9, 0)
 )
 
-func planner(edit func(*Settings)) *Planner {
-	s := Settings{Mode: NFTables, NodeName: "node1", Unidle: UnidleAnnotated, UnidlerPort: 10276, Host: Host{Families: rules.Families[:], CanQueue: true}}
+func planner(edit func(*Settings, *rules.Abilities)) *Planner {
+	s := Settings{NodeName: "node1", Unidle: UnidleAnnotated, UnidlerPort: 10276}
 	s.Host.IPs[rules.IPv4] = netip.MustParseAddr("192.168.0.1")
-	edit(&s)
-	return New(s)
+	can := rules.Abilities{Families: rules.Families[:], Queue: true}
+	edit(&s, &can)
+	return New(s, can)
 }
 
 // objects returns a load balancer with the policy Local, and an endpoint on a node if one is named.
@@ -65,7 +66,7 @@ func expect(t *testing.T, p *Planner, after time.Duration, want string) {
 }
 
 func TestGracesAroundAWake(t *testing.T) {
-	p := planner(func(*Settings) {})
+	p := planner(func(*Settings, *rules.Abilities) {})
 	p.Apply(objects(map[string]string{annotation.OpenShiftIdledAt: "2026-01-01T00:00:00Z", annotation.Hold: "packet"}, ""))
 	expect(t, p, 0, "hold packet, outside refuse, weight 1, hooks true, alarm none")
 	chosen := map[string]string{annotation.Hold: "packet"}
@@ -78,7 +79,7 @@ func TestGracesAroundAWake(t *testing.T) {
 }
 
 func TestHoldingEndsIfNoPodComes(t *testing.T) {
-	p := planner(func(*Settings) {})
+	p := planner(func(*Settings, *rules.Abilities) {})
 	p.Apply(objects(map[string]string{annotation.OpenShiftIdledAt: "2026-01-01T00:00:00Z"}, ""))
 	expect(t, p, 0, "hold relay, outside refuse, weight 1, hooks false, alarm none")
 	p.Apply(objects(nil, ""))
@@ -87,16 +88,16 @@ func TestHoldingEndsIfNoPodComes(t *testing.T) {
 }
 
 func TestAKernelWithNoQueueNeverRelaysInstead(t *testing.T) {
-	p := planner(func(s *Settings) { s.Host.CanQueue = false })
+	p := planner(func(_ *Settings, can *rules.Abilities) { can.Queue = false })
 	p.Apply(objects(map[string]string{annotation.Unidle: "true", annotation.Hold: "packet"}, ""))
 	expect(t, p, 0, "hold none, outside refuse, weight 0, hooks false, alarm none")
-	if plan := p.Plans()[0]; !plan.CannotHold || !strings.Contains(fmt.Sprint(plan.Problems), "NFQUEUE") {
+	if plan := p.Plans()[0]; !plan.Sleep.CannotHold || !strings.Contains(fmt.Sprint(plan.Problems), "NFQUEUE") {
 		t.Errorf("%+v", plan)
 	}
 }
 
 func TestAHostWithoutIPv6(t *testing.T) {
-	p := planner(func(s *Settings) { s.Host.Families = []rules.Family{rules.IPv4} })
+	p := planner(func(_ *Settings, can *rules.Abilities) { can.Families = []rules.Family{rules.IPv4} })
 	p.Apply(objects(nil, "node1", func(s *corev1.Service) { s.Spec.ClusterIPs = []string{"fd00::10", "10.96.0.10"} }))
 	expect(t, p, 0, "hold none, outside local, weight 1, hooks false, alarm none")
 	if set := p.Rules(); len(set.Node.Stacks) != 1 || len(set.Services[web].Ports) != 1 {
@@ -105,7 +106,7 @@ func TestAHostWithoutIPv6(t *testing.T) {
 }
 
 func TestSourceRanges(t *testing.T) {
-	p := planner(func(s *Settings) { s.NodeIP = netip.MustParseAddr("192.168.0.1") })
+	p := planner(func(s *Settings, _ *rules.Abilities) { s.NodeIP = netip.MustParseAddr("192.168.0.1") })
 	p.Apply(objects(nil, "node1", func(s *corev1.Service) {
 		s.Spec.ClusterIPs, s.Spec.ExternalIPs, s.Spec.LoadBalancerSourceRanges = []string{"10.96.0.10", "fd00::10"}, []string{"198.51.100.2"}, []string{"192.168.0.0/24"}
 		s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: "198.51.100.2"}, {IP: "2001:db8::2"}}
@@ -124,7 +125,7 @@ func TestTheOlderServiceWinsAnAddress(t *testing.T) {
 	claimant := func(ip string, created int64) *Service {
 		return objects(nil, "", func(s *corev1.Service) { s.Spec.ClusterIP, s.CreationTimestamp = ip, metav1.Unix(created, 0) }).Services[web]
 	}
-	p := planner(func(*Settings) {})
+	p := planner(func(*Settings, *rules.Abilities) {})
 	for _, step := range []struct {
 		name    rules.Name
 		service *Service
@@ -139,7 +140,7 @@ func TestTheOlderServiceWinsAnAddress(t *testing.T) {
 }
 
 func TestTheFirstSyncAwaitsTheNode(t *testing.T) {
-	p := planner(func(s *Settings) { s.Detect = ByNodeCIDR })
+	p := planner(func(s *Settings, _ *rules.Abilities) { s.Detect = ByNodeCIDR })
 	for _, step := range []struct {
 		node corev1.Node
 		want string

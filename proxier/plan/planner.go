@@ -9,7 +9,6 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -24,10 +23,8 @@ type Plan struct {
 	Serving [][]netip.AddrPort `json:"-"`
 	// Here has the endpoints on this node, sorted, if the Service sleeps by itself.
 	Here []netip.Addr `json:"-"`
-	// Policy is nil unless the Service is held, or may be, or just was.
-	Policy *annotation.Policy `json:"-"`
-	// CannotHold is set if this node would not hold some port of a Service that asks for it.
-	CannotHold bool `json:"-"`
+	// Sleep is nil unless the Service is held, or may be, or just was.
+	Sleep *Sleep `json:"-"`
 	// Refused is set if the Service is past a limit, and so has no ports.
 	Refused  bool      `json:"refused,omitempty"`
 	Problems []Problem `json:"problems,omitempty"`
@@ -35,6 +32,37 @@ type Plan struct {
 	// asleep keeps terminating endpoints out of the pools.
 	asleep bool
 }
+
+// Sleep is what holding a Service's connections and watching its use depend on.
+type Sleep struct {
+	// IdledAt is when the Service was put to sleep, or zero.
+	IdledAt     time.Time
+	HoldTimeout time.Duration
+	// Distrust is set while the endpoints that are ready may be about to go. Connections are held all the
+	// same, and go to those endpoints only if this much time passes with no news.
+	Distrust time.Duration
+	// CannotHold is set if this node would not hold some port.
+	CannotHold bool
+
+	// Report is what the controller is to be told of the Service's use.
+	Report Reporting
+	// IgnoredSources are neither use nor a reason to wake.
+	IgnoredSources []netip.Prefix
+}
+
+// Reporting says whether a Service is in a node's reports.
+type Reporting int
+
+// The kinds of reporting.
+const (
+	// NeverReport is for a Service that does not sleep by itself.
+	NeverReport Reporting = iota
+	// ReportLater is for one that is asleep, and will be reported again once it wakes.
+	ReportLater
+	ReportRegularly
+	// ReportAtOnce is for one that is put to sleep by hand, whose clients wait for this node's word.
+	ReportAtOnce
+)
 
 // Rules returns the rules of a plan, which may be nil.
 func (p *Plan) Rules() *rules.Service {
@@ -105,10 +133,10 @@ type namedSlice struct {
 	*Slice
 }
 
-// New returns a Planner with no objects.
-func New(settings Settings) *Planner {
+// New returns a Planner with no objects, which plans for a back end that has some abilities.
+func New(settings Settings, can rules.Abilities) *Planner {
 	return &Planner{
-		settings: &settings, place: newPlace(&settings, nil, nil),
+		settings: &settings, place: newPlace(&settings, can, nil, nil),
 		serviceCIDRs: map[rules.Name]*ServiceCIDR{}, entries: map[rules.Name]*entry{}, sliceOwners: map[rules.Name]*entry{},
 		claims: claims{}, dirty: map[*entry]struct{}{}, alarms: map[*entry]time.Time{},
 	}
@@ -152,7 +180,7 @@ func (p *Planner) Apply(u Update) (nodeRulesChanged bool) {
 		}
 	}
 	old := p.place
-	p.place = newPlace(p.settings, p.node, p.serviceCIDRs)
+	p.place = newPlace(p.settings, old.can, p.node, p.serviceCIDRs)
 	if !reflect.DeepEqual(old, p.place) {
 		for _, e := range p.entries {
 			p.mark(e)

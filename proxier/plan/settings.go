@@ -9,15 +9,6 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A Mode is a back end, by kube-proxy's name for it.
-type Mode string
-
-// The modes.
-const (
-	NFTables Mode = "nftables"
-	IPTables Mode = "iptables"
-)
-
 // A DetectMode is a way to tell pods from other clients, by kube-proxy's name for it.
 type DetectMode string
 
@@ -41,7 +32,6 @@ const (
 
 // Settings are the operator's choices and the facts about the host.
 type Settings struct {
-	Mode     Mode
 	NodeName string
 	// NodeIP, if valid, stands in for the Node's own address of that family.
 	NodeIP netip.Addr
@@ -55,7 +45,7 @@ type Settings struct {
 	ClusterCIDRs []netip.Prefix
 	Interface    string
 
-	// With neither NodePortCIDRs nor PrimaryNodePorts, the mode's default applies.
+	// With neither NodePortCIDRs nor PrimaryNodePorts, the back end's preference applies.
 	NodePortCIDRs      []netip.Prefix
 	PrimaryNodePorts   bool
 	LocalhostNodePorts bool
@@ -66,49 +56,48 @@ type Settings struct {
 	Host Host
 }
 
-// Host is what the machine has.
+// Host is what is found out about the machine, and not about the back end.
 type Host struct {
-	Families []rules.Family
 	// IPs has an address of each family, for when the Node gives none.
 	IPs              [len(rules.Families)]netip.Addr
-	CanQueue         bool
 	LiberalConntrack bool
 }
 
 // A place is everything besides its own objects that a Service's plan depends on.
 type place struct {
 	*Settings
+	can  rules.Abilities
 	self unique.Handle[string]
 	zone string
 	ips  [len(rules.Families)]netip.Addr
 	node rules.Node
 }
 
-func newPlace(s *Settings, n *Node, serviceCIDRs map[rules.Name]*ServiceCIDR) *place {
+func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.Name]*ServiceCIDR) *place {
 	n = cmp.Or(n, &Node{})
 	guest := s.ProxyName != ""
-	p := &place{Settings: s, self: unique.Make(s.NodeName), zone: n.zone, ips: n.ips}
+	p := &place{Settings: s, can: can, self: unique.Make(s.NodeName), zone: n.zone, ips: n.ips}
 	if s.NodeIP.IsValid() {
 		p.ips[rules.FamilyOf(s.NodeIP)] = s.NodeIP
 	}
-	p.node = rules.Node{Mark: 1 << s.MasqueradeBit, Guest: guest, DropInvalid: s.Mode == IPTables && !guest && !s.Host.LiberalConntrack}
-	if s.Unidle != UnidleOff && s.Host.CanQueue {
+	p.node = rules.Node{Mark: 1 << s.MasqueradeBit, Guest: guest, DropInvalid: can.DropInvalid && !guest && !s.Host.LiberalConntrack}
+	if s.Unidle != UnidleOff && can.Queue {
 		p.node.Queue = s.UnidlerPort
 	}
 	var ranges []netip.Prefix
-	if s.Mode == NFTables && !guest {
+	if can.DropUnallocated && !guest {
 		for _, c := range serviceCIDRs {
 			ranges = append(ranges, c.cidrs...)
 		}
 	}
-	for _, f := range s.Host.Families {
+	for _, f := range can.Families {
 		stack := rules.Stack{Family: f, Pods: s.detector(f, n), ServiceCIDRs: tidy(f.Select(ranges)), NodePorts: tidy(f.Select(s.NodePortCIDRs))}
 		ip := p.ips[f]
-		primary := s.PrimaryNodePorts || s.Mode == NFTables && len(s.NodePortCIDRs) == 0
+		primary := s.PrimaryNodePorts || can.PreferPrimaryAddress && len(s.NodePortCIDRs) == 0
 		if primary && ip.IsValid() && !ip.IsLoopback() {
 			stack.NodePorts = []netip.Prefix{netip.PrefixFrom(ip, ip.BitLen())}
 		}
-		stack.LoopbackNodePorts = s.Mode == IPTables && s.LocalhostNodePorts && f == rules.IPv4 && !guest &&
+		stack.LoopbackNodePorts = can.LoopbackNodePorts && s.LocalhostNodePorts && f == rules.IPv4 && !guest &&
 			(len(stack.NodePorts) == 0 || slices.ContainsFunc(stack.NodePorts, f.Loopback().Overlaps))
 		if !ip.IsValid() || ip.IsLoopback() {
 			ip = s.Host.IPs[f]

@@ -6,15 +6,17 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net/netip"
 	"slices"
 	"strings"
 
+	"github.com/wakeproxy/wakeproxy/internal/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A Syntax is how one real back end writes rules as text.
+// A Syntax is what one real back end can do, and how it writes rules as text.
 type Syntax struct {
+	Name      string
+	Abilities rules.Abilities
 	// Set writes a complete rule set.
 	Set func(io.Writer, *rules.Set) error
 	// Service writes a line for each rule that is one Service's own.
@@ -23,15 +25,21 @@ type Syntax struct {
 
 // A Backend implements rules.Backend.
 type Backend struct {
-	Syntax
-	Out  io.Writer
-	node rules.Node
+	Syntax Syntax
+	Out    io.Writer
+	node   rules.Node
 }
+
+// Name returns that of the real back end.
+func (b *Backend) Name() string { return b.Syntax.Name }
+
+// Abilities returns those of the real back end.
+func (b *Backend) Abilities() rules.Abilities { return b.Syntax.Abilities }
 
 // Replace prints the rule set.
 func (b *Backend) Replace(_ context.Context, set *rules.Set) error {
 	b.node = set.Node
-	return b.Set(b.Out, set)
+	return b.Syntax.Set(b.Out, set)
 }
 
 // Update prints the lines that go and the lines that come.
@@ -44,7 +52,7 @@ func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
 			if named == nil {
 				named = c.Old
 			}
-			texts = append(texts, fmt.Sprintf("# %s changed\n%s", rules.Label(named.Name, ""), text))
+			texts = append(texts, fmt.Sprintf("# %s changed\n%s", naming.Label(named.Name, ""), text))
 		}
 	}
 	slices.Sort(texts)
@@ -54,7 +62,7 @@ func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
 
 func (b *Backend) lines(s *rules.Service) []string {
 	var text bytes.Buffer
-	b.Service(&text, b.node, s)
+	b.Syntax.Service(&text, b.node, s)
 	return slices.Collect(strings.Lines(text.String()))
 }
 
@@ -76,11 +84,6 @@ func missing(prefix string, lines, others []string) string {
 
 // Watch has nothing to watch.
 func (b *Backend) Watch(context.Context, func(string)) error { return nil }
-
-// Stick binds nothing.
-func (b *Backend) Stick(_ rules.Name, _ *rules.Port, _ netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error) {
-	return candidate, nil
-}
 
 // Close has nothing to close.
 func (b *Backend) Close() error { return nil }

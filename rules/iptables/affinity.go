@@ -17,7 +17,8 @@ func recentListSize() string {
 	return strings.TrimSpace(string(size))
 }
 
-// Stick implements rules.Backend.
+// Stick returns the endpoint that a client of a port with affinity is bound to, binding it to candidate
+// if it has none. It may be called from any goroutine.
 func (b *Backend) Stick(service rules.Name, port *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
@@ -21,12 +22,13 @@ import (
 
 // A Backend implements rules.Backend.
 type Backend struct {
-	tools    map[rules.Family]tool
-	variant  variant
-	monitor  *netfilter.Monitor // of the nft variant
-	canQueue bool
-	// suspicions has a suspicion of each table in the nft variant, from notifications.
-	suspicions [len(rules.Families)][len(tableIDs)]atomic.Uint32
+	tools     map[rules.Family]tool
+	variant   variant
+	monitor   *netfilter.Monitor // of the nft variant
+	abilities rules.Abilities
+	metrics   *metrics
+	// dueChecks has the check that each table is due in the nft variant, from notifications.
+	dueChecks [len(rules.Families)][len(tableIDs)]atomic.Uint32
 
 	mu sync.Mutex
 	// stacks is nil while the kernel's state is unknown.
@@ -36,13 +38,16 @@ type Backend struct {
 // A stack is what is installed in one family.
 type stack struct {
 	layout
-	tool   tool
-	tables [len(tableIDs)]*table
+	tool    tool
+	metrics *metrics
+	tables  [len(tableIDs)]*table
 }
 
 // New finds the commands for these families. An error that is not rules.ErrUnusable may pass.
 func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend, error) {
-	b := &Backend{tools: map[rules.Family]tool{}, variant: chooseVariant()}
+	b := &Backend{tools: map[rules.Family]tool{}, variant: chooseVariant(), abilities: Abilities(), metrics: newMetrics()}
+	b.abilities.Families = families
+	b.abilities.Queue = false
 	for _, f := range families {
 		t, err := findTool(b.variant, f)
 		if err != nil {
@@ -55,6 +60,7 @@ func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend,
 			// A process's first netlink socket has its ID as its port.
 			t.started = func(pid int) { _ = b.monitor.Ignore(uint32(pid)) }
 		}
+		t.timer = b.metrics.timer
 		b.tools[f] = t
 	}
 	if b.variant == nft {
@@ -78,12 +84,25 @@ func (b *Backend) tryQueue(ctx context.Context, t tool) error {
 	if errors.Is(err, rules.ErrUnusable) || errors.Is(err, errLocked) {
 		return err
 	}
-	b.canQueue = err == nil // Replace removes the chain
+	b.abilities.Queue = err == nil // Replace removes the chain
 	return nil
 }
 
-// CanQueue reports whether the kernel can hold packets.
-func (b *Backend) CanQueue() bool { return b.canQueue }
+// Abilities returns those of the back end on a host that has everything.
+func Abilities() rules.Abilities {
+	return rules.Abilities{Families: rules.Families[:], Queue: true, DropInvalid: true, LoopbackNodePorts: true}
+}
+
+// Abilities implements rules.Backend.
+func (b *Backend) Abilities() rules.Abilities { return b.abilities }
+
+// Name implements rules.Backend.
+func (b *Backend) Name() string { return "iptables" }
+
+// Collectors returns the back end's metrics, for the caller to register.
+func (b *Backend) Collectors() []prometheus.Collector {
+	return append(b.metrics.timer.Collectors(), b.metrics.ownedRules, b.metrics.writtenRules)
+}
 
 // Close implements rules.Backend.
 func (b *Backend) Close() error {
@@ -100,7 +119,7 @@ func (b *Backend) Replace(ctx context.Context, set *rules.Set) error {
 	if b.monitor == nil {
 		return b.replace(ctx, set)
 	}
-	defer b.suspectAll() // whoever wrote meanwhile went unheard
+	defer b.checkAllSoon() // whoever wrote meanwhile went unheard
 	return b.monitor.Without(func() error { return b.replace(ctx, set) })
 }
 
@@ -108,7 +127,7 @@ func (b *Backend) replace(ctx context.Context, set *rules.Set) error {
 	b.stacks = nil
 	var stacks []*stack
 	for _, settings := range set.Node.Stacks {
-		s := &stack{layout: layout{set.Node, settings}, tool: b.tools[settings.Family]}
+		s := &stack{layout: layout{set.Node, settings}, tool: b.tools[settings.Family], metrics: b.metrics}
 		stacks = append(stacks, s)
 		// The order is that of Update, for the same reasons.
 		for _, id := range []tableID{nat, filter, raw} {

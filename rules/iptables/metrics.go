@@ -2,17 +2,27 @@ package iptables
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/wakeproxy/wakeproxy/rules/internal/transaction"
 )
 
-var (
-	ownedRules = promauto.NewGaugeVec(prometheus.GaugeOpts{
-		Name: "kubeproxy_sync_proxy_rules_iptables_total", Help: "Rules of ours in each table.",
-	}, []string{"ip_family", "table"})
-	writtenRules = promauto.NewGaugeVec(prometheus.GaugeOpts{
-		Name: "kubeproxy_sync_proxy_rules_iptables_last", Help: "Rules in the last write to each table.",
-	}, []string{"ip_family", "table"})
-)
+type metrics struct {
+	timer                    *transaction.Timer
+	ownedRules, writtenRules *prometheus.GaugeVec
+}
+
+func newMetrics() *metrics {
+	byTable := []string{"ip_family", "table"}
+	return &metrics{
+		timer: transaction.NewTimer(),
+		ownedRules: prometheus.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "kubeproxy_sync_proxy_rules_iptables_total", Help: "Rules of ours in each table.",
+		}, byTable),
+		writtenRules: prometheus.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "kubeproxy_sync_proxy_rules_iptables_last", Help: "Rules in the last write to each table.",
+		}, byTable),
+	}
+}
 
 func countRules(chains map[string][]string) (n int) {
 	for _, body := range chains {
@@ -23,6 +33,6 @@ func countRules(chains map[string][]string) (n int) {
 
 func (s *stack) measure(id tableID, e edit) {
 	family := s.stack.Family.String()
-	ownedRules.WithLabelValues(family, id.String()).Set(float64(countRules(s.tables[id].chains)))
-	writtenRules.WithLabelValues(family, id.String()).Set(float64(countRules(e.write)))
+	s.metrics.ownedRules.WithLabelValues(family, id.String()).Set(float64(countRules(s.tables[id].chains)))
+	s.metrics.writtenRules.WithLabelValues(family, id.String()).Set(float64(countRules(e.write)))
 }

@@ -130,7 +130,7 @@ func (t tool) closeLoopback(found snapshot) {
 			input, _ = client.List(filter.String(), prefix+"INPUT")
 		}
 	}
-	guarded := slices.ContainsFunc(input, func(rule string) bool { return essence(rule) == essence(loopbackGuard) })
+	guarded := slices.ContainsFunc(input, func(rule string) bool { return normalized(rule) == normalized(loopbackGuard) })
 	if guarded && len(found.chains["KUBE-FIREWALL"]) == 0 {
 		if err := sysctl.Set(routeLocalnet, 0); err != nil {
 			klog.ErrorS(err, "Neighbours can reach this node's loopback addresses until route_localnet is turned off")

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -22,12 +23,12 @@ func (l layout) service(id tableID, s *rules.Service) (p part) {
 			continue
 		}
 		served = true
-		pl := portLayout{l, &p, s.Name, port, comment(rules.Label(s.Name, port.Name))}
+		pl := portLayout{l, &p, s.Name, port, comment(naming.Label(s.Name, port.Name))}
 		for _, f := range port.Frontends {
 			[...]func(rules.Frontend){raw: pl.queue, nat: pl.translate, filter: pl.fallBack}[id](f)
 		}
 	}
-	label := comment(rules.Label(s.Name, ""))
+	label := comment(naming.Label(s.Name, ""))
 	if id == filter && served && s.HealthPort != 0 {
 		leaf := p.byPort(healthRoot, rules.TCP, s.HealthPort)
 		p.lines = append(p.lines, line{chain: leaf, text: matchPort(rules.TCP, s.HealthPort) + label + "-j ACCEPT"})
@@ -51,7 +52,7 @@ type portLayout struct {
 }
 
 func chainName(kind string, owner rules.Name, port *rules.Port, detail string) string {
-	return prefix + kind + "-" + rules.Digest(owner.String(), port.Name, port.Protocol.String(), detail)
+	return prefix + kind + "-" + naming.Digest(owner.String(), port.Name, port.Protocol.String(), detail)
 }
 
 // endpointName names both the chain and the recent list of an endpoint with affinity.

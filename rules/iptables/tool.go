@@ -13,10 +13,12 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	goiptables "github.com/coreos/go-iptables/iptables"
 
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/transaction"
 )
 
 // lockWait is how many seconds a command waits for the legacy variant's lock.
@@ -39,6 +41,7 @@ type tool struct {
 	name    string // such as ip6tables-nft
 	// started learns the process ID of each restore before it writes. It may be nil.
 	started func(pid int)
+	timer   *transaction.Timer
 }
 
 // ErrNotInstalled is the error for a command that is missing.
@@ -168,7 +171,7 @@ func (t tool) restore(ctx context.Context, table string, e edit, commands ...str
 	if err != nil {
 		return err
 	}
-	defer rules.TimeTransaction()()
+	defer t.timer.Done(time.Now())
 	if err := cmd.Start(); err != nil {
 		return fmt.Errorf("running %s-restore: %w", t.name, err)
 	}

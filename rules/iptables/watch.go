@@ -16,20 +16,20 @@ import (
 )
 
 const (
-	// glancePeriod is how often a table that another program has written to is compared.
-	glancePeriod = 2 * time.Second
-	// Every so many glances, each legacy table is compared regardless: replacing one rule by
+	// pollPeriod is how often a table that another program has written to is compared.
+	pollPeriod = 2 * time.Second
+	// Every so many polls, each legacy table is compared regardless: replacing one rule by
 	// another leaves no sign.
-	glancesPerAudit = 150
+	pollsPerFullCheck = 150
 )
 
-// A suspicion is how closely a table is to be looked at. Each includes the one before.
-type suspicion uint32
+// A checkLevel is how closely a table is to be looked at. Each includes the one before.
+type checkLevel uint32
 
 const (
-	trusted   suspicion = 0b00
-	byOutline suspicion = 0b01
-	inFull    suspicion = 0b11
+	noCheck   checkLevel = 0b00
+	byOutline checkLevel = 0b01
+	inFull    checkLevel = 0b11
 )
 
 // Watch implements rules.Backend. Reading a table is costly, so it waits for a sign that another
@@ -38,7 +38,7 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	if b.monitor != nil {
 		group.Go(func() error {
-			return b.monitor.Listen(ctx, b.heard, b.suspectAll)
+			return b.monitor.Listen(ctx, b.heard, b.checkAllSoon)
 		})
 	}
 	// others has each legacy table's number of entries that are not ours, when it was last intact.
@@ -47,25 +47,25 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 		table  tableID
 	}
 	others := map[place]int{}
-	for glance := 1; ; glance++ {
+	for poll := 1; ; poll++ {
 		select {
 		case <-ctx.Done():
 			return group.Wait()
-		case <-time.After(glancePeriod):
+		case <-time.After(pollPeriod):
 		}
-		damage := b.inspect(ctx, func(s *stack, id tableID) suspicion {
+		damage := b.inspect(ctx, func(s *stack, id tableID) checkLevel {
 			f := s.stack.Family
 			if b.variant == nft {
-				return suspicion(b.suspicions[f][id].Swap(uint32(trusted)))
+				return checkLevel(b.dueChecks[f][id].Swap(uint32(noCheck)))
 			}
 			at := place{f, id}
 			before, known := others[at]
-			if others[at] = legacyEntries(f, id) - s.tables[id].entries(); glance%glancesPerAudit == 0 {
+			if others[at] = legacyEntries(f, id) - s.tables[id].entries(); poll%pollsPerFullCheck == 0 {
 				return inFull
 			} else if !known || others[at] != before {
 				return byOutline
 			}
-			return trusted
+			return noCheck
 		})
 		if damage != "" {
 			clear(others)
@@ -81,26 +81,26 @@ func (b *Backend) heard(e netfilter.Edit) {
 	for _, f := range rules.Families {
 		for _, id := range tableIDs {
 			if e.Table == id.String() && e.Family == f.Netfilter() {
-				b.suspicions[f][id].Or(uint32(inFull))
+				b.dueChecks[f][id].Or(uint32(inFull))
 			}
 		}
 	}
 }
 
-// suspectAll is for when notifications were missed.
-func (b *Backend) suspectAll() {
+// checkAllSoon is for when notifications were missed.
+func (b *Backend) checkAllSoon() {
 	for _, f := range rules.Families {
 		for _, id := range tableIDs {
-			b.suspicions[f][id].Or(uint32(byOutline))
+			b.dueChecks[f][id].Or(uint32(byOutline))
 		}
 	}
 }
 
-// inspect compares the suspect tables with what was installed, and describes a difference.
-func (b *Backend) inspect(ctx context.Context, suspect func(*stack, tableID) suspicion) string {
+// inspect compares the tables that are due with what was installed, and describes a difference.
+func (b *Backend) inspect(ctx context.Context, levelOf func(*stack, tableID) checkLevel) string {
 	for i := range rules.Families {
 		for _, id := range tableIDs {
-			if damage := b.inspectTable(ctx, i, id, suspect); damage != "" {
+			if damage := b.inspectTable(ctx, i, id, levelOf); damage != "" {
 				return damage
 			}
 		}
@@ -109,7 +109,7 @@ func (b *Backend) inspect(ctx context.Context, suspect func(*stack, tableID) sus
 }
 
 // inspectTable takes the lock for one table only, as syncs wait for it.
-func (b *Backend) inspectTable(ctx context.Context, index int, id tableID, suspect func(*stack, tableID) suspicion) string {
+func (b *Backend) inspectTable(ctx context.Context, index int, id tableID, levelOf func(*stack, tableID) checkLevel) string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if index >= len(b.stacks) {
@@ -119,8 +119,8 @@ func (b *Backend) inspectTable(ctx context.Context, index int, id tableID, suspe
 	if !s.uses(id) {
 		return ""
 	}
-	switch suspect(s, id) {
-	case trusted:
+	switch levelOf(s, id) {
+	case noCheck:
 		return ""
 	case byOutline:
 		// Another program's commit can disturb the reading, so a difference is checked in full.
@@ -146,7 +146,7 @@ func (t *table) firstDifference(id tableID, found snapshot) (chain string) {
 			return h.builtin
 		}
 	}
-	same := func(a, b string) bool { return found.outline || a == b || essence(a) == essence(b) }
+	same := func(a, b string) bool { return found.outline || a == b || normalized(a) == normalized(b) }
 	for name, body := range t.chains {
 		if saved, ok := found.chains[name]; !ok || !slices.EqualFunc(body, saved, same) {
 			return name
@@ -155,9 +155,9 @@ func (t *table) firstDifference(id tableID, found snapshot) (chain string) {
 	return ""
 }
 
-// essence keeps what every version of iptables-save prints alike: addresses, ports and targets.
+// normalized keeps what every version of iptables-save prints alike: addresses, ports and targets.
 // Comparing more would have a version with its own spelling rewritten for ever.
-func essence(rule string) string {
+func normalized(rule string) string {
 	var kept []string
 	words := strings.Fields(rule)
 	for i := 1; i < len(words); i++ {

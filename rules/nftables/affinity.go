@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/wakeproxy/wakeproxy/internal/naming"
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -31,7 +32,7 @@ func affinitiesOf(service rules.Name, p *rules.Port, route rules.Route) []affini
 	for _, endpoint := range p.Pool(route) {
 		i := slices.IndexFunc(all, func(a affinity) bool { return a.port == endpoint.Port() })
 		if i < 0 {
-			name := fmt.Sprintf("affinity-%s-%s-%d", rules.Digest(service.String(), p.Name, p.Protocol.String()), route, endpoint.Port())
+			name := fmt.Sprintf("affinity-%s-%s-%d", naming.Digest(service.String(), p.Name, p.Protocol.String()), route, endpoint.Port())
 			i, all = len(all), append(all, affinity{
 				family: f, port: endpoint.Port(),
 				set: &set{name: name, kind: affinityMap, key: tuple{f.saddr()}, value: tuple{f.daddr()}},
@@ -138,7 +139,8 @@ func (b *Backend) bindings(a affinity, client netip.Addr, each func(client, endp
 	return b.conn.Do(request, func(m netfilter.Message) { decode(m.Attrs()) })
 }
 
-// Stick implements rules.Backend.
+// Stick returns the endpoint that a client of a port with affinity is bound to, binding it to candidate
+// if it has none. It may be called from any goroutine.
 func (b *Backend) Stick(service rules.Name, port *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error) {
 	maps := slices.Concat(affinitiesOf(service, port, rules.ToLocal), affinitiesOf(service, port, rules.ToCluster))
 	bound := candidate

@@ -10,18 +10,23 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/transaction"
 )
 
 // A Backend implements rules.Backend.
 type Backend struct {
 	monitor *netfilter.Monitor
 	queue   queueSupport
+	stacks  []rules.Family
+	timer   *transaction.Timer
 
 	mu         sync.Mutex
 	conn       *netfilter.Conn // nil after an error
@@ -34,7 +39,7 @@ var errClosed = errors.New("the nftables back end is closed")
 
 // New checks, without changing anything, that the kernel takes our rules in these families.
 func New(stacks []rules.Family) (*Backend, error) {
-	b := &Backend{}
+	b := &Backend{stacks: stacks, timer: transaction.NewTimer()}
 	err := b.session(func() error { return b.probe(stacks) })
 	if err == nil {
 		b.monitor, err = netfilter.NewMonitor()
@@ -48,6 +53,25 @@ func New(stacks []rules.Family) (*Backend, error) {
 	}
 	return b, nil
 }
+
+// Abilities returns those of the back end on a host that has everything.
+func Abilities() rules.Abilities {
+	return rules.Abilities{Families: rules.Families[:], Queue: true, RefuseUnknownPorts: true, DropUnallocated: true, PreferPrimaryAddress: true}
+}
+
+// Abilities implements rules.Backend.
+func (b *Backend) Abilities() rules.Abilities {
+	abilities := Abilities()
+	abilities.Families = b.stacks
+	abilities.Queue = b.queue != noQueue
+	return abilities
+}
+
+// Name implements rules.Backend.
+func (b *Backend) Name() string { return "nftables" }
+
+// Collectors returns the back end's metrics, for the caller to register.
+func (b *Backend) Collectors() []prometheus.Collector { return b.timer.Collectors() }
 
 // Close implements rules.Backend.
 func (b *Backend) Close() error {
@@ -98,9 +122,9 @@ func (b *Backend) commit(batches ...*batch) error {
 		if t.empty() {
 			continue
 		}
-		done := rules.TimeTransaction()
+		began := time.Now()
 		err := b.conn.Do(t.finish(), nil)
-		done()
+		b.timer.Done(began)
 		if err != nil {
 			return explained(err)
 		}

@@ -19,9 +19,6 @@ const (
 	xtablesQueue
 )
 
-// CanQueue reports whether the kernel can hold packets.
-func (b *Backend) CanQueue() bool { return b.queue != noQueue }
-
 // probe tries every kind of object and expression that the layout uses.
 func (b *Backend) probe(stacks []rules.Family) error {
 	for _, f := range stacks {

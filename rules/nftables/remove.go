@@ -10,10 +10,13 @@ import (
 )
 
 // Remove deletes wakeproxy's tables, and reports whether there were any.
-func Remove() (bool, error) { return RemoveTables(tableName) }
+func Remove() (bool, error) { return removeTables(tableName) }
 
-// RemoveTables deletes the ip and ip6 tables of a name, and reports whether there were any.
-func RemoveTables(name string) (removed bool, err error) {
+// RemoveKubeProxy does the same for the tables of kube-proxy's nftables mode.
+func RemoveKubeProxy() (bool, error) { return removeTables("kube-proxy") }
+
+// removeTables deletes the ip and ip6 tables of a name.
+func removeTables(name string) (removed bool, err error) {
 	b := &Backend{}
 	defer b.hangUp()
 	err = b.session(func() error {

@@ -5,6 +5,7 @@ import (
 	"hash/fnv"
 	"net/netip"
 
+	"github.com/wakeproxy/wakeproxy/internal/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -19,17 +20,17 @@ func (l *layout) service(to sink, s *rules.Service) {
 	}
 	for _, ip := range s.ClusterIPs {
 		if rules.FamilyOf(ip) == l.stack.Family {
-			to.element(element{set: l.clusterIPs, address: rules.Address{IP: ip}, label: rules.Label(s.Name, "")})
+			to.element(element{set: l.clusterIPs, address: rules.Address{IP: ip}, label: naming.Label(s.Name, "")})
 		}
 	}
 	for _, ip := range s.Hairpins {
 		if rules.FamilyOf(ip) == l.stack.Family {
-			to.element(element{set: l.hairpins, address: rules.Address{IP: ip}, label: rules.Label(s.Name, "")})
+			to.element(element{set: l.hairpins, address: rules.Address{IP: ip}, label: naming.Label(s.Name, "")})
 		}
 	}
 	for i := range s.Ports {
 		if p := &s.Ports[i]; p.Family == l.stack.Family {
-			portLayout{l, to, s.Name, p, rules.Label(s.Name, p.Name)}.make()
+			portLayout{l, to, s.Name, p, naming.Label(s.Name, p.Name)}.make()
 		}
 	}
 }
@@ -123,7 +124,7 @@ func (l portLayout) ownChain(kind string, body []piece) string {
 	for _, r := range body {
 		parts = append(parts, r.text)
 	}
-	c := &chain{name: kind + "-" + rules.Digest(parts...), label: l.label, rules: body}
+	c := &chain{name: kind + "-" + naming.Digest(parts...), label: l.label, rules: body}
 	l.to.chain(c)
 	return c.name
 }

@@ -189,17 +189,15 @@ func (s *site) awaitAsleep(name string) {
 	s.awaitPods(name, 0)
 }
 
-// wake connects to a Service that sleeps. It stays connected until all of its pods are there, so that it
+// wake connects to a Service that sleeps. It stays connected until both of its pods are there, so that it
 // cannot fall asleep again before.
-func (s *site) wake(c lab.Client, name, address string, replicas int) lab.Result {
+func (s *site) wake(c lab.Client, name, address string) {
 	s.t.Helper()
 	conn, err := c.Dial(lab.TCP, lab.At(address))
 	lab.Must(s.t, err)
 	defer conn.Close()
-	r := lab.Greeting(conn)
-	lab.Must(s.t, r.Is(lab.Answered))
-	s.awaitPods(name, replicas)
-	return r
+	lab.Must(s.t, lab.Greeting(conn).Is(lab.Answered))
+	s.awaitPods(name, 2)
 }
 
 // leftInAPI returns the placeholders and the state annotations of the whole cluster.

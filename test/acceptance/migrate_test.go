@@ -39,7 +39,7 @@ func TestReplacingKubeProxyAndTheWayBack(t *testing.T) {
 	broken := s.expose(lab.Service{Name: "broken", IP: "10.96.2.2"}.Annotated(annotation.Unidle, "true"))
 	client := s.client("client", "node2")
 	s.awaitAsleep("web")
-	s.wake(client, "web", web, 2)
+	s.wake(client, "web", web)
 	for _, name := range []string{"web", "broken"} {
 		s.wakeproxy("idle --timeout=3m " + name)
 		s.awaitAsleep(name)

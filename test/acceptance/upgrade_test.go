@@ -75,7 +75,7 @@ func TestUpgradeFromTheRelease(t *testing.T) {
 
 	// In each mixed state, a Service is woken through one node, and falls asleep by the reports of both.
 	wakeAndSleep := func(c lab.Client) {
-		s.wake(c, "mixed", addresses["mixed"], 2)
+		s.wake(c, "mixed", addresses["mixed"])
 		s.awaitAsleep("mixed")
 	}
 	s.operator.Run(t, `
@@ -98,8 +98,8 @@ func TestUpgradeFromTheRelease(t *testing.T) {
 	s.kubectl("delete", "validatingadmissionpolicybinding", "keep-settling")
 	lab.Must(t, lab.Equal("when it fell asleep", s.state("asleep").IdledAt, sleptAt))
 	s.awaitPods("asleep", 0)
-	s.wake(clients[1], "asleep", addresses["asleep"], 2)
+	s.wake(clients[1], "asleep", addresses["asleep"])
 	s.awaitAsleep("settling")
-	s.wake(clients[0], "settling", addresses["settling"], 2)
+	s.wake(clients[0], "settling", addresses["settling"])
 	checkTraffic()
 }

@@ -12,10 +12,10 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/wakeproxy/wakeproxy/internal/agent"
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/proxier/cluster"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -87,12 +87,11 @@ func (s *stage) planner(t *testing.T, p lab.Proxy) *plan.Planner {
 	lab.Must(t, fs.Parse(append(p.RuleFlags(s.networks[p].Nodes[0].Host), s.flags...)))
 	c, err := flags.Resolve(fs)
 	lab.Must(t, err)
-	c.Settings.Host = plan.Host{Families: rules.Families[:], CanQueue: true}
 	source, err := cluster.New(s.cluster.Config, c.Settings.NodeName, c.Settings.ProxyName)
 	lab.Must(t, err)
 	objects, err := source.Snapshot(context.Background())
 	lab.Must(t, err)
-	planner := plan.New(c.Settings)
+	planner := plan.New(c.Settings, agent.Syntaxes[c.Mode].Abilities)
 	planner.Apply(objects)
 	planner.Plan(time.Now())
 	return planner

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/agent"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -42,7 +43,7 @@ func TestAFlowFromBeforeItsServiceIsNotRefused(t *testing.T) {
 func TestASweepSparesFlowsThatWereRefreshed(t *testing.T) {
 	const flows, rounds = 100, 10
 	defer removeRules(t)
-	d, cleaner := newDriver(t, lab.NFTables), conntrack.NewCleaner()
+	d, cleaner := newDriver(t, lab.NFTables), conntrack.NewCleaner(nil)
 	defer d.backend.Close()
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
@@ -55,7 +56,7 @@ func TestASweepSparesFlowsThatWereRefreshed(t *testing.T) {
 	for round := range rounds {
 		endpoint := fmt.Sprint("10.244.1.", 10+round)
 		d.planner.Apply(d.become(t, numbered(0).With(endpoint)))
-		cleaner.Committed(plan.Commit{Changes: d.commit(t, time.Now())})
+		cleaner.Committed(agent.ForCleaner(plan.Commit{Changes: d.commit(t, time.Now())}))
 		for _, conn := range conns {
 			cleaner.Refresh(lab.At(conn.LocalAddr().String()), to)
 			lab.Must(t, conn.SetDeadline(time.Now().Add(lab.Patience)))

@@ -38,11 +38,12 @@ func (f *feed) put(t *testing.T, services ...lab.Service) { f.updates <- f.becom
 func run(t *testing.T, c proxier.Config, backend rules.Backend) (*feed, *proxier.Status, func()) {
 	f := &feed{updates: make(chan plan.Update)}
 	c.Source = f
+	c.Open = func(context.Context) (rules.Backend, error) { return backend, nil }
 	loop, done := proxier.New(c), make(chan struct{})
 	ctx, cancel := context.WithCancel(context.Background())
 	go func() {
 		defer close(done)
-		if err := loop.Run(ctx, func(context.Context, *plan.Settings) (rules.Backend, error) { return backend, nil }); err != nil {
+		if err := loop.Run(ctx); err != nil {
 			t.Error(err)
 		}
 	}()
@@ -53,6 +54,11 @@ func run(t *testing.T, c proxier.Config, backend rules.Backend) (*feed, *proxier
 	t.Cleanup(stop)
 	return f, loop.Status(), stop
 }
+
+type afterCommit func(plan.Commit)
+
+func (afterCommit) Committing(plan.Commit)       {}
+func (tell afterCommit) Committed(c plan.Commit) { tell(c) }
 
 // A faulty back end asks before each write whether to fail it, or to lose its reply.
 type faulty struct {
@@ -85,7 +91,7 @@ func TestFailedWritesConverge(t *testing.T) {
 		n, r, injected := network(), rand.New(rand.NewPCG(3, 3)), errors.New("injected")
 		var broken atomic.Bool
 		var writes, faults atomic.Int32
-		f, status, stop := run(t, proxier.Config{Settings: settings(p), SyncPeriod: time.Second}, faulty{open(t, p), func() (before, after error) {
+		f, status, stop := run(t, proxier.Config{Settings: settings(), SyncPeriod: time.Second}, faulty{open(t, p), func() (before, after error) {
 			writes.Add(1)
 			switch chance := r.IntN(20); {
 			case broken.Load() || chance == 0:
@@ -145,8 +151,8 @@ func TestABurstBecomesOneSync(t *testing.T) {
 	writing, goOn := make(chan struct{}), make(chan struct{})
 	var commits []int
 	f, status, stop := run(t, proxier.Config{
-		Settings: settings(lab.NFTables), SyncPeriod: time.Minute,
-		After: []func(plan.Commit){func(c plan.Commit) { commits = append(commits, len(c.Changes)) }},
+		Settings: settings(), SyncPeriod: time.Minute,
+		Observer: afterCommit(func(c plan.Commit) { commits = append(commits, len(c.Changes)) }),
 	}, faulty{open(t, lab.NFTables), func() (error, error) {
 		if len(commits) == 0 {
 			close(writing)

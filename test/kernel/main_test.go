@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
 	"github.com/wakeproxy/wakeproxy/proxier/manifest"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -25,13 +26,10 @@ func TestMain(m *testing.M) { lab.Main(m) }
 
 var network = sync.OnceValue(func() *lab.Network { return lab.NewNetworkAround(&lab.Script{}, lab.Self()) })
 
-func settings(p lab.Proxy) plan.Settings {
-	s := plan.Settings{
-		Mode: plan.Mode(p.Mode), NodeName: "node1", MasqueradeBit: 14, Unidle: plan.UnidleAnnotated, UnidlerPort: 10276,
-		Host: plan.Host{Families: rules.Families[:], CanQueue: true},
-	}
+func settings() plan.Settings {
+	s := plan.Settings{NodeName: "node1", MasqueradeBit: 14, Unidle: plan.UnidleAnnotated, UnidlerPort: 10276}
 	for _, text := range lab.Both(lab.ClusterCIDR) {
-		cidr, _ := plan.ParseCIDR(text)
+		cidr, _ := apiaddr.ParseCIDR(text)
 		s.ClusterCIDRs = append(s.ClusterCIDRs, cidr)
 	}
 	return s
@@ -103,7 +101,8 @@ type driver struct {
 }
 
 func newDriver(t fataler, p lab.Proxy) *driver {
-	return &driver{planner: plan.New(settings(p)), backend: open(t, p)}
+	backend := open(t, p)
+	return &driver{planner: plan.New(settings(), backend.Abilities()), backend: backend}
 }
 
 func (d *driver) sync(t fataler, now time.Time, services ...lab.Service) {

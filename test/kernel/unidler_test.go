@@ -6,12 +6,14 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"sync"
 	"testing"
 	"time"
 
 	"go.uber.org/goleak"
 	clocktesting "k8s.io/utils/clock/testing"
 
+	"github.com/wakeproxy/wakeproxy/internal/agent"
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/proxier"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -24,25 +26,31 @@ import (
 type rig struct {
 	*feed
 	clock   *clocktesting.FakeClock
-	demands chan unidler.Demand
+	calls   chan unidler.Call
 	commits chan struct{}
 	unidler *unidler.Unidler
+	// mayRefresh stands for the netlink call that comes before a datagram's verdict. It takes until this is closed.
+	mayRefresh chan struct{}
+}
+
+func (r *rig) Committing(c plan.Commit) { r.unidler.Committing(agent.ForUnidler(c)) }
+
+func (r *rig) Committed(c plan.Commit) {
+	r.unidler.Committed(agent.ForUnidler(c))
+	r.commits <- struct{}{}
 }
 
 func newRig(t *testing.T, perNode int, services ...lab.Service) *rig {
 	network()
-	r := &rig{clock: clocktesting.NewFakeClock(time.Now()), demands: make(chan unidler.Demand, 1000), commits: make(chan struct{}, 1000)}
+	r := &rig{clock: clocktesting.NewFakeClock(time.Now()), calls: make(chan unidler.Call, 1000), commits: make(chan struct{}, 1000), mayRefresh: make(chan struct{})}
 	backend := open(t, lab.NFTables)
 	r.unidler = unidler.New(unidler.Config{
-		PerService: 1000, PerNode: perNode, Descriptors: 2 * perNode, Clock: r.clock, Stick: backend.Stick, Refresh: func(netip.AddrPort, rules.Address) {},
-		Signal: func(_ context.Context, d unidler.Demand) error { r.demands <- d; return nil },
+		PerService: 1000, PerNode: perNode, Descriptors: 2 * perNode, Clock: r.clock, Refresh: func(netip.AddrPort, rules.Address) { <-r.mayRefresh },
+		Call: func(_ context.Context, d unidler.Call) error { r.calls <- d; return nil },
 	})
 	t.Cleanup(func() { r.unidler.Close(); removeRules(t) })
 	go r.unidler.ServePort(t.Context(), lab.Self().Listen(t, ":10276").(*net.TCPListener))
-	r.feed, _, _ = run(t, proxier.Config{
-		Settings: settings(lab.NFTables), SyncPeriod: time.Minute,
-		Before: []func(plan.Commit){r.unidler.Expect}, After: []func(plan.Commit){r.unidler.Committed, func(plan.Commit) { r.commits <- struct{}{} }},
-	}, backend)
+	r.feed, _, _ = run(t, proxier.Config{Settings: settings(), Observer: r}, backend)
 	r.put(t, services...)
 	<-r.commits
 	return r
@@ -109,7 +117,7 @@ func TestARelayHasNoAgeLimit(t *testing.T) {
 	r := newRig(t, 100, held(0))
 	goroutines := goleak.IgnoreCurrent()
 	conn := connect(t, held(0))
-	<-r.demands
+	<-r.calls
 	r.put(t, held(0).With("10.244.1.10"))
 	lab.Must(t, lab.Greeting(conn).By("10.244.1.10"))
 	for range 3 {
@@ -132,4 +140,38 @@ func TestAFloodedServiceDoesNotStarveAnother(t *testing.T) {
 	r.awaitLoad(t, 19)
 	r.put(t, held(0), held(1).With("10.244.1.10"))
 	lab.Must(t, lab.Greeting(neighbour).By("10.244.1.10"))
+}
+
+func TestASlowVerdictHoldsUpNeitherSyncsNorConnections(t *testing.T) {
+	datagrams := numbered(1).Annotated(annotation.Unidle, "true")
+	r := newRig(t, 100, held(0), datagrams)
+	queue, err := r.unidler.OpenQueue(10276)
+	lab.Must(t, err)
+	defer queue.Close()
+	finishRefresh := sync.OnceFunc(func() { close(r.mayRefresh) })
+	defer finishRefresh()
+	answer := network().Pod().Patient().Start(lab.UDP, lab.At(datagrams.IP+":80"))
+	r.awaitLoad(t, 1)
+	r.put(t, held(0), datagrams.With("10.244.1.11"))
+	r.awaitLoad(t, 0)
+
+	conn := connect(t, held(0))
+	r.awaitLoad(t, 1)
+	r.put(t, held(0).With("10.244.1.10"), datagrams.With("10.244.1.11"))
+	lab.Must(t, lab.Greeting(conn).By("10.244.1.10"))
+	lab.Must(t, lab.Equal("the number of answers to the datagram", len(answer), 0))
+	finishRefresh()
+	lab.Must(t, (<-answer).By("10.244.1.11"))
+}
+
+func TestConnectionsOutwaitASlowSleepByHand(t *testing.T) {
+	forced := held(0).Annotated(annotation.IdledAt, "2026-01-01T00:00:00Z", annotation.PhaseKey, string(annotation.Forced))
+	r := newRig(t, 100, forced.With("10.244.1.10"))
+	conn := connect(t, forced)
+	r.awaitLoad(t, 1)
+	r.clock.Step(29 * time.Second)
+	lab.Throughout(t, 300*time.Millisecond, func() error { return lab.Equal("the load", r.load(), 1) })
+	// With no controller to finish the sleep, they are served in the end.
+	r.clock.Step(time.Second)
+	lab.Must(t, lab.Greeting(conn).By("10.244.1.10"))
 }

@@ -124,7 +124,8 @@ func (p Proxy) Hint(t T, node *Host) {
 func (p Proxy) Start(t T, node *Host, store Store, flags ...string) *Agent {
 	t.Helper()
 	a := p.Launch(t, node, store, flags...)
-	Eventually(t, func() error {
+	// This only catches a hang. Some tests give it the most that the limits allow, beside other tests.
+	Within(t, 4*Patience, func() error {
 		if !a.Running() {
 			t.Fatalf("%s ended:\n%s", p.Name, tail(a.Log()))
 		}

@@ -1,0 +1,69 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/wakeproxy/wakeproxy/internal/controller"
+	"github.com/wakeproxy/wakeproxy/internal/process"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// addConnectionFlags adds kubectl's flags for reaching a cluster, apart from --kubeconfig and --namespace.
+func addConnectionFlags(fs *pflag.FlagSet) *clientcmd.ConfigOverrides {
+	overrides := &clientcmd.ConfigOverrides{}
+	names := clientcmd.RecommendedConfigOverrideFlags("")
+	names.ClusterOverrideFlags.APIServer.ShortName = "s"
+	names.ContextOverrideFlags.Namespace.LongName = ""
+	clientcmd.BindOverrideFlags(overrides, fs, names)
+	return overrides
+}
+
+// A session is what the flags of a command that a person runs against a cluster come to.
+type session struct {
+	*controller.Client
+	// named is the value of -n, and namespace is that or else the context's.
+	named, namespace string
+}
+
+// withCluster makes a command that connects before it runs.
+func withCluster(cmd *cobra.Command, defaultTimeout time.Duration, run func(context.Context, *session, []string) error) {
+	fs := cmd.Flags()
+	kubeconfig := fs.String("kubeconfig", "", "the kubeconfig `file`; if unset, the one that kubectl uses")
+	overrides := addConnectionFlags(fs)
+	named := fs.StringP("namespace", "n", "", "the namespace; if unset, the context's")
+	timeout := fs.Duration("timeout", defaultTimeout, "how long to wait in all")
+	var limitFlags limitFlags
+	limitFlags.add(fs)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		api, namespace, err := process.UserConfig(*kubeconfig, overrides)
+		if err != nil {
+			return err
+		}
+		limits, err := limitFlags.parse()
+		if err != nil {
+			return err
+		}
+		client, err := controller.NewClient(process.Unthrottled(api), limits)
+		if err != nil {
+			return err
+		}
+		ctx, cancel := context.WithTimeout(cmd.Context(), *timeout)
+		defer cancel()
+		return run(ctx, &session{client, *named, cmp.Or(*named, namespace)}, args)
+	}
+}
+
+// service reads SERVICE or NAMESPACE/SERVICE.
+func (s *session) service(text string) rules.Name {
+	if namespace, name, ok := strings.Cut(text, "/"); ok {
+		return rules.Name{Namespace: cmp.Or(namespace, s.namespace), Name: name}
+	}
+	return rules.Name{Namespace: s.namespace, Name: text}
+}

@@ -1,0 +1,60 @@
+package agent
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/config"
+	"github.com/wakeproxy/wakeproxy/internal/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/iptables"
+	"github.com/wakeproxy/wakeproxy/unidler"
+)
+
+// Initialize sets the sysctls, for an agent that will run without the privileges to.
+func Initialize(c *config.Config) error {
+	tuneHost(c)
+	// With no Node to go by, primary counts as every address; it is never a loopback one.
+	node := plan.New(c.Settings, Syntaxes[cmp.Or(c.Mode, config.NFTables)].Abilities).NodeRules()
+	if node.Stack(rules.IPv4).LoopbackNodePorts && !c.Settings.PrimaryNodePorts {
+		return iptables.PrepareLoopback()
+	}
+	return nil
+}
+
+func thisHost() plan.Host { return plan.Host{IPs: host.IPs(), LiberalConntrack: conntrack.Liberal()} }
+
+// tuneHost does what needs more than CAP_NET_ADMIN. The agent works without any of it.
+func tuneHost(c *config.Config) {
+	if err := c.Conntrack.Apply(); err != nil {
+		klog.InfoS("Warning: some conntrack sysctls stay as they are", "cause", err.Error())
+	}
+	if err := os.WriteFile("/proc/self/oom_score_adj", []byte(strconv.Itoa(c.OOMScoreAdj)), 0); err != nil {
+		klog.V(2).InfoS("Could not set the OOM score", "err", err)
+	}
+}
+
+// holdBounds keeps the unidler below the descriptor limit, which Go has raised as far as it may.
+func holdBounds(h config.Hold) (unidler.Config, error) {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		return unidler.Config{}, err
+	}
+	const defaultPerNode = 100_000
+	all := int(min(limit.Cur, 1<<30))
+	c := unidler.Config{PerService: h.PerService, PerNode: h.PerNode, Descriptors: all - min(all/2, max(all/10, 1024))}
+	most := c.Descriptors * 3 / 4
+	if c.PerNode == 0 {
+		c.PerNode = min(most, defaultPerNode)
+	} else if c.PerNode > most {
+		return c, fmt.Errorf("--max-held is %d; want at most %d, or a descriptor limit above %d", c.PerNode, most, all)
+	}
+	return c, nil
+}

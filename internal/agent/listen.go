@@ -1,0 +1,66 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"sync"
+
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/httpserver"
+)
+
+// busy returns what to do about a port that is in use: tell of it once, and try again.
+func (a *agent) busy(reason string, fatal bool) func(error) error {
+	var once sync.Once
+	return func(err error) error {
+		if fatal {
+			return err
+		}
+		once.Do(func() { a.events.node(reason, fmt.Errorf("%w; trying again", err)) })
+		return nil
+	}
+}
+
+func (a *agent) serve(at netip.AddrPort, reason string, handler http.Handler) func(context.Context) error {
+	return func(ctx context.Context) error {
+		if !at.IsValid() {
+			return nil
+		}
+		return httpserver.Run(ctx, at.String(), handler, a.busy(reason, a.config.HardFail))
+	}
+}
+
+func (a *agent) holdConnections(ctx context.Context) error {
+	l, err := httpserver.Listen(ctx, fmt.Sprint(":", a.config.Settings.UnidlerPort), a.busy("FailedToStartUnidler", false))
+	if err != nil {
+		return err
+	}
+	a.unbound.Add(-1)
+	a.unidler.ServePort(ctx, l.(*net.TCPListener))
+	return nil
+}
+
+func (a *agent) holdPackets(ctx context.Context) error {
+	if !a.backend.Load().Abilities().Queue {
+		klog.InfoS("Warning: this kernel has neither nftables' queue nor the NFQUEUE target, so UDP, SCTP and hold: packet cannot be held")
+		a.unbound.Add(-1)
+		return nil
+	}
+	busy := a.busy("FailedToStartUnidler", false)
+	for ctx.Err() == nil {
+		queue, err := a.unidler.OpenQueue(a.config.Settings.UnidlerPort)
+		if err == nil {
+			a.unbound.Add(-1)
+			<-ctx.Done()
+			queue.Close()
+			break
+		}
+		_ = busy(err)
+		pause(ctx, httpserver.RetryPeriod)
+	}
+	return nil
+}

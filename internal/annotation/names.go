@@ -1,0 +1,46 @@
+package annotation
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+)
+
+// PlaceholderManager is the value of the managed-by label on our placeholder slices.
+const PlaceholderManager = "controller.wakeproxy.io"
+
+var ownersKeys = []string{IdleAfter, Unidle, HoldTimeout, Hold, IgnoreSources, Targets, DependsOn, Placeholder}
+
+func known(key string) bool {
+	return slices.Contains(ownersKeys, key) || slices.Contains(StateKeys, key)
+}
+
+// Any reports whether some annotation is ours, or has our prefix.
+func Any(annotations map[string]string) bool {
+	for key := range annotations {
+		if strings.HasPrefix(key, prefix) || known(key) {
+			return true
+		}
+	}
+	return false
+}
+
+// Unknown returns an error if an annotation has our prefix and this version does not know it. It may be
+// a misspelling of one that would have kept the Service awake, so the error names the nearest.
+func Unknown(annotations map[string]string) error {
+	var unknown []string
+	for key := range annotations {
+		if strings.HasPrefix(key, prefix) && !known(key) {
+			unknown = append(unknown, key)
+		}
+	}
+	if len(unknown) == 0 {
+		return nil
+	}
+	key := slices.Min(unknown)
+	distance := func(other string) int { return levenshtein.ComputeDistance(strings.ToLower(key), other) }
+	nearest := slices.MinFunc(ownersKeys, func(a, b string) int { return distance(a) - distance(b) })
+	return fmt.Errorf("this version of wakeproxy has no annotation %.80q; did you mean %s?", key, nearest)
+}

@@ -1,0 +1,235 @@
+package lifecycle
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+)
+
+const (
+	namespace = "shop"
+	prefix    = "wakeproxy.io/"
+)
+
+var (
+	start = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
+	// rollouts are a kind that is not watched. The workload named rollout is of it.
+	rollouts = schema.GroupKind{Group: "example.com", Kind: "Rollout"}
+	limits   = Limits{Kinds: []schema.GroupKind{rollouts}, MaxWakeReplicas: 10}
+
+	errConflict = apierrors.NewConflict(schema.GroupResource{}, "", errors.New("stale"))
+	errNotFound = apierrors.NewNotFound(schema.GroupResource{}, "")
+	errDenied   = errors.New("denied")
+)
+
+// An api simulates one namespace of an API server. It never changes an object, but replaces it.
+type api struct {
+	version      int
+	services     map[string]*corev1.Service
+	parsed       map[string]annotation.State
+	workloads    map[string]*Workload
+	placeholders map[string]*discoveryv1.EndpointSlice
+	policies     []*networkingv1.NetworkPolicy
+	// ready has the workloads that have a ready endpoint, and denied the objects that cannot be written.
+	ready, denied map[string]bool
+}
+
+func newAPI() *api {
+	return &api{
+		services: map[string]*corev1.Service{}, workloads: map[string]*Workload{}, placeholders: map[string]*discoveryv1.EndpointSlice{},
+		ready: map[string]bool{}, denied: map[string]bool{}, parsed: map[string]annotation.State{},
+	}
+}
+
+func (a *api) nextVersion() string {
+	a.version++
+	return fmt.Sprint(a.version)
+}
+
+func (a *api) editWorkload(name string, edit func(*Workload)) {
+	w := Workload{ObjectMeta: metav1.ObjectMeta{Name: name}, Kind: deployments, PodLabels: map[string]string{"app": name}}
+	if name == "rollout" {
+		w.Kind = rollouts
+	}
+	if old := a.workloads[name]; old != nil {
+		w = *old
+	}
+	edit(&w)
+	w.ResourceVersion = a.nextVersion()
+	a.workloads[name] = &w
+}
+
+func (a *api) scale(name string, replicas int32) {
+	a.editWorkload(name, func(w *Workload) { w.Replicas = replicas })
+}
+
+// addService takes annotations as annotate does.
+func (a *api) addService(name, selects string, annotations ...string) {
+	a.services[name] = &corev1.Service{
+		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, UID: types.UID(a.nextVersion())},
+		Spec:       corev1.ServiceSpec{ClusterIP: "10.96.0.1", ClusterIPs: []string{"10.96.0.1"}, Selector: map[string]string{"app": selects}},
+	}
+	a.annotate(name, annotations...)
+}
+
+// annotate takes NAME=VALUE, without our prefix. An empty value removes the annotation.
+func (a *api) annotate(service string, pairs ...string) {
+	changes := map[string]string{}
+	for _, pair := range pairs {
+		key, value, _ := strings.Cut(pair, "=")
+		if !strings.Contains(key, "/") {
+			key = prefix + key
+		}
+		changes[key] = value
+	}
+	a.change(service, changes)
+}
+
+func (a *api) change(service string, changes map[string]string) {
+	s := *a.services[service]
+	s.Annotations = copyOf(s.Annotations)
+	maps.Copy(s.Annotations, changes)
+	maps.DeleteFunc(s.Annotations, func(_, value string) bool { return value == "" })
+	s.ResourceVersion = a.nextVersion()
+	a.services[service] = &s
+	a.parsed[service] = annotation.Parse(s.Annotations).State
+}
+
+func (a *api) stored(service string) annotation.State {
+	return a.parsed[service]
+}
+
+func (a *api) isReady(service string) bool { return a.ready[a.services[service].Spec.Selector["app"]] }
+
+func sortedValues[V any](m map[string]V) (values []V) {
+	for _, key := range slices.Sorted(maps.Keys(m)) {
+		values = append(values, m[key])
+	}
+	return values
+}
+
+func (a *api) objects() Objects {
+	o := Objects{Namespace: namespace, Services: sortedValues(a.services), Slices: sortedValues(a.placeholders), Policies: a.policies}
+	o.Workloads = slices.DeleteFunc(sortedValues(a.workloads), func(w *Workload) bool { return !w.Ref().Watched() })
+	for _, s := range o.Services {
+		if a.isReady(s.Name) {
+			o.Slices = append(o.Slices, &discoveryv1.EndpointSlice{
+				ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: s.Name}},
+				Endpoints:  []discoveryv1.Endpoint{{}},
+			})
+		}
+	}
+	return o
+}
+
+// guard is the check that the executor makes before it sends a request.
+func (a *api) guard(request Request) error {
+	if r, ok := request.(Scale); ok && r.Service != "" && (a.services[r.Service] == nil || a.services[r.Service].ResourceVersion != r.ServiceVersion) {
+		return errConflict
+	}
+	return nil
+}
+
+// send makes a request with the API server's preconditions.
+func (a *api) send(request Request) (Count, error) {
+	switch r := request.(type) {
+	case Annotate:
+		switch s := a.services[r.Service]; {
+		case s == nil:
+			return Count{}, errNotFound
+		case s.ResourceVersion != r.Version:
+			return Count{}, errConflict
+		case a.denied["service/"+r.Service]:
+			return Count{}, errDenied
+		}
+		a.change(r.Service, r.Changes)
+	case ReadScale:
+		if w := a.workloads[r.Workload.Name]; w != nil {
+			return Count{w.Replicas, w.ResourceVersion}, nil
+		}
+		return Count{}, errNotFound
+	case Scale:
+		switch w := a.workloads[r.Workload.Name]; {
+		case w == nil:
+			return Count{}, errNotFound
+		case w.ResourceVersion != r.To.Version:
+			return Count{}, errConflict
+		case a.denied[w.Name]:
+			return Count{}, errDenied
+		}
+		a.scale(r.Workload.Name, r.To.Replicas)
+		return a.send(ReadScale{r.Workload})
+	case WritePlaceholder:
+		if old := a.placeholders[r.Slice.Name]; old != nil && old.ResourceVersion != r.Slice.ResourceVersion {
+			return Count{}, errConflict
+		}
+		if a.denied["placeholders"] {
+			return Count{}, errDenied
+		}
+		slice := *r.Slice
+		slice.ResourceVersion = a.nextVersion()
+		a.placeholders[slice.Name] = &slice
+	case DeletePlaceholder:
+		if old := a.placeholders[r.Name]; old != nil && old.ResourceVersion != r.Version {
+			return Count{}, errConflict
+		}
+		a.nextVersion()
+		delete(a.placeholders, r.Name)
+	}
+	return Count{}, nil
+}
+
+func (a *api) do(action Action) Result {
+	result := Result{Action: action, Err: a.guard(action.Request)}
+	if result.Err == nil {
+		result.Count, result.Err = a.send(action.Request)
+	}
+	return result
+}
+
+// brief puts a write in a few words, and a read in none.
+func brief(request Request) string {
+	switch r := request.(type) {
+	case Annotate:
+		words := []string{r.Service + ":"}
+		for _, key := range slices.Sorted(maps.Keys(r.Changes)) {
+			name := key[strings.Index(key, "/")+1:]
+			switch value := r.Changes[key]; {
+			case value == "":
+				words = append(words, "-"+name)
+			case key == annotation.PhaseKey || key == annotation.HoldChosen:
+				words = append(words, value)
+			default:
+				words = append(words, "+"+name)
+			}
+		}
+		return strings.Join(words, " ")
+	case Scale:
+		return fmt.Sprint(r.Workload.Name, " to ", r.To.Replicas)
+	case WritePlaceholder:
+		return "+placeholder"
+	case DeletePlaceholder:
+		return "-placeholder"
+	}
+	return ""
+}
+
+func node(name string) *corev1.Node {
+	return &corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{Name: name, CreationTimestamp: metav1.NewTime(start.Add(-24 * time.Hour))},
+		Status:     corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}},
+	}
+}

@@ -1,0 +1,185 @@
+// Package lifecycle makes every decision about sleeping and waking. Decide takes one namespace's
+// objects, their use and the time, and returns the requests to make as data. It does no I/O and reads
+// no clock, and it must not trust an Event or an annotation beyond the namespace that it is in.
+//
+// The objects may be stale, any request may fail or lose its reply, and the memory may be lost at any
+// moment. So all that matters is stored in the API, and each write has a version as its precondition.
+package lifecycle
+
+import (
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// resyncPeriod keeps the metrics moving, and finds changes to workloads of kinds that are not watched.
+const resyncPeriod = 15 * time.Second
+
+// Input is all that a decision depends on.
+type Input struct {
+	Objects
+	Limits Limits
+	Fleet  Fleet
+	Now    time.Time
+
+	// Calls are those that have come since the last decision.
+	Calls []Call
+	// Memory is that of the last decision, or zero.
+	Memory Memory
+	// Results are those of the actions that have ended since. Each action must have one in the end.
+	Results []Result
+
+	// Command is what a person has asked for, of the Services with these Names.
+	Command Command
+	Names   []string
+}
+
+// Objects are those of one namespace. Nothing that ties Services together reaches beyond it.
+type Objects struct {
+	Namespace string
+	Services  []*corev1.Service
+	Slices    []*discoveryv1.EndpointSlice
+	Workloads []*Workload
+	Policies  []*networkingv1.NetworkPolicy
+}
+
+// A Decision is what to do now, and when to decide again.
+type Decision struct {
+	// Actions can all start at once. No two, in this decision or still running, are about one object.
+	Actions []Action
+	Events  []Event
+	// Services has those with an annotation of ours, in order of name.
+	Services []Status
+	// Errors says what a command could not do.
+	Errors []error
+	// LostCounts names those that the command Leave removes, of workloads that may still be at zero.
+	LostCounts []error
+
+	Memory Memory
+	// Again is when to decide again if nothing happens before. It is zero if nothing in the namespace
+	// concerns the lifecycle any more, and the memory can be dropped.
+	Again time.Time
+
+	// WakeTimes has the duration of each wake that has just ended well, and WakeTimeouts counts those
+	// that have just run out of time.
+	WakeTimes    []time.Duration
+	WakeTimeouts int
+	// SavedReplicas is how many do not run because their Services sleep.
+	SavedReplicas int32
+}
+
+// An Event is for a Service's owner.
+type Event struct {
+	Service string
+	UID     types.UID
+	// Type is corev1.EventTypeNormal or corev1.EventTypeWarning.
+	Type    string
+	Reason  Reason
+	Message string
+}
+
+// A Reason is that of an Event.
+type Reason string
+
+// The reasons.
+const (
+	FellAsleep       Reason = "Asleep"
+	ScaledUp         Reason = "Waking"
+	WokeUp           Reason = "Awake"
+	SleepRefused     Reason = "SleepRefused"
+	WakeRefused      Reason = "WakeRefused"
+	WakeFailed       Reason = "WakeFailed"
+	WakeTimedOut     Reason = "WakeTimedOut"
+	ScaledUpByOthers Reason = "ScaledUpByOthers"
+	HeadlessSibling  Reason = "HeadlessSibling"
+)
+
+// A decider is one decision being made.
+type decider struct {
+	*view
+	Memory
+	fleet   Fleet
+	now     time.Time
+	command Command
+	// running counts the routine actions that have no result yet.
+	running int
+	out     Decision
+}
+
+// Decide changes nothing that it is given.
+func Decide(in Input) Decision {
+	d := &decider{view: newView(in.Objects, in.Limits), Memory: in.Memory.clone(), fleet: in.Fleet, now: in.Now, command: in.Command}
+	d.remember()
+	for _, r := range in.Results {
+		d.learn(r)
+	}
+	d.countRunning()
+	if in.Command == NoCommand {
+		d.control(in.Calls)
+	} else {
+		d.obey(in.Names)
+	}
+	d.describe()
+	d.out.Memory = d.Memory
+	return d.out
+}
+
+// control is the controller's work. Wakes come first, as each object takes one request at a time.
+func (d *decider) control(calls []Call) {
+	d.startWakes(calls)
+	d.continueWakes()
+	d.restoreOrphans()
+	for _, s := range d.services {
+		d.tidy(s)
+	}
+	d.judge()
+	d.sleep()
+	d.countSaved()
+	if d.hasWork() {
+		d.lookAgain(d.now.Add(resyncPeriod))
+	}
+}
+
+func (d *decider) hasWork() bool {
+	for _, s := range d.services {
+		if s.annotated() || len(s.placeholders) > 0 {
+			return true
+		}
+	}
+	for _, a := range d.attempts {
+		if a.running {
+			return true
+		}
+	}
+	return len(d.slept) > 0
+}
+
+// before reports whether it is earlier than a time, and if so has the next decision made by then.
+func (d *decider) before(t time.Time) bool {
+	if !d.now.Before(t) {
+		return false
+	}
+	d.lookAgain(t)
+	return true
+}
+
+func (d *decider) lookAgain(t time.Time) {
+	if d.out.Again.IsZero() || t.Before(d.out.Again) {
+		d.out.Again = t
+	}
+}
+
+func (s *service) event(kind string, reason Reason, message string) Event {
+	return Event{Service: s.Name, UID: s.UID, Type: kind, Reason: reason, Message: message}
+}
+
+// warn does not repeat itself.
+func (d *decider) warn(s *service, reason Reason, cause error) {
+	if s.memory.warned[reason] != cause.Error() {
+		s.memory.warned[reason] = cause.Error()
+		d.out.Events = append(d.out.Events, s.event(corev1.EventTypeWarning, reason, cause.Error()))
+	}
+}

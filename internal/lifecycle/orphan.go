@@ -1,0 +1,49 @@
+package lifecycle
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+)
+
+type sleptWorkload struct {
+	replicas int32
+	// orphaned is set, with its time, once no Service could wake it.
+	orphaned   bool
+	orphanedAt time.Time
+}
+
+// restoreOrphans scales up the sleeping workloads that nothing could wake any more, because their
+// Service was deleted, or replaced by one with neither its state nor its opt-in.
+func (d *decider) restoreOrphans() {
+	for _, r := range slices.SortedFunc(maps.Keys(d.slept), compareRefs) {
+		w := d.slept[r]
+		if slices.ContainsFunc(d.users[r], func(s *service) bool { return s.policy.Holds() }) {
+			if !d.knownAtZero(r) {
+				delete(d.slept, r)
+			}
+			continue
+		}
+		if !w.orphaned {
+			w.orphaned = true
+			w.orphanedAt = d.now
+			d.slept[r] = w
+		}
+		up, next := d.stepUp(goal{r, w.replicas}, w.orphanedAt)
+		if up || apierrors.IsNotFound(d.failureSince(r, w.orphanedAt)) {
+			delete(d.slept, r)
+		} else {
+			d.do(Action{Request: next, ForWake: true})
+		}
+	}
+	for _, s := range d.services {
+		if s.stored.Own {
+			goals, _ := d.goals(s)
+			for _, g := range goals {
+				d.slept[g.Ref] = sleptWorkload{replicas: g.replicas}
+			}
+		}
+	}
+}

@@ -1,0 +1,85 @@
+package lifecycle
+
+import (
+	"slices"
+	"strings"
+
+	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// wantedPlaceholders returns, for a Service that sleeps, a slice for each of its cluster IPs with
+// that IP as the one endpoint. An ingress controller dials endpoints, and is so led to the hold.
+func (s *service) wantedPlaceholders() (wanted []*discoveryv1.EndpointSlice) {
+	if !s.stored.Own || s.policy.NoPlaceholder {
+		return nil
+	}
+	for _, text := range s.Spec.ClusterIPs {
+		ip, ok := apiaddr.ParseIP(text)
+		if !ok {
+			continue
+		}
+		family := rules.FamilyOf(ip).String()
+		slice := &discoveryv1.EndpointSlice{
+			ObjectMeta: metav1.ObjectMeta{
+				Name:            s.Name + "-wakeproxy-" + strings.ToLower(family),
+				Labels:          map[string]string{discoveryv1.LabelServiceName: s.Name, discoveryv1.LabelManagedBy: annotation.PlaceholderManager},
+				OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Service", Name: s.Name, UID: s.UID, Controller: new(true)}},
+			},
+			AddressType: discoveryv1.AddressType(family),
+			Endpoints: []discoveryv1.Endpoint{{
+				Addresses:  []string{ip.String()},
+				Conditions: discoveryv1.EndpointConditions{Ready: new(true), Serving: new(true), Terminating: new(false)},
+			}},
+		}
+		for _, p := range s.Spec.Ports {
+			slice.Ports = append(slice.Ports, discoveryv1.EndpointPort{Name: &p.Name, Protocol: &p.Protocol, Port: &p.Port, AppProtocol: p.AppProtocol})
+		}
+		wanted = append(wanted, slice)
+	}
+	return wanted
+}
+
+func samePlaceholder(a, b *discoveryv1.EndpointSlice) bool {
+	same := equality.Semantic.DeepEqual
+	return same(a.Ports, b.Ports) && same(a.Endpoints, b.Endpoints) && same(a.OwnerReferences, b.OwnerReferences)
+}
+
+// placeholderRequests returns what leads from the Service's placeholders to the wanted ones.
+func (s *service) placeholderRequests(wanted []*discoveryv1.EndpointSlice) (requests []Request) {
+	for _, have := range s.placeholders {
+		i := slices.IndexFunc(wanted, func(want *discoveryv1.EndpointSlice) bool { return want.Name == have.Name })
+		switch {
+		case i < 0:
+			requests = append(requests, DeletePlaceholder{have.Name, have.ResourceVersion})
+		case samePlaceholder(have, wanted[i]):
+			wanted = slices.Delete(wanted, i, i+1)
+		default:
+			wanted[i].ResourceVersion = have.ResourceVersion
+		}
+	}
+	for _, slice := range wanted {
+		requests = append(requests, WritePlaceholder{slice})
+	}
+	return requests
+}
+
+func (s *service) placeholdersAreCurrent() bool {
+	return len(s.placeholderRequests(s.wantedPlaceholders())) == 0
+}
+
+// setPlaceholders reports whether the Service has the wanted ones already.
+func (d *decider) setPlaceholders(s *service, wanted []*discoveryv1.EndpointSlice) bool {
+	requests := s.placeholderRequests(wanted)
+	for _, r := range requests {
+		d.do(Action{Request: r, service: s.Name})
+	}
+	return len(requests) == 0
+}
+
+func (d *decider) removePlaceholders(s *service) bool { return d.setPlaceholders(s, nil) }

@@ -1,0 +1,132 @@
+package lifecycle
+
+import (
+	"slices"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+)
+
+// A goal is a workload, and the count to wake it with.
+type goal struct {
+	Ref
+	replicas int32
+}
+
+// goals returns what to scale to wake a Service. An error is a refusal to scale some of it.
+func (v *view) goals(s *service) (goals []goal, refused error) {
+	if s.policy.NoTargets && !s.stored.Own && !s.owesReplicas() { // what we scaled down is ours to restore
+		return nil, nil
+	}
+	for _, t := range s.stored.Targets {
+		r, err := v.refOf(t)
+		if err != nil {
+			refused = err
+		} else if v.workloads[r] != nil || !r.Watched() {
+			goals = append(goals, goal{r, min(max(t.Replicas, 1), v.MaxWakeReplicas)})
+		}
+	}
+	if len(goals) > 0 || refused != nil {
+		return goals, refused
+	}
+	// Nothing is recorded, or what is has been deleted since.
+	ambiguous := len(s.targets) > 1 && len(s.policy.Targets) == 0
+	switch {
+	case s.noTargets != nil:
+		return nil, s.noTargets
+	case ambiguous && s.atZero:
+		return nil, refuse("its selector matches %v, and nothing records which to start; name them in %s", s.targets, annotation.Targets)
+	case ambiguous:
+		return nil, nil // one of them is up already
+	}
+	for _, r := range s.targets {
+		goals = append(goals, goal{r, max(v.recordedCount(r), 1)})
+	}
+	return goals, nil
+}
+
+// recordedCount returns the highest count that any Service has recorded for a workload, or 0.
+func (v *view) recordedCount(r Ref) (replicas int32) {
+	for _, s := range v.users[r] {
+		for _, t := range v.recordedOf(s, []Ref{r}) {
+			replicas = max(replicas, t.Replicas, 1)
+		}
+	}
+	return min(replicas, v.MaxWakeReplicas)
+}
+
+// recordedOf returns what a Service has recorded of some workloads.
+func (v *view) recordedOf(s *service, refs []Ref) (recorded []annotation.Target) {
+	for _, t := range s.stored.Targets {
+		if r, err := v.refOf(t); err == nil && slices.Contains(refs, r) {
+			recorded = append(recorded, t)
+		}
+	}
+	return recorded
+}
+
+// scaling is how far a wake has got with its workloads.
+type scaling struct {
+	goals int
+	// down has those that are not known to have been scaled up. pending is set unless all of those have failed.
+	down    []Ref
+	pending bool
+	// someUp is set if one has been scaled up, and still is.
+	someUp bool
+}
+
+func (d *decider) scaleUp(s *service, w *wake) scaling {
+	goals, refused := d.goals(s)
+	if refused != nil {
+		s.failure = refused
+		d.warn(s, WakeRefused, refused)
+	}
+	oldEndpoints := s.ready && s.stored.Idled() && !w.byOthers && d.before(w.began.Add(oldEndpointsWait))
+	// The controller would take a person's scaling for another tool's, if it came before the phase.
+	phaseFirst := d.command != NoCommand && s.stored.Idled() && s.stored.Phase != annotation.Waking
+	result := scaling{goals: len(goals)}
+	for _, g := range goals {
+		up, next := d.stepUp(g, w.checkFrom)
+		if up {
+			result.someUp = result.someUp || !d.knownAtZero(g.Ref)
+			continue
+		}
+		result.down = append(result.down, g.Ref)
+		if err := d.failureSince(g.Ref, w.began); err != nil {
+			s.failure = err
+			d.warn(s, WakeFailed, err)
+		} else {
+			result.pending = true
+		}
+		if _, writes := next.(Scale); !writes || !oldEndpoints && !phaseFirst {
+			d.do(Action{Request: next, ForWake: true, service: s.Name})
+		}
+	}
+	return result
+}
+
+// stepUp reports whether a workload has been seen up since a time, or else returns the next request
+// towards that. A cached zero spares a read, as a stale one fails the write. A cached count above zero
+// proves nothing: it may be from before the sleep.
+func (d *decider) stepUp(g goal, since time.Time) (up bool, next Request) {
+	count, read := d.readSince(g.Ref, since)
+	switch {
+	case read && count.Replicas > 0:
+		return true, nil
+	case read:
+		return false, Scale{Workload: g.Ref, To: Count{g.replicas, count.Version}}
+	case d.knownAtZero(g.Ref) && d.attempts[writeOf(g.Ref)].version != d.workloads[g.Ref].ResourceVersion:
+		return false, Scale{Workload: g.Ref, To: Count{g.replicas, d.workloads[g.Ref].ResourceVersion}}
+	}
+	return false, ReadScale{g.Ref}
+}
+
+// failureSince returns why a workload cannot be scaled up, if that has been found since a time.
+func (d *decider) failureSince(r Ref, since time.Time) error {
+	for _, about := range []subject{writeOf(r), readOf(r)} {
+		if a := d.attempts[about]; a.err != nil && a.forWake && !a.ended.Before(since) {
+			return a.err
+		}
+	}
+	return nil
+}

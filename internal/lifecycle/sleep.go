@@ -1,0 +1,260 @@
+package lifecycle
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+)
+
+const (
+	// forcedWait is how long the nodes get to confirm that they hold a Service which is put to sleep by
+	// hand. It then sleeps regardless.
+	forcedWait = 10 * time.Second
+	// settleTimeout is how long a Service may settle. An idle one also gets the time for the nodes' reports.
+	settleTimeout = time.Minute
+	// reportsWait is how long one may settle while a controller that has just started reads the reports.
+	reportsWait = 10 * time.Second
+	// countAge is how old the count of a kind that is not watched may be when a sleep begins.
+	countAge = 5 * time.Second
+)
+
+// sleep takes the next step of each Service that is to go to sleep.
+func (d *decider) sleep() {
+	unconfirmed := map[*service]bool{}
+	for _, s := range d.services {
+		confirmed := s.standing == idle && s.stored.Phase == annotation.Settling && d.fleet.holds(s)
+		unconfirmed[s] = s.standing != atRest && !confirmed
+	}
+	d.spread(func(s *service) bool { return unconfirmed[s] }, func(s *service, _ error) { unconfirmed[s] = true })
+
+	for _, s := range d.services {
+		wantsToSleep := s.policy.IdleAfter > 0 || len(s.policy.Errors) > 0 || s.unknown != nil
+		if _, refused := errors.AsType[refusal](s.whyAwake); refused && wantsToSleep && s.memory.wake == nil {
+			d.warn(s, SleepRefused, s.whyAwake)
+		}
+		switch {
+		case s.state() == Awake && s.standing == idle:
+			d.beginSleep(s, annotation.Settling)
+		case s.state() != Settling || s.memory.wake != nil && s.memory.wake.endsSleep:
+		case s.memory.sleepFailure != nil:
+			d.callOff(s, s.memory.sleepFailure)
+		case s.stored.Phase == annotation.Requested || s.stored.Forced():
+			d.force(s)
+		case !s.stored.Own:
+			d.move(s, toPhase(annotation.NoPhase), Action{}) // the rest of the state was stripped
+		case s.memory.wake == nil:
+			d.settle(s, !unconfirmed[s])
+		}
+	}
+}
+
+// settle scales an idle Service down once every node holds it, and has still seen no use.
+func (d *decider) settle(s *service, confirmed bool) {
+	switch {
+	case confirmed:
+		d.scaleDown(s, fmt.Sprintf("it was unused for %v", s.policy.IdleAfter))
+	case d.fleet.Err != nil && d.before(s.memory.since.Add(reportsWait)):
+	case s.standing == needed:
+		d.startWake(s, fmt.Sprint("its sleep was called off: ", s.whyAwake))
+		d.lookAgain(d.now)
+	case !d.before(s.memory.since.Add(settleTimeout + missedReports*d.fleet.longestInterval())):
+		d.callOff(s, errors.New("the nodes did not confirm in time that they hold its connections"))
+	}
+}
+
+// force carries out a request by hand. Services that share a workload go with it.
+func (d *decider) force(s *service) {
+	group := append(slices.DeleteFunc(d.siblings(s), func(other *service) bool { return other.headless }), s)
+	for _, member := range group {
+		if err := d.unfit(member); err != nil {
+			d.callOff(s, fmt.Errorf("Service %s: %w", member.Name, err))
+			return
+		}
+	}
+	if s.stored.Forced() && !d.before(s.memory.since.Add(settleTimeout)) {
+		d.callOff(s, fmt.Errorf("it could not be put to sleep within %v", settleTimeout))
+		return
+	}
+	held := true
+	for _, member := range group {
+		if member.state() != Asleep && !member.stored.Forced() {
+			held = false
+			d.forceMember(s, member)
+			continue
+		}
+		if member.stored.Forced() && !d.fleet.holds(member) && d.before(member.memory.since.Add(forcedWait)) {
+			held = false
+		}
+	}
+	if held {
+		d.scaleDown(s, "it was asked to sleep")
+	}
+}
+
+// forceMember begins the sleep of one of a group. If that cannot be, the request of s is called off.
+func (d *decider) forceMember(s, member *service) {
+	calledOff := member.memory.wake != nil && member.memory.wake.endsSleep
+	switch {
+	case member == s:
+	case member.sleepFailure != nil:
+		d.callOff(s, fmt.Errorf("Service %s: %w", member.Name, member.sleepFailure))
+		return
+	case calledOff || member.state() == Waking && s.stored.Forced():
+		d.callOff(s, fmt.Errorf("Service %s, which uses the same workload, is waking", member.Name))
+		return
+	}
+	d.beginSleep(member, annotation.Forced)
+}
+
+// callOff ends a sleep that cannot be finished. Whatever it has scaled down is woken.
+func (d *decider) callOff(s *service, cause error) {
+	event := s.event(corev1.EventTypeWarning, SleepRefused, cause.Error())
+	if !s.stored.Idled() {
+		d.move(s, toPhase(annotation.NoPhase), Action{events: []Event{event}})
+		return
+	}
+	d.out.Events = append(d.out.Events, event)
+	d.startWake(s, "its sleep was called off")
+	s.memory.wake.endsSleep = true
+	d.lookAgain(d.now)
+}
+
+// beginSleep records the counts, and has the nodes hold new connections.
+func (d *decider) beginSleep(s *service, phase annotation.Phase) {
+	if !d.holdIsChosen(s) {
+		return
+	}
+	counts, known := d.countsToRecord(s, d.now.Add(-countAge))
+	if !known || len(counts) == 0 && phase == annotation.Settling {
+		return
+	}
+	// Reports name a sleep by this time, so an earlier one's must not pass for it.
+	at := d.now.Truncate(time.Second)
+	if at.Sub(s.memory.idledAt).Abs() < time.Minute {
+		at = later(at, s.memory.idledAt.Add(time.Second))
+	}
+	d.move(s, toSettling(phase, at, counts), Action{forSleep: true})
+}
+
+// count returns a target's: from the cache or, for a kind that is not watched, from a read since a time.
+func (d *decider) count(s *service, r Ref, since time.Time) (count Count, known bool) {
+	if w := d.workloads[r]; w != nil {
+		return Count{w.Replicas, w.ResourceVersion}, true
+	}
+	count, known = d.readSince(r, since)
+	if !known {
+		d.do(Action{Request: ReadScale{r}, service: s.Name, forSleep: true})
+	}
+	return count, known
+}
+
+// countsToRecord returns the counts of the targets. For one at zero, a count recorded earlier stands.
+func (d *decider) countsToRecord(s *service, since time.Time) (counts []annotation.Target, known bool) {
+	for _, r := range s.targets {
+		count, known := d.count(s, r, since)
+		if !known {
+			return nil, false
+		}
+		if count.Replicas > d.MaxWakeReplicas {
+			d.failSleep(s, d.tooMany(r, count.Replicas))
+			return nil, false
+		}
+		if count.Replicas == 0 {
+			count.Replicas = d.recordedCount(r)
+		}
+		if count.Replicas > 0 {
+			counts = append(counts, annotation.Target{Kind: r.Kind.Kind, Group: r.Kind.Group, Name: r.Name, Replicas: count.Replicas})
+		}
+	}
+	// A count that an earlier step recorded is not lost because the targets have changed.
+	for _, r := range d.recordedRefs(s) {
+		if !slices.Contains(s.targets, r) && (d.knownAtZero(r) || !r.Watched()) {
+			counts = append(counts, d.recordedOf(s, []Ref{r})...)
+		}
+	}
+	return counts, true
+}
+
+// failSleep has a sleep called off if it has begun, and otherwise says why it does not begin.
+func (d *decider) failSleep(s *service, cause error) {
+	if s.state() != Settling {
+		s.sleepFailure = cause
+		d.warn(s, SleepRefused, cause)
+		return
+	}
+	s.memory.sleepFailure = cause
+	d.lookAgain(d.now)
+}
+
+// scaleDown is the last step of a sleep. Each target is scaled at the version whose count is recorded, and
+// which was found fit to sleep. So neither an autoscaler nor an edit can come between.
+func (d *decider) scaleDown(s *service, cause string) {
+	if !d.holdIsChosen(s) || !s.placeholdersAreCurrent() {
+		return
+	}
+	counts, known := d.countsToRecord(s, s.memory.since)
+	if !known || !d.recordEverywhere(s, counts) {
+		return
+	}
+	allAtZero := true
+	for _, r := range s.targets {
+		live, read := d.readSince(r, s.memory.since)
+		if read && live.Replicas == 0 {
+			continue
+		}
+		allAtZero = false
+		var request Request = ReadScale{r}
+		if count, _ := d.count(s, r, s.memory.since); count.Replicas > 0 {
+			request = Scale{Workload: r, To: Count{0, count.Version}, Service: s.Name, ServiceVersion: s.ResourceVersion}
+		} else if read && d.before(d.readings[r].at.Add(recheckPeriod)) {
+			continue // the cache is behind
+		}
+		d.do(Action{Request: request, service: s.Name, forSleep: true})
+	}
+	if allAtZero {
+		d.move(s, toPhase(annotation.NoPhase), Action{forSleep: true, events: d.sleepEvents(s, cause)})
+	}
+}
+
+// recordEverywhere reports whether a Service has recorded these counts, and no other has a different one
+// for the same workload. Any of them may be the one that wakes it.
+func (d *decider) recordEverywhere(s *service, counts []annotation.Target) (agreed bool) {
+	agreed = d.move(s, transition{}.withCounts(counts), Action{forSleep: true})
+	for _, other := range d.siblings(s) {
+		theirs := slices.Clone(other.stored.Targets)
+		for i, t := range theirs {
+			for _, ours := range counts {
+				if t.Kind == ours.Kind && t.Name == ours.Name {
+					theirs[i].Replicas = ours.Replicas
+				}
+			}
+		}
+		if !slices.Equal(theirs, other.stored.Targets) {
+			d.move(other, transition{}.withCounts(theirs), Action{forSleep: true})
+			agreed = false
+		}
+	}
+	return agreed
+}
+
+func (d *decider) sleepEvents(s *service, cause string) []Event {
+	var names []string
+	var warnings []Event
+	for _, r := range s.targets {
+		names = append(names, r.String())
+		for _, other := range d.users[r] {
+			if other.headless {
+				message := fmt.Sprintf("clients of the headless Service %s will not wake %s", other.Name, r)
+				warnings = append(warnings, s.event(corev1.EventTypeWarning, HeadlessSibling, message))
+			}
+		}
+	}
+	message := fmt.Sprintf("Scaled %s to zero, because %s", strings.Join(names, " and "), cause)
+	return append([]Event{s.event(corev1.EventTypeNormal, FellAsleep, message)}, warnings...)
+}

@@ -1,0 +1,181 @@
+package lifecycle
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+)
+
+// A State is where a Service stands. It follows from the objects alone, so that the controller and the
+// command line agree on it.
+type State string
+
+// The states.
+const (
+	Awake State = "awake"
+	// Settling is a Service that is to sleep, once every node holds its connections.
+	Settling State = "settling"
+	Asleep   State = "asleep"
+	// Waking is a Service whose connections are held until it has a ready endpoint.
+	Waking State = "waking"
+	// Down is a Service that something else has scaled to zero. A connection wakes it.
+	Down State = "down"
+)
+
+func (s *service) state() State {
+	switch stored := s.stored; {
+	case stored.Asleep():
+		return Asleep
+	case stored.Idled() && stored.Phase == annotation.Waking:
+		return Waking
+	case stored.Phase != annotation.NoPhase && stored.Phase != annotation.Waking:
+		return Settling
+	case s.atZero:
+		return Down
+	}
+	return Awake
+}
+
+// owesReplicas reports whether a wake has let the connections go, and has yet to scale some workload up.
+func (s *service) owesReplicas() bool {
+	return !s.stored.Idled() && s.stored.Phase == annotation.Waking
+}
+
+// A Status describes one Service.
+type Status struct {
+	Name, Version string
+	State         State
+	// Reason says why it is still awake, settling or waking.
+	Reason string
+	// Held is set if its connections are held whenever it has no endpoints.
+	Held bool
+	// NeedsWake is set if some workload of it is down, or is about to be.
+	NeedsWake        bool
+	IdledAt, LastUse time.Time
+	Targets          []Ref
+	// Progress is that of the command Wake.
+	Progress Progress
+}
+
+func (d *decider) describe() {
+	for _, s := range d.services {
+		if s.annotated() || s.progress != NotAsked {
+			d.out.Services = append(d.out.Services, Status{
+				Name: s.Name, Version: s.ResourceVersion, State: s.state(), Reason: d.reason(s), Held: s.policy.Holds(),
+				NeedsWake: s.stored.Idled() || s.owesReplicas() || s.policy.OptedIn && s.atZero,
+				IdledAt:   s.stored.IdledAt, LastUse: s.lastUse, Targets: s.targets, Progress: s.progress,
+			})
+		}
+	}
+}
+
+func (d *decider) reason(s *service) string {
+	switch s.state() {
+	case Awake:
+		reason := "idle, and waiting for the controller"
+		if s.whyAwake != nil {
+			reason = s.whyAwake.Error()
+		}
+		if !s.ready && len(s.targets) > 0 {
+			return "no endpoint is ready; " + reason
+		}
+		return reason
+	case Settling:
+		if s.stored.Phase == annotation.Requested {
+			return "it was asked to sleep, and is waiting for the controller"
+		}
+		return "waiting for every node to hold its connections"
+	case Waking:
+		return d.whyWaking(s).Error()
+	default:
+		return ""
+	}
+}
+
+func (d *decider) whyWaking(s *service) error {
+	goals, refused := d.goals(s)
+	for _, g := range goals {
+		if d.knownAtZero(g.Ref) {
+			return fmt.Errorf("%s has not been scaled up to %d", g.Ref, g.replicas)
+		}
+	}
+	switch {
+	case refused != nil:
+		return refused
+	case !s.ready:
+		return errors.New("no endpoint is ready yet")
+	}
+	return errors.New("it is waking")
+}
+
+// A transition is a change to what is stored on a Service.
+type transition map[string]string
+
+// toPhase changes only the phase.
+func toPhase(phase annotation.Phase) transition {
+	return transition{annotation.PhaseKey: string(phase)}
+}
+
+// toSettling begins a sleep. From here on every node holds new connections.
+func toSettling(phase annotation.Phase, at time.Time, counts []annotation.Target) transition {
+	t := toPhase(phase).withCounts(counts)
+	t[annotation.IdledAt] = at.UTC().Format(time.RFC3339)
+	return t
+}
+
+// toAwake ends a sleep. The counts that are still owed stay, with the phase waking.
+func toAwake(owed []annotation.Target) transition {
+	t := toPhase(annotation.NoPhase)
+	if len(owed) > 0 {
+		t = toPhase(annotation.Waking)
+	}
+	t[annotation.IdledAt] = ""
+	t[annotation.OpenShiftIdledAt] = ""
+	t[annotation.OpenShiftTargets] = ""
+	return t.withCounts(owed)
+}
+
+func (t transition) withCounts(counts []annotation.Target) transition {
+	t[annotation.UnidleTargets] = ""
+	if len(counts) > 0 {
+		text, _ := json.Marshal(counts) // it has nothing that can fail
+		t[annotation.UnidleTargets] = string(text)
+	}
+	return t
+}
+
+// move is the one way to change a Service. It reports whether the Service is there already.
+func (d *decider) move(s *service, t transition, a Action) (arrived bool) {
+	changes := map[string]string{}
+	for key, value := range t {
+		if old, has := s.Annotations[key]; old != value || has && value == "" {
+			changes[key] = value
+		}
+	}
+	if len(changes) == 0 {
+		return true
+	}
+	a.service = s.Name
+	a.Request = Annotate{Service: s.Name, Version: s.ResourceVersion, Changes: changes}
+	d.do(a)
+	return false
+}
+
+func (d *decider) countSaved() {
+	counted := map[Ref]bool{}
+	for _, s := range d.services {
+		if s.state() != Asleep || !s.memory.wasAtZero {
+			continue
+		}
+		goals, _ := d.goals(s)
+		for _, g := range goals {
+			if !counted[g.Ref] {
+				counted[g.Ref] = true
+				d.out.SavedReplicas += g.replicas
+			}
+		}
+	}
+}

@@ -1,0 +1,205 @@
+package lifecycle
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+)
+
+// A view is a namespace's objects, with the ties between them worked out.
+type view struct {
+	Limits
+	namespace string
+	services  []*service // sorted
+	byName    map[string]*service
+	workloads map[Ref]*Workload
+	// users has the Services that select, target or have recorded each workload.
+	users    map[Ref][]*service
+	policies []*networkingv1.NetworkPolicy
+	// volumeDeleters are the workloads that must never be scaled down, sorted.
+	volumeDeleters []*Workload
+}
+
+type service struct {
+	*corev1.Service
+	policy *annotation.Policy
+	stored annotation.State
+	// unknown is set if it has an annotation with our prefix that this version does not know.
+	unknown error
+	// headless Services have no address of their own at which a connection could be held.
+	headless bool
+	// targets are what it would put to sleep; if it has none, noTargets says why.
+	targets   []Ref
+	noTargets error
+	// atZero is set if every target is known to have no replicas.
+	atZero bool
+	// uses has targets, and whatever else it selects or has recorded.
+	uses         []Ref
+	ready        bool
+	placeholders []*discoveryv1.EndpointSlice
+	dependents   []*service
+
+	// The rest is filled in as the decision is made.
+	memory   *serviceMemory
+	standing standing
+	whyAwake error
+	lastUse  time.Time
+	// failure is what keeps it from waking, or a command from being done.
+	failure error
+	// sleepFailure is why its sleep has just failed to begin.
+	sleepFailure error
+	progress     Progress
+}
+
+func (s *service) key() string { return s.Namespace + "/" + s.Name }
+
+func (s *service) annotated() bool { return Concerns(s.Service) }
+
+// Concerns reports whether a Service has any annotation that the lifecycle reads or writes.
+func Concerns(s *corev1.Service) bool { return annotation.Any(s.Annotations) }
+
+// IsPlaceholder reports whether a slice is one of ours.
+func IsPlaceholder(slice *discoveryv1.EndpointSlice) bool {
+	return slice.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager
+}
+
+// HasReadyEndpoint is all that the lifecycle reads of the endpoints of any other slice.
+func HasReadyEndpoint(slice *discoveryv1.EndpointSlice) bool {
+	return slices.ContainsFunc(slice.Endpoints, func(e discoveryv1.Endpoint) bool {
+		return ptr.Deref(e.Conditions.Ready, true) && !ptr.Deref(e.Conditions.Terminating, false)
+	})
+}
+
+func newView(o Objects, limits Limits) *view {
+	v := &view{
+		Limits: limits, namespace: o.Namespace, policies: o.Policies,
+		byName: map[string]*service{}, workloads: map[Ref]*Workload{}, users: map[Ref][]*service{},
+	}
+	index := labelIndex{all: o.Workloads, byLabel: map[label][]*Workload{}}
+	for _, w := range o.Workloads {
+		v.workloads[w.Ref()] = w
+		index.add(w)
+		if w.DeletesVolumes {
+			v.volumeDeleters = append(v.volumeDeleters, w)
+		}
+	}
+	slices.SortFunc(v.volumeDeleters, func(a, b *Workload) int { return compareRefs(a.Ref(), b.Ref()) })
+	for _, object := range o.Services {
+		s := &service{Service: object, policy: annotation.Parse(object.Annotations), unknown: annotation.Unknown(object.Annotations)}
+		s.stored = s.policy.State
+		s.headless = s.Spec.ClusterIP == "" || s.Spec.ClusterIP == corev1.ClusterIPNone
+		v.services = append(v.services, s)
+		v.byName[s.Name] = s
+	}
+	slices.SortFunc(v.services, func(a, b *service) int { return strings.Compare(a.Name, b.Name) })
+	for _, s := range v.services {
+		v.findWorkloads(s, index.candidates(s.Spec.Selector))
+		for _, d := range v.dependencies(s) {
+			d.dependents = append(d.dependents, s)
+		}
+	}
+	for _, slice := range o.Slices {
+		switch s := v.byName[slice.Labels[discoveryv1.LabelServiceName]]; {
+		case s == nil:
+		case IsPlaceholder(slice):
+			s.placeholders = append(s.placeholders, slice)
+		case HasReadyEndpoint(slice):
+			s.ready = true
+		}
+	}
+	return v
+}
+
+func (v *view) findWorkloads(s *service, candidates []*Workload) {
+	var selected []Ref
+	for _, w := range candidates {
+		if w.selectedBy(s.Spec.Selector) {
+			selected = append(selected, w.Ref())
+		}
+	}
+	slices.SortFunc(selected, compareRefs)
+	s.targets, s.noTargets = v.targetsOf(s, selected)
+	s.atZero = len(s.targets) > 0 && !slices.ContainsFunc(s.targets, func(r Ref) bool { return !v.knownAtZero(r) })
+	s.uses = slices.Concat(selected, s.targets, v.recordedRefs(s))
+	slices.SortFunc(s.uses, compareRefs)
+	s.uses = slices.Compact(s.uses)
+	for _, r := range s.uses {
+		v.users[r] = append(v.users[r], s)
+	}
+}
+
+func (v *view) targetsOf(s *service, selected []Ref) (targets []Ref, err error) {
+	switch {
+	case s.policy.NoTargets:
+		return nil, errors.New("its targets are none, so scaling is left to others")
+	case len(s.policy.Targets) == 0 && len(selected) == 0:
+		return nil, fmt.Errorf("its selector matches no Deployment, StatefulSet or ReplicaSet; name one in %s", annotation.Targets)
+	case len(s.policy.Targets) == 0:
+		return selected, nil
+	}
+	for _, t := range s.policy.Targets {
+		r, err := v.refOf(t)
+		if err != nil {
+			return nil, err
+		}
+		if r.Watched() && v.workloads[r] == nil {
+			return nil, fmt.Errorf("its target %s does not exist", r)
+		}
+		targets = append(targets, r)
+	}
+	return targets, nil
+}
+
+func (v *view) knownAtZero(r Ref) bool { return v.workloads[r] != nil && v.workloads[r].Replicas == 0 }
+
+func (v *view) recordedRefs(s *service) (refs []Ref) {
+	for _, t := range s.stored.Targets {
+		if r, err := v.refOf(t); err == nil {
+			refs = append(refs, r)
+		}
+	}
+	return refs
+}
+
+func (v *view) dependencies(s *service) (found []*service) {
+	for _, name := range s.policy.DependsOn {
+		if d := v.byName[name]; d != nil && d != s {
+			found = append(found, d)
+		}
+	}
+	return found
+}
+
+// siblings returns the other Services that use what s would put to sleep, or has.
+func (v *view) siblings(s *service) (found []*service) {
+	for _, r := range slices.Concat(s.targets, v.recordedRefs(s)) {
+		for _, other := range v.users[r] {
+			if other != s && !slices.Contains(found, other) {
+				found = append(found, other)
+			}
+		}
+	}
+	return found
+}
+
+// wakesWith returns a Service, and after it all that wake with it.
+func (v *view) wakesWith(first *service) []*service {
+	all := []*service{first}
+	for i := 0; i < len(all); i++ {
+		for _, next := range slices.Concat(v.siblings(all[i]), v.dependencies(all[i])) {
+			if next.policy.Holds() && !slices.Contains(all, next) {
+				all = append(all, next)
+			}
+		}
+	}
+	return all
+}

@@ -1,0 +1,222 @@
+package lifecycle
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+)
+
+const (
+	// oldEndpointsWait bounds the wait for the endpoints of a workload at zero to go. If it were scaled
+	// up at once, they would pass for the new pods, and connections would be released to them.
+	oldEndpointsWait = 3 * time.Second
+	// recheckPeriod is the least time between two reads of a workload that is waking or asleep.
+	recheckPeriod = time.Second
+)
+
+// A Call is a NeedPods Event. It is only a hint: anyone in the namespace can write one.
+type Call struct {
+	Service string
+	// Listed is set for an Event that was there before the controller started, and At is its time.
+	Listed bool
+	At     time.Time
+}
+
+// counts reports whether a call is for the Service's present sleep.
+func (c Call) counts(s *service, now time.Time) bool {
+	if !c.Listed {
+		return s.policy.Holds()
+	}
+	// Whatever still waits will call again, so a doubtful one can be left.
+	return s.stored.Idled() && !c.At.Before(s.stored.IdledAt.Truncate(time.Second)) && c.At.Before(now.Add(time.Minute))
+}
+
+// A wake is one that is under way.
+type wake struct {
+	cause string
+	began time.Time
+	// lastScaled is when it last scaled a workload up, or else when it began. The time-out counts from it.
+	lastScaled time.Time
+	// checkFrom is how fresh a reading must be, to show that a workload is up. Each call renews it, so a
+	// workload that someone scales down again stays down until the next.
+	checkFrom time.Time
+	// scaled has the workloads that it has scaled, until an Event has told of them.
+	scaled   []goal
+	timedOut bool
+
+	// byOthers is set if something else scaled the Service up.
+	byOthers bool
+	// endsSleep is set if it takes the place of a sleep that cannot be finished.
+	endsSleep bool
+	// interruptsSleep is set if the Service was settling when it began.
+	interruptsSleep bool
+}
+
+func (w *wake) restart(now time.Time) {
+	w.began = now
+	w.lastScaled = now
+	w.checkFrom = now
+	w.timedOut = false
+}
+
+func (w *wake) noteScaled(g goal, now time.Time) {
+	w.scaled = append(w.scaled, g)
+	w.lastScaled = now
+	w.timedOut = false
+}
+
+func (d *decider) startWakes(calls []Call) {
+	for _, c := range calls {
+		if s := d.byName[c.Service]; s != nil && c.counts(s, d.now) {
+			d.startWake(s, "a connection is waiting")
+		}
+	}
+	for _, s := range d.services {
+		switch {
+		case s.memory.wake != nil:
+		case s.owesReplicas():
+			d.startOneWake(s, "its last wake was not finished")
+		case s.stored.Phase == annotation.Waking:
+			d.startWake(s, "it was asked to wake")
+		case s.stored.Own && !s.policy.OptedIn:
+			d.startWake(s, "it is no longer opted in")
+		}
+	}
+	d.noticeOthersScaling()
+}
+
+// startWake wakes a Service, and those that wake with it.
+func (d *decider) startWake(first *service, cause string) {
+	d.startOneWake(first, cause)
+	for _, s := range d.wakesWith(first)[1:] {
+		if !s.ready || s.stored.Idled() {
+			d.startOneWake(s, "it wakes with Service "+first.Name)
+		}
+	}
+}
+
+func (d *decider) startOneWake(s *service, cause string) {
+	w := s.memory.wake
+	switch {
+	case w == nil:
+		s.memory.wake = &wake{cause: cause, interruptsSleep: s.state() == Settling}
+		s.memory.wake.restart(d.now)
+	case w.timedOut && s.state() == Asleep:
+		w.restart(d.now)
+	case d.now.Sub(w.checkFrom) >= recheckPeriod:
+		w.checkFrom = d.now
+	}
+}
+
+func (d *decider) continueWakes() {
+	for _, s := range d.services {
+		w := s.memory.wake
+		switch {
+		case w == nil:
+		case d.forcedSleepComesFirst(s):
+			w.restart(d.now)
+		default:
+			d.continueWake(s, w)
+		}
+	}
+}
+
+// forcedSleepComesFirst reports whether a wake must wait for a sleep that was asked for by hand, and that
+// a busy Service would otherwise never get.
+func (d *decider) forcedSleepComesFirst(s *service) bool {
+	return d.command == NoCommand && slices.ContainsFunc(append(d.siblings(s), s), func(other *service) bool {
+		calledOff := other.memory.wake != nil && other.memory.wake.endsSleep
+		return (other.stored.Phase == annotation.Requested || other.stored.Forced()) && !calledOff
+	})
+}
+
+func (d *decider) continueWake(s *service, w *wake) {
+	scaling := d.scaleUp(s, w)
+	if !scaling.pending && len(w.scaled) > 0 {
+		var names []string
+		for _, g := range w.scaled {
+			names = append(names, fmt.Sprintf("%s to %d", g.Ref, g.replicas))
+		}
+		w.scaled = nil
+		message := fmt.Sprintf("Scaled %s, because %s", strings.Join(names, " and "), w.cause)
+		d.out.Events = append(d.out.Events, s.event(corev1.EventTypeNormal, ScaledUp, message))
+	}
+	// A workload that cannot be scaled does not keep the connections from those that are ready.
+	serves := s.ready && !scaling.pending && (scaling.someUp || scaling.goals == 0) && !d.sleepMayStillLand(w)
+	switch {
+	case w.byOthers && s.state() == Asleep && !scaling.pending:
+		d.yield(s, scaling)
+	case serves && s.stored.Idled():
+		d.release(s, scaling, Action{
+			events:    []Event{s.event(corev1.EventTypeNormal, WokeUp, "Awake, because "+w.cause)},
+			wakeBegan: w.began,
+		})
+	case (serves || w.byOthers) && !s.stored.Idled() && len(scaling.down) == 0:
+		d.release(s, scaling, Action{})
+	case d.command != NoCommand || d.before(w.lastScaled.Add(s.policy.HoldTimeout)):
+		d.showWaking(s, w)
+	default:
+		d.timeOut(s, w, scaling)
+	}
+}
+
+// sleepMayStillLand reports whether a person's wake has to allow for a controller that was just scaling
+// the Service down. The controller itself knows what it has begun.
+func (d *decider) sleepMayStillLand(w *wake) bool {
+	return d.command != NoCommand && w.interruptsSleep && d.before(w.began.Add(oldEndpointsWait))
+}
+
+// showWaking stores the phase, so that no controller takes our scaling for someone else's. A Service that
+// still has its endpoints is about to be released, and is spared that write.
+func (d *decider) showWaking(s *service, w *wake) {
+	soonReleased := s.ready && d.command == NoCommand && d.before(w.began.Add(oldEndpointsWait))
+	if s.stored.Idled() && !w.byOthers && !soonReleased {
+		d.move(s, toPhase(annotation.Waking), Action{ForWake: true})
+	}
+}
+
+// release removes the state, so that the nodes let the connections go. The wake ends once that shows,
+// and every workload is up.
+func (d *decider) release(s *service, scaling scaling, a Action) {
+	a.ForWake = true
+	t := toAwake(d.recordedOf(s, scaling.down))
+	if s.stored.Idled() {
+		t[annotation.AwakeUntil] = ""
+	}
+	hasState := s.stored.Idled() || s.owesReplicas()
+	if hasState && !d.move(s, t, a) || len(scaling.down) > 0 {
+		return
+	}
+	s.memory.wake = nil
+	s.memory.awakeUntil = d.now.Add(s.policy.IdleAfter)
+	if s.ready {
+		clear(s.memory.warned)
+	}
+}
+
+// timeOut ends the wait for a ready endpoint. Whatever could not be scaled is tried again all the same.
+func (d *decider) timeOut(s *service, w *wake, scaling scaling) {
+	if !w.timedOut {
+		w.timedOut = true
+		d.out.WakeTimeouts++
+		cause := fmt.Errorf("no endpoint became ready within %v of a wake", s.policy.HoldTimeout)
+		if len(scaling.down) > 0 {
+			cause = fmt.Errorf("%s could not be scaled up within %v of a wake", scaling.down[0], s.policy.HoldTimeout)
+		}
+		d.warn(s, WakeTimedOut, cause)
+	}
+	optedOut := s.stored.Own && !s.policy.OptedIn
+	if scaling.someUp || !s.stored.Idled() || optedOut {
+		d.release(s, scaling, Action{})
+		return
+	}
+	// Nothing runs, so it is still asleep, and the counts are still needed.
+	if d.move(s, toPhase(annotation.NoPhase), Action{ForWake: true}) && len(scaling.down) == 0 {
+		s.memory.wake = nil
+	}
+}

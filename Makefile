@@ -49,6 +49,7 @@ lint: tools
 	go vet ./...
 	go mod tidy -diff
 	golangci-lint run ./...
+	hack/apidiff.sh
 
 parity: tools
 	$(LAB) -v ./test/e2e -run 'Scenarios|KubeProxy' -parity 2>&1 | hack/brief.sh

@@ -74,7 +74,8 @@ func Handler(state func() Proxy, registerer prometheus.Registerer) http.Handler 
 func writeHeader(w http.ResponseWriter, healthy bool) (code int) {
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
-	if code = http.StatusOK; !healthy {
+	code = http.StatusOK
+	if !healthy {
 		code = http.StatusServiceUnavailable
 	}
 	w.WriteHeader(code)

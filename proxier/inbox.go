@@ -27,7 +27,8 @@ type news struct {
 
 func (b *inbox) post(write func(*news)) {
 	b.mu.Lock()
-	if write(&b.news); b.news.since.IsZero() {
+	write(&b.news)
+	if b.news.since.IsZero() {
 		b.news.since = time.Now()
 	}
 	b.mu.Unlock()

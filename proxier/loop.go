@@ -58,9 +58,11 @@ type Config struct {
 const (
 	defaultSyncPeriod = 30 * time.Second
 
-	firstRetry, longestRetry = 50 * time.Millisecond, 5 * time.Second
+	firstRetry   = 50 * time.Millisecond
+	longestRetry = 5 * time.Second
 	// repairDelay lets the other program finish. repairPause keeps a fight with one cheap.
-	repairDelay, repairPause = 20 * time.Millisecond, 500 * time.Millisecond
+	repairDelay = 20 * time.Millisecond
+	repairPause = 500 * time.Millisecond
 )
 
 // A Loop keeps the kernel's rules in step with the objects.
@@ -132,7 +134,8 @@ func (l *Loop) run(ctx context.Context, backend rules.Backend) error {
 				next = t
 			}
 		}
-		if wakeAt(nodeDeadline); l.ready(start.After(nodeDeadline)) {
+		wakeAt(nodeDeadline)
+		if l.ready(start.After(nodeDeadline)) {
 			l.plan(start)
 			if !start.Before(l.due()) {
 				if err := l.sync(ctx, backend, start); err != nil {
@@ -157,7 +160,8 @@ func (l *Loop) receive(now time.Time) {
 	if n.damage != "" && !l.rewrite {
 		klog.InfoS("Repairing the rules", "reason", n.damage)
 		l.metrics.repairs.Inc()
-		l.rewrite, l.notBefore = true, now.Add(max(repairDelay, repairPause-now.Sub(l.lastRepair)))
+		l.rewrite = true
+		l.notBefore = now.Add(max(repairDelay, repairPause-now.Sub(l.lastRepair)))
 		l.lastRepair = l.notBefore
 	}
 }
@@ -183,7 +187,8 @@ func (l *Loop) plan(now time.Time) {
 		if earlier, ok := l.pending[c.Name]; ok {
 			c.Old = earlier.Old
 		}
-		if l.pending[c.Name] = c; c.Old == nil && c.New == nil {
+		l.pending[c.Name] = c
+		if c.Old == nil && c.New == nil {
 			delete(l.pending, c.Name)
 		}
 	}
@@ -222,14 +227,18 @@ func (l *Loop) sync(ctx context.Context, backend rules.Backend, start time.Time)
 	case err != nil:
 		// The write may have happened, in whole or in part, so the next one assumes nothing.
 		l.retry = min(cmp.Or(2*l.retry, firstRetry), longestRetry)
-		l.rewrite, l.notBefore = true, time.Now().Add(l.retry)
+		l.rewrite = true
+		l.notBefore = time.Now().Add(l.retry)
 		l.status.failed(err, start)
 		l.metrics.failed(commit.Full)
 		klog.ErrorS(err, "Sync failed; the earlier rules go on serving", "retryIn", l.retry)
 		return nil
 	}
 	took := time.Since(start)
-	l.pending, l.rewrite, l.retry, l.lastCommit = map[rules.Name]plan.Change{}, false, 0, time.Now()
+	l.pending = map[rules.Name]plan.Change{}
+	l.rewrite = false
+	l.retry = 0
+	l.lastCommit = time.Now()
 	l.status.committed(commit)
 	if l.config.Observer != nil {
 		l.config.Observer.Committed(commit)

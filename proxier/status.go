@@ -58,9 +58,13 @@ func (s *Status) failed(err error, start time.Time) {
 func (s *Status) committed(c plan.Commit) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.behindSince, s.updated, s.node, s.failure.Current = time.Time{}, time.Now(), c.Node, false
+	s.behindSince = time.Time{}
+	s.updated = time.Now()
+	s.node = c.Node
+	s.failure.Current = false
 	for _, change := range c.Changes {
-		if s.plans[change.Name] = change.New; change.New == nil {
+		s.plans[change.Name] = change.New
+		if change.New == nil {
 			delete(s.plans, change.Name)
 		}
 	}

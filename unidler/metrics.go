@@ -45,7 +45,7 @@ type serviceMetrics struct {
 	outcomes [len(outcomeNames)]prometheus.Counter
 }
 
-// measure makes a Service's series, at zero, so that an autoscaler finds them before any demand.
+// measure makes a Service's series, at zero, so that an autoscaler finds them before any connection.
 func (m metrics) measure(s *service) {
 	if s.metrics != nil {
 		return

@@ -22,13 +22,18 @@ func parsePacket(b []byte) (f flow, ok bool) {
 	var at int
 	switch {
 	case len(b) >= 20 && b[0]>>4 == 4:
-		source, destination = netip.AddrFrom4([4]byte(b[12:])), netip.AddrFrom4([4]byte(b[16:]))
-		protocol, at = b[9], int(b[0]&0xf)*4
+		source = netip.AddrFrom4([4]byte(b[12:]))
+		destination = netip.AddrFrom4([4]byte(b[16:]))
+		protocol = b[9]
+		at = int(b[0]&0xf) * 4
 	case len(b) >= 40 && b[0]>>4 == 6:
-		source, destination = netip.AddrFrom16([16]byte(b[8:])), netip.AddrFrom16([16]byte(b[24:]))
-		protocol, at = b[6], 40
+		source = netip.AddrFrom16([16]byte(b[8:]))
+		destination = netip.AddrFrom16([16]byte(b[24:]))
+		protocol = b[6]
+		at = 40
 		for at+2 <= len(b) && isExtensionHeader(protocol) {
-			protocol, at = b[at], at+8+8*int(b[at+1]) // a fragment header has a zero there
+			protocol = b[at]
+			at += 8 + 8*int(b[at+1]) // a fragment header has a zero there
 		}
 	default:
 		return f, false

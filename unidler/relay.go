@@ -52,7 +52,8 @@ func forward(to, from *net.TCPConn, abort func()) (broke bool) {
 			_, err = to.ReadFrom(&io.LimitedReader{R: from, N: int64(n)})
 		} else {
 			buffer := buffers.Get().(*[spliceFrom]byte)
-			if n, err = from.Read(buffer[:]); err == nil {
+			n, err = from.Read(buffer[:])
+			if err == nil {
 				_, err = to.Write(buffer[:n])
 			}
 			buffers.Put(buffer)
@@ -75,7 +76,8 @@ func readable(conn *net.TCPConn) (n int, err error) {
 	var failure error
 	err = raw.Read(func(fd uintptr) bool {
 		var one [1]byte
-		if n, _, failure = unix.Recvfrom(int(fd), one[:], unix.MSG_PEEK); failure == nil && n > 0 {
+		n, _, failure = unix.Recvfrom(int(fd), one[:], unix.MSG_PEEK)
+		if failure == nil && n > 0 {
 			n, failure = unix.IoctlGetInt(int(fd), unix.SIOCINQ)
 			n = max(n, 1)
 		}

@@ -20,8 +20,9 @@ const (
 	// would overflow the backlog of a pod that has just started.
 	maxDials = 64
 	// dialTimeout allows for one lost SYN before another endpoint is tried.
-	dialTimeout                = 2500 * time.Millisecond
-	firstRedial, longestRedial = 10 * time.Millisecond, 500 * time.Millisecond
+	dialTimeout   = 2500 * time.Millisecond
+	firstRedial   = 10 * time.Millisecond
+	longestRedial = 500 * time.Millisecond
 )
 
 // ServePort holds the connections that the rules send to a listener, until ctx ends.
@@ -113,7 +114,8 @@ func (u *Unidler) hold(k *socket) {
 func (u *Unidler) await(k *socket) bool {
 	u.mu.Lock()
 	_ = k.conn.SetReadDeadline(time.Time{})
-	over, mayGo := k.place == nil, len(k.service.destinations(k.address)) > 0
+	over := k.place == nil
+	mayGo := len(k.service.destinations(k.address)) > 0
 	u.mu.Unlock()
 	if over {
 		return false
@@ -162,7 +164,8 @@ func (u *Unidler) dial(k *socket) *net.TCPConn {
 	defer u.mu.Unlock()
 	if err != nil || k.place == nil {
 		klog.V(4).InfoS("Could not reach an endpoint", "service", s.name, "endpoint", endpoint, "err", err)
-		if u.addLoad(s, -1); err == nil {
+		u.addLoad(s, -1)
+		if err == nil {
 			reset(server)
 		}
 		return nil
@@ -177,8 +180,11 @@ func (u *Unidler) dial(k *socket) *net.TCPConn {
 func (u *Unidler) choose(k *socket) (endpoint netip.AddrPort, ok bool) {
 	u.mu.Lock()
 	s := k.service
-	pool, port, name := s.destinations(k.address), s.targets[k.address].port, s.name
-	if ok = len(pool) > 0 && u.load < u.config.Descriptors; ok {
+	pool := s.destinations(k.address)
+	port := s.targets[k.address].port
+	name := s.name
+	ok = len(pool) > 0 && u.load < u.config.Descriptors
+	if ok {
 		s.turn++
 		endpoint = pool[s.turn%uint(len(pool))]
 		u.addLoad(s, 1)
@@ -212,9 +218,11 @@ func originalDestination(conn *net.TCPConn) (netip.AddrPort, error) {
 		return netip.AddrPort{}, err
 	}
 	var sockaddr [unix.SizeofSockaddrInet6]byte
-	level, ip := unix.SOL_IP, sockaddr[4:8]
+	level := unix.SOL_IP
+	ip := sockaddr[4:8]
 	if addrPort(conn.LocalAddr()).Addr().Is6() {
-		level, ip = unix.SOL_IPV6, sockaddr[8:24]
+		level = unix.SOL_IPV6
+		ip = sockaddr[8:24]
 	}
 	var failure error
 	err = raw.Control(func(fd uintptr) {

@@ -51,7 +51,8 @@ func (u *Unidler) admit(w *waiter) bool {
 		u.callForPods(s, w.address)
 		return false
 	}
-	w.since, w.place = u.config.Clock.Now(), s.waiting.PushBack(w)
+	w.since = u.config.Clock.Now()
+	w.place = s.waiting.PushBack(w)
 	u.addLoad(s, 1)
 	s.metrics.waiting.Inc()
 	w.timer = u.after(s.HoldTimeout, func() { u.finish(w, timedOut) })

@@ -67,7 +67,8 @@ configuration file, and keeps the node's nftables or iptables rules in step with
 	fs.BoolVar(&dryRun, "dry-run", false, "print the rules and then each change to them; touch nothing, and need no privileges")
 	fs.StringVar(&writeConfigTo, "write-config-to", "", "write the configuration to this `file`, and exit")
 	fs.StringVar(&showVersion, "version", "false", "print the version, or with =raw the whole build, and exit")
-	fs.Lookup("version").NoOptDefVal, fs.Lookup("version").DefValue = "true", ""
+	fs.Lookup("version").NoOptDefVal = "true"
+	fs.Lookup("version").DefValue = ""
 	completeRuleFlags(cmd)
 	return cmd
 }

@@ -29,7 +29,8 @@ Give it the agent's --config, or its --cluster-cidr and --proxy-mode, as the ans
   wakeproxy explain 10.96.0.53:53/udp --node worker-1 -o json`,
 		Args: cobra.ExactArgs(1),
 	}
-	in, output := addInputFlags(cmd), addFormatFlag(cmd)
+	in := addInputFlags(cmd)
+	output := addFormatFlag(cmd)
 	from := cmd.Flags().String("from", "", "the client: an IP `address`, or pod, node or outside; if unset, each of those three")
 	complete(cmd, "from", origins...)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -61,7 +62,8 @@ Give it the agent's --config, or its --cluster-cidr and --proxy-mode, as the ans
 			for _, p := range problems {
 				notice(cmd, p.Message)
 			}
-			if answers = append(answers, all...); len(all) == 0 {
+			answers = append(answers, all...)
+			if len(all) == 0 {
 				notice(cmd, fmt.Sprintf("Service %s has no address that this client could connect to", name))
 			}
 		}
@@ -117,7 +119,8 @@ func printExplanations(out io.Writer, answers []plan.Explanation) error {
 		}
 		var clients []string
 		for ; i < len(answers); i++ {
-			if x.From = answers[i].From; !reflect.DeepEqual(x, answers[i]) {
+			x.From = answers[i].From
+			if !reflect.DeepEqual(x, answers[i]) {
 				break
 			}
 			clients = append(clients, describeClient(x.From))

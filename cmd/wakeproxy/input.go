@@ -98,7 +98,8 @@ func (in *input) fromFiles(cmd *cobra.Command, c *config.Config) (plan.Update, e
 	for _, f := range files {
 		notice(cmd, f.Warnings...)
 	}
-	if notice(cmd, notices...); len(objects.Services) == 0 {
+	notice(cmd, notices...)
+	if len(objects.Services) == 0 {
 		notice(cmd, "the input has no Service")
 	}
 	return objects, nil
@@ -127,7 +128,8 @@ func (f *format) String() string { return string(*f) }
 func (f *format) Type() string   { return "format" }
 
 func (f *format) Set(value string) error {
-	if *f = format(value); *f != textFormat && *f != jsonFormat {
+	*f = format(value)
+	if *f != textFormat && *f != jsonFormat {
 		return errors.New("want text or json")
 	}
 	return nil

@@ -24,7 +24,8 @@ privileges and changes nothing. The text loads with nft -f, or with iptables-res
   kubectl get svc,endpointslices,nodes -A -o yaml | wakeproxy render -f - --node worker-1 -o json`,
 		Args: cobra.NoArgs,
 	}
-	in, output := addInputFlags(cmd), addFormatFlag(cmd)
+	in := addInputFlags(cmd)
+	output := addFormatFlag(cmd)
 	family := cmd.Flags().String("family", "", "ipv4 or ipv6; if unset both, but ipv4 for iptables, which loads one at a time")
 	complete(cmd, "family", "ipv4", "ipv6")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -55,7 +56,8 @@ privileges and changes nothing. The text loads with nft -f, or with iptables-res
 		}
 		set := planner.Rules()
 		if mode == config.IPTables && *family == "" {
-			if set.Node.Stacks = set.Node.Stacks[:1]; hasIPv6 {
+			set.Node.Stacks = set.Node.Stacks[:1]
+			if hasIPv6 {
 				notice(cmd, "these are the IPv4 rules; --family ipv6 prints the others")
 			}
 		}

@@ -32,9 +32,11 @@ func statusCommand() *cobra.Command {
 		rows, err := s.Status(ctx, s.namespace)
 		if err != nil {
 			return err
-		} else if *output == jsonFormat {
+		}
+		if *output == jsonFormat {
 			return printJSON(cmd.OutOrStdout(), rows)
-		} else if len(rows) == 0 {
+		}
+		if len(rows) == 0 {
 			fmt.Fprintln(cmd.ErrOrStderr(), "No Service here has a wakeproxy.io annotation.")
 			return nil
 		}

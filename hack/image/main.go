@@ -53,7 +53,8 @@ func build(o options, log io.Writer) error {
 		return fmt.Errorf("cannot push to %q; want REGISTRY/NAME:TAG: %w", o.push, err)
 	}
 	if o.cache == "" {
-		if o.cache, err = os.MkdirTemp("", "image"); err != nil {
+		o.cache, err = os.MkdirTemp("", "image")
+		if err != nil {
 			return err
 		}
 		defer os.RemoveAll(o.cache)

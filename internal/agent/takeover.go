@@ -43,7 +43,8 @@ func takeOver(ctx context.Context, b *backend, fromKubeProxy bool) error {
 func remove(ctx context.Context, removals ...removal) (failed error) {
 	for _, r := range removals {
 		removed, err := r.do(ctx)
-		if failed = errors.Join(failed, err); removed && err == nil {
+		failed = errors.Join(failed, err)
+		if removed && err == nil {
 			klog.InfoS("Removed " + r.what)
 		}
 	}

@@ -118,7 +118,8 @@ func (p *Policy) set(key, value string) (err error) {
 	case IgnoreSources:
 		p.Ignore, err = list(value, source)
 	case Targets:
-		if p.NoTargets = value == "none"; !p.NoTargets {
+		p.NoTargets = value == "none"
+		if !p.NoTargets {
 			p.Targets, err = list(value, parseTarget)
 			p.NoTargets = err != nil // the selector might find what the owner meant to spare
 		}
@@ -171,7 +172,8 @@ func list[T any](value string, parse func(string) (T, error)) (items []T, err er
 		return nil, fmt.Errorf("want at most %d items", maxListLength)
 	}
 	for text := range strings.SplitSeq(value, ",") {
-		if text = strings.TrimSpace(text); text == "" {
+		text = strings.TrimSpace(text)
+		if text == "" {
 			continue
 		}
 		item, err := parse(text)

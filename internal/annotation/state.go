@@ -76,7 +76,8 @@ func (s *State) set(key, value string) error {
 		if key == AwakeUntil {
 			s.AwakeUntil = at
 		} else {
-			s.IdledAt, s.Own = at, key == IdledAt
+			s.IdledAt = at
+			s.Own = key == IdledAt
 		}
 	case UnidleTargets, OpenShiftTargets:
 		var targets []Target

@@ -27,9 +27,11 @@ var fileType = metav1.TypeMeta{APIVersion: kubeproxy.SchemeGroupVersion.String()
 func applyDefaults(p *kubeproxy.KubeProxyConfiguration) {
 	p.TypeMeta = fileType
 	p.BindAddress = cmp.Or(p.BindAddress, "0.0.0.0")
-	anywhere, loopback := "0.0.0.0", "127.0.0.1"
+	anywhere := "0.0.0.0"
+	loopback := "127.0.0.1"
 	if strings.Contains(p.BindAddress, ":") {
-		anywhere, loopback = "[::]", "[::1]"
+		anywhere = "[::]"
+		loopback = "[::1]"
 	}
 	p.HealthzBindAddress = cmp.Or(p.HealthzBindAddress, fmt.Sprint(anywhere, ":", healthzPort))
 	p.MetricsBindAddress = cmp.Or(p.MetricsBindAddress, fmt.Sprint(loopback, ":", metricsPort))
@@ -38,17 +40,23 @@ func applyDefaults(p *kubeproxy.KubeProxyConfiguration) {
 	p.ConfigSyncPeriod.Duration = cmp.Or(p.ConfigSyncPeriod.Duration, 15*time.Minute)
 
 	client := &p.ClientConnection
-	client.QPS, client.Burst, client.ContentType = cmp.Or(client.QPS, 5), cmp.Or(client.Burst, 10), cmp.Or(client.ContentType, runtime.ContentTypeProtobuf)
+	client.QPS = cmp.Or(client.QPS, 5)
+	client.Burst = cmp.Or(client.Burst, 10)
+	client.ContentType = cmp.Or(client.ContentType, runtime.ContentTypeProtobuf)
 
 	c := &p.Conntrack
-	c.MaxPerCore, c.Min = cmp.Or(c.MaxPerCore, new(int32(32768))), cmp.Or(c.Min, new(int32(131072)))
+	c.MaxPerCore = cmp.Or(c.MaxPerCore, new(int32(32768)))
+	c.Min = cmp.Or(c.Min, new(int32(131072)))
 	c.TCPEstablishedTimeout = cmp.Or(c.TCPEstablishedTimeout, &metav1.Duration{Duration: 24 * time.Hour})
 	c.TCPCloseWaitTimeout = cmp.Or(c.TCPCloseWaitTimeout, &metav1.Duration{Duration: time.Hour})
 
 	const syncPeriod, masqueradeBit = 30 * time.Second, int32(14)
-	ipt, nft := &p.IPTables, &p.NFTables
-	ipt.MasqueradeBit, nft.MasqueradeBit = cmp.Or(ipt.MasqueradeBit, new(masqueradeBit)), cmp.Or(nft.MasqueradeBit, new(masqueradeBit))
-	ipt.SyncPeriod.Duration, nft.SyncPeriod.Duration = cmp.Or(ipt.SyncPeriod.Duration, syncPeriod), cmp.Or(nft.SyncPeriod.Duration, syncPeriod)
+	ipt := &p.IPTables
+	nft := &p.NFTables
+	ipt.MasqueradeBit = cmp.Or(ipt.MasqueradeBit, new(masqueradeBit))
+	nft.MasqueradeBit = cmp.Or(nft.MasqueradeBit, new(masqueradeBit))
+	ipt.SyncPeriod.Duration = cmp.Or(ipt.SyncPeriod.Duration, syncPeriod)
+	nft.SyncPeriod.Duration = cmp.Or(nft.SyncPeriod.Duration, syncPeriod)
 	ipt.LocalhostNodePorts = cmp.Or(ipt.LocalhostNodePorts, new(true))
 	logsapi.SetRecommendedLoggingConfiguration(&p.Logging)
 }
@@ -66,7 +74,8 @@ func readFile(path string) (*kubeproxy.KubeProxyConfiguration, []error, error) {
 	documents, err := document.Split(data)
 	if err != nil {
 		return nil, nil, err
-	} else if len(documents) == 0 {
+	}
+	if len(documents) == 0 {
 		return nil, nil, fmt.Errorf("it is empty; want a %s", fileType.Kind)
 	}
 	p := &kubeproxy.KubeProxyConfiguration{}

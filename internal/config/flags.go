@@ -71,7 +71,8 @@ func (f *Flags) AddRuleFlags(fs *pflag.FlagSet) {
 
 // AddAgentFlags adds the flags that only the running agent has use for.
 func (f *Flags) AddAgentFlags(fs *pflag.FlagSet) {
-	p, hold := f.proxy, &f.own.Hold
+	p := f.proxy
+	hold := &f.own.Hold
 	duration := func(d *metav1.Duration, flag, field, usage string) {
 		fs.DurationVar(&d.Duration, f.field(flag, field), d.Duration, usage)
 	}

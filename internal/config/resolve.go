@@ -33,8 +33,12 @@ func (f *Flags) Resolve(fs *pflag.FlagSet) (*Config, error) {
 	r := &resolver{Flags: f, Config: f.own}
 	r.Effective = f.proxy.DeepCopy()
 	if r.File == "" {
-		ipt, nft := &r.Effective.IPTables, &r.Effective.NFTables
-		nft.MasqueradeAll, nft.MasqueradeBit, nft.SyncPeriod, nft.MinSyncPeriod = ipt.MasqueradeAll, ipt.MasqueradeBit, ipt.SyncPeriod, ipt.MinSyncPeriod
+		ipt := &r.Effective.IPTables
+		nft := &r.Effective.NFTables
+		nft.MasqueradeAll = ipt.MasqueradeAll
+		nft.MasqueradeBit = ipt.MasqueradeBit
+		nft.SyncPeriod = ipt.SyncPeriod
+		nft.MinSyncPeriod = ipt.MinSyncPeriod
 	} else if err := r.useFile(fs); err != nil {
 		return nil, fmt.Errorf("%s: %w", r.File, err)
 	}
@@ -97,14 +101,16 @@ func (r *resolver) check(ok bool, flag string, value any, want string) {
 }
 
 func (r *resolver) resolveNode() {
-	p, s := r.Effective, &r.Settings
+	p := r.Effective
+	s := &r.Settings
 	p.HostnameOverride = cmp.Or(r.hostname, p.HostnameOverride)
 	hostname, _ := os.Hostname() // an empty name is caught below
 	s.NodeName = strings.ToLower(strings.TrimSpace(cmp.Or(p.HostnameOverride, hostname)))
 	r.check(s.NodeName != "", "hostname-override", p.HostnameOverride, "the name of this Node")
 
 	ip, err := netip.ParseAddr(cmp.Or(p.BindAddress, "0.0.0.0"))
-	if r.check(err == nil, "bind-address", p.BindAddress, "an IP address"); !ip.IsUnspecified() {
+	r.check(err == nil, "bind-address", p.BindAddress, "an IP address")
+	if !ip.IsUnspecified() {
 		s.NodeIP = ip.Unmap()
 	}
 	s.PrimaryNodePorts = slices.Equal(p.NodePortAddresses, []string{"primary"})
@@ -119,8 +125,10 @@ func (r *resolver) resolveNode() {
 }
 
 func (r *resolver) resolveMode() {
-	p, s := r.Effective, &r.Settings
-	r.Mode, s.LocalhostNodePorts = Mode(p.Mode), *p.IPTables.LocalhostNodePorts
+	p := r.Effective
+	s := &r.Settings
+	r.Mode = Mode(p.Mode)
+	s.LocalhostNodePorts = *p.IPTables.LocalhostNodePorts
 	want := "nftables or iptables"
 	if p.Mode == "ipvs" {
 		want += ": wakeproxy has no IPVS mode, and nftables replaces it"
@@ -132,7 +140,10 @@ func (r *resolver) resolveMode() {
 		section = kubeproxy.KubeProxyNFTablesConfiguration{MasqueradeBit: ipt.MasqueradeBit, MasqueradeAll: ipt.MasqueradeAll, SyncPeriod: ipt.SyncPeriod, MinSyncPeriod: ipt.MinSyncPeriod}
 	}
 	bit := *section.MasqueradeBit
-	s.MasqueradeAll, s.MasqueradeBit, r.SyncPeriod, r.MinSyncPeriod = section.MasqueradeAll, uint8(bit), section.SyncPeriod.Duration, section.MinSyncPeriod.Duration
+	s.MasqueradeAll = section.MasqueradeAll
+	s.MasqueradeBit = uint8(bit)
+	r.SyncPeriod = section.SyncPeriod.Duration
+	r.MinSyncPeriod = section.MinSyncPeriod.Duration
 	r.check(0 <= bit && bit <= 31, "iptables-masquerade-bit", bit, "0 to 31")
 	r.check(r.SyncPeriod > 0, "iptables-sync-period", r.SyncPeriod, "more than 0")
 	r.check(0 <= r.MinSyncPeriod && r.MinSyncPeriod <= max(0, r.SyncPeriod), "iptables-min-sync-period", r.MinSyncPeriod, "from 0 to the sync period")
@@ -141,7 +152,8 @@ func (r *resolver) resolveMode() {
 var interfaceName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,14}$`)
 
 func (r *resolver) resolveDetector() {
-	p, s := r.Effective, &r.Settings
+	p := r.Effective
+	s := &r.Settings
 	if p.ClusterCIDR != "" {
 		ok := true
 		for text := range strings.SplitSeq(p.ClusterCIDR, ",") {
@@ -152,7 +164,8 @@ func (r *resolver) resolveDetector() {
 		r.check(ok, "cluster-cidr", p.ClusterCIDR, "the pods' CIDR, or one of each family with a comma between")
 	}
 	const want = "up to 15 letters, digits and _.@-"
-	switch s.Detect = cmp.Or(plan.DetectMode(p.DetectLocalMode), plan.ByClusterCIDR); s.Detect {
+	s.Detect = cmp.Or(plan.DetectMode(p.DetectLocalMode), plan.ByClusterCIDR)
+	switch s.Detect {
 	case plan.ByBridge:
 		s.Interface = p.DetectLocal.BridgeInterface
 		r.check(interfaceName.MatchString(s.Interface), "pod-bridge-interface", s.Interface, want)
@@ -173,7 +186,8 @@ func (r *resolver) resolveProcess(fs *pflag.FlagSet) {
 		}
 		at, err := netip.ParseAddrPort(*text)
 		if ip, ipErr := netip.ParseAddr(*text); ipErr == nil {
-			at, err = netip.AddrPortFrom(ip, port), nil
+			at = netip.AddrPortFrom(ip, port)
+			err = nil
 		} else if r.File == "" && !fs.Changed(server+"-bind-address") {
 			at = netip.AddrPortFrom(at.Addr(), port)
 		}
@@ -187,8 +201,13 @@ func (r *resolver) resolveProcess(fs *pflag.FlagSet) {
 	}
 	r.Healthz = address(&p.HealthzBindAddress, "healthz", r.healthzPort, healthzPort)
 	r.Metrics = address(&p.MetricsBindAddress, "metrics", r.metricsPort, metricsPort)
-	r.HardFail, r.Profiling, r.Logging, r.OOMScoreAdj = p.BindAddressHardFail, p.EnableProfiling, &p.Logging, int(*p.OOMScoreAdj)
-	r.Kubeconfig, r.QPS, r.Burst = p.ClientConnection.Kubeconfig, p.ClientConnection.QPS, int(p.ClientConnection.Burst)
+	r.HardFail = p.BindAddressHardFail
+	r.Profiling = p.EnableProfiling
+	r.Logging = &p.Logging
+	r.OOMScoreAdj = int(*p.OOMScoreAdj)
+	r.Kubeconfig = p.ClientConnection.Kubeconfig
+	r.QPS = p.ClientConnection.QPS
+	r.Burst = int(p.ClientConnection.Burst)
 	r.check(-1000 <= r.OOMScoreAdj && r.OOMScoreAdj <= 1000, "oom-score-adj", r.OOMScoreAdj, "-1000 to 1000")
 	r.check(r.Burst >= 0, "kube-api-burst", r.Burst, "0 or more")
 	r.check(r.Manifests == "" || r.Master == "" && !fs.Changed("kubeconfig"), "manifests", r.Manifests, "either it or a cluster (--kubeconfig, --master)")

@@ -31,7 +31,8 @@ func Watch(ctx context.Context, path string) error {
 		case event := <-watcher.Events:
 			if event.Has(fsnotify.Write) || event.Has(fsnotify.Rename) {
 				return fmt.Errorf("%s has changed; exiting, to be started again with it", path)
-			} else if event.Has(fsnotify.Remove) {
+			}
+			if event.Has(fsnotify.Remove) {
 				klog.InfoS("The configuration file was replaced; restart the agent to use the new one", "file", path)
 				_ = watcher.Add(path) // if it is gone, there is nothing more to say
 			}

@@ -167,7 +167,8 @@ func (c *Cleaner) Run(ctx context.Context) error {
 
 func (c *Cleaner) sweep() error {
 	c.mu.Lock()
-	upTo, scopes := c.commits, map[scope]bool{}
+	upTo := c.commits
+	scopes := map[scope]bool{}
 	for a := range c.due {
 		scopes[scope{rules.FamilyOf(a.IP), a.Protocol}] = true
 	}
@@ -200,7 +201,8 @@ func (c *Cleaner) sweepScope(s scope) error {
 		return err
 	}
 	defer conn.Close()
-	local, deleted := sync.OnceValue(host.Addresses), c.deletedFlows.WithLabelValues(s.family.String())
+	local := sync.OnceValue(host.Addresses)
+	deleted := c.deletedFlows.WithLabelValues(s.family.String())
 	var failure error
 	err = walk(s.family.Netfilter(), s.filter, func(f Flow) {
 		if f.Address.Protocol != s.protocol || failure != nil || !c.stale(f, local) {
@@ -252,9 +254,11 @@ func (c *Cleaner) stale(f Flow, local func() []netip.Addr) bool {
 	defer c.mu.Unlock()
 	a, ok := c.known[f.Address]
 	if !ok {
-		if a, ok = c.known[f.Address.AsNodePort()]; !ok {
+		a, ok = c.known[f.Address.AsNodePort()]
+		if !ok {
 			return false
-		} else if _, ok := c.node.NodePortOf(f.Address, local()); !ok {
+		}
+		if _, ok := c.node.NodePortOf(f.Address, local()); !ok {
 			return false
 		}
 	}

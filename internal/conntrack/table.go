@@ -75,11 +75,13 @@ func parseFlow(encoded netfilter.Attrs) Flow {
 		switch attr {
 		case attrOriginal:
 			client, to, protocol := endpointsOf(value)
-			f.Client, f.Address = client, rules.AddressOf(protocol, to)
+			f.Client = client
+			f.Address = rules.AddressOf(protocol, to)
 		case attrReply:
 			f.Server, _, _ = endpointsOf(value)
 		case attrStatus:
-			f.Translated, f.Answered = value.Uint()&statusDNAT != 0, value.Uint()&statusSeenReply != 0
+			f.Translated = value.Uint()&statusDNAT != 0
+			f.Answered = value.Uint()&statusSeenReply != 0
 		case attrProtoInfo:
 			tcp := value.Get(infoTCP).Get(infoState).Uint()
 			f.HalfClosed = tcp == tcpFinWait || tcp == tcpCloseWait
@@ -173,7 +175,10 @@ func find(conn *netfilter.Conn, client netip.AddrPort, to rules.Address) (f Flow
 	get.Close(proto)
 	get.Close(tuple)
 	get.End(start)
-	err = conn.Do(get, func(m netfilter.Message) { f, found = parseFlow(slices.Clone(m.Attrs())), true })
+	err = conn.Do(get, func(m netfilter.Message) {
+		f = parseFlow(slices.Clone(m.Attrs()))
+		found = true
+	})
 	if errors.Is(err, unix.ENOENT) {
 		err = nil
 	}

@@ -56,7 +56,8 @@ func Split(data []byte) ([]Document, error) {
 	}
 	documents, isJSON := splitJSON(data)
 	if !isJSON {
-		if documents, err = splitYAML(data); err != nil {
+		documents, err = splitYAML(data)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -77,7 +78,8 @@ func splitJSON(data []byte) (documents []Document, ok bool) {
 			return documents, errors.Is(err, io.EOF)
 		}
 		start := int(decoder.InputOffset()) - len(value)
-		line, counted = line+bytes.Count(data[counted:start], []byte("\n")), start
+		line += bytes.Count(data[counted:start], []byte("\n"))
+		counted = start
 		documents = append(documents, Document{Line: line, JSON: value})
 	}
 }
@@ -89,7 +91,8 @@ var (
 
 func splitYAML(data []byte) (documents []Document, err error) {
 	var text []byte
-	start, line := 1, 0
+	start := 1
+	line := 0
 	located := func(err error) error {
 		return errors.New(lineNumber.ReplaceAllStringFunc(strings.Join(strings.Fields(err.Error()), " "), func(s string) string {
 			n, _ := strconv.Atoi(s[len("line "):])
@@ -98,9 +101,11 @@ func splitYAML(data []byte) (documents []Document, err error) {
 	}
 	finish := func() (err error) {
 		d := Document{Line: start}
-		if d.JSON, err = yaml.YAMLToJSONStrict(text); err != nil {
+		d.JSON, err = yaml.YAMLToJSONStrict(text)
+		if err != nil {
 			d.Repeated = located(err)
-			if d.JSON, err = yaml.YAMLToJSON(text); err != nil {
+			d.JSON, err = yaml.YAMLToJSON(text)
+			if err != nil {
 				return located(err)
 			}
 		}
@@ -121,7 +126,9 @@ func splitYAML(data []byte) (documents []Document, err error) {
 			if err := finish(); err != nil {
 				return nil, err
 			}
-			text, start, l = nil, line, bytes.TrimLeft(l[len("---"):], " \t")
+			text = nil
+			start = line
+			l = bytes.TrimLeft(l[len("---"):], " \t")
 		}
 		text = append(text, l...)
 	}
@@ -132,7 +139,8 @@ func splitYAML(data []byte) (documents []Document, err error) {
 }
 
 func depth(text []byte) (deepest int) {
-	level, quoted := 0, false
+	level := 0
+	quoted := false
 	for i := 0; i < len(text); i++ {
 		switch c := text[i]; {
 		case c == '\\':
@@ -154,7 +162,8 @@ var typeError = regexp.MustCompile(`cannot unmarshal (.+) into Go .* of type (\S
 // Decode fills a value as the API server would. Unknown and repeated fields are warnings. An error
 // names the field.
 func Decode[T any](text []byte, into *T) (warnings []error, err error) {
-	if warnings, err = kjson.UnmarshalStrict(text, into); err == nil {
+	warnings, err = kjson.UnmarshalStrict(text, into)
+	if err == nil {
 		return warnings, nil
 	}
 	path, value := blame(text, func(part []byte) bool {

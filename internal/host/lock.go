@@ -38,7 +38,8 @@ func tryLock(mayRetry bool) (io.Closer, error) {
 			}
 		}()
 		return l, nil
-	} else if !errors.Is(err, unix.EADDRINUSE) {
+	}
+	if !errors.Is(err, unix.EADDRINUSE) {
 		return nil, fmt.Errorf("taking the node's lock: %w", err)
 	}
 	// Anyone can take an abstract name, and must not be able to keep the node without a proxy. An
@@ -47,7 +48,8 @@ func tryLock(mayRetry bool) (io.Closer, error) {
 	if err != nil && mayRetry {
 		time.Sleep(10 * lockRetry)
 		return tryLock(false)
-	} else if err != nil || uid != 0 && uid != os.Geteuid() {
+	}
+	if err != nil || uid != 0 && uid != os.Geteuid() {
 		klog.ErrorS(err, "Going on without the node's lock, which a process that is not an agent has taken", "socket", lockAddress.Name)
 		return io.NopCloser(nil), nil
 	}
@@ -62,7 +64,8 @@ func Lock(ctx context.Context) (io.Closer, error) {
 		lock, err := TryLock()
 		if !errors.Is(err, errLocked) {
 			return lock, err
-		} else if !waited {
+		}
+		if !waited {
 			klog.InfoS("Waiting for the other wakeproxy agent on this node to end")
 		}
 		select {

@@ -59,7 +59,8 @@ func Listen(ctx context.Context, address string, busy func(error) error) (net.Li
 		l, err := net.Listen("tcp", address)
 		if err == nil {
 			return l, nil
-		} else if err := busy(err); err != nil {
+		}
+		if err := busy(err); err != nil {
 			return nil, err
 		}
 		select {

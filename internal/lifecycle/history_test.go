@@ -18,9 +18,12 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/report"
 )
 
-var histories = flag.Int("histories", 30, "how many random histories to run; each has its number as its seed")
+var (
+	histories = flag.Int("histories", 30, "how many random histories to run; each has its number as its seed")
+	logLines  = flag.Int("lines", 50, "how many of its last lines a history that fails prints")
+)
 
-// The delays are within what docs/reliability.md says that the design allows for.
+// The delays are shorter than those that docs/reliability.md lists under what is not promised.
 const (
 	tick         = 250 * time.Millisecond
 	longestLag   = time.Second
@@ -158,7 +161,7 @@ func (h *history) note(format string, args ...any) {
 
 func (h *history) fail(format string, args ...any) {
 	h.note(format, args...)
-	h.t.Fatal("\n" + strings.Join(h.log[max(0, len(h.log)-45):], "\n"))
+	h.t.Fatal("\n" + strings.Join(h.log[max(0, len(h.log)-*logLines):], "\n"))
 }
 
 func (h *history) within(longest time.Duration) time.Time {

@@ -113,7 +113,11 @@ func (b *bench) after(d time.Duration) *bench {
 }
 
 func (b *bench) command(c Command, names ...string) *bench {
-	b.run(Memory{}, c, names...)
+	memory := b.run(Memory{}, c, names...)
+	for !b.last.Again.IsZero() {
+		b.now = b.last.Again
+		memory = b.run(memory, c, names...)
+	}
 	return b
 }
 
@@ -408,7 +412,7 @@ var transitions = map[string]func(*bench){
 	"idle is called off if such a Service cannot be written": func(b *bench) {
 		b.addService("admin", "web", "unidle=true", "hold=relay")
 		b.denied["service/admin"] = true
-		b.command(RequestSleep, "web").after(0).did("web: requested, web: +idled-at forced +unidle-targets, SleepRefused, +placeholder, SleepRefused, "+isWoken, "awake")
+		b.command(RequestSleep, "web").after(0).did("web: requested, web: +idled-at forced +unidle-targets, SleepRefused, SleepRefused, +placeholder, "+isWoken, "awake")
 	},
 	"idle is refused by the command, and by the controller": func(b *bench) {
 		b.scale("web", 11)
@@ -427,6 +431,16 @@ var transitions = map[string]func(*bench){
 		b.command(Wake, "web").did("web: waking, web to 3", "waking")
 		b.ready["web"] = true
 		b.command(Wake, "web").did(clears+", -placeholder", "awake")
+	},
+	"wake restores what a controller scales down behind its back": func(b *bench) {
+		b.withWorker()
+		b.settling()
+		memory := b.run(Memory{}, Wake, "web")
+		b.did("web: waking", "waking")
+		b.scale("worker", 0)
+		b.now = b.last.Again
+		b.run(memory, Wake, "web")
+		b.did("worker to 2, "+clears+", -placeholder", "awake")
 	},
 	"wake names what it cannot do": func(b *bench) {
 		b.asleep()

@@ -53,7 +53,7 @@ type wake struct {
 	byOthers bool
 	// endsSleep is set if it takes the place of a sleep that cannot be finished.
 	endsSleep bool
-	// interruptsSleep is set if the Service was settling when it began.
+	// interruptsSleep is set if it began before a sleep was known to have taken the pods away.
 	interruptsSleep bool
 }
 
@@ -104,7 +104,7 @@ func (d *decider) startOneWake(s *service, cause string) {
 	w := s.memory.wake
 	switch {
 	case w == nil:
-		s.memory.wake = &wake{cause: cause, interruptsSleep: s.state() == Settling}
+		s.memory.wake = &wake{cause: cause, interruptsSleep: s.state() == Settling || s.state() == Waking && s.ready}
 		s.memory.wake.restart(d.now)
 	case w.timedOut && s.state() == Asleep:
 		w.restart(d.now)
@@ -136,6 +136,7 @@ func (d *decider) forcedSleepComesFirst(s *service) bool {
 }
 
 func (d *decider) continueWake(s *service, w *wake) {
+	sleepMayStillLand := d.allowForSleep(w)
 	scaling := d.scaleUp(s, w)
 	if !scaling.pending && len(w.scaled) > 0 {
 		var names []string
@@ -147,7 +148,7 @@ func (d *decider) continueWake(s *service, w *wake) {
 		d.out.Events = append(d.out.Events, s.event(corev1.EventTypeNormal, ScaledUp, message))
 	}
 	// A workload that cannot be scaled does not keep the connections from those that are ready.
-	serves := s.ready && !scaling.pending && (scaling.someUp || scaling.goals == 0) && !d.sleepMayStillLand(w)
+	serves := s.ready && !scaling.pending && (scaling.someUp || scaling.goals == 0) && !sleepMayStillLand
 	switch {
 	case w.byOthers && s.state() == Asleep && !scaling.pending:
 		d.yield(s, scaling)
@@ -165,10 +166,18 @@ func (d *decider) continueWake(s *service, w *wake) {
 	}
 }
 
-// sleepMayStillLand reports whether a person's wake has to allow for a controller that was just scaling
-// the Service down. The controller itself knows what it has begun.
-func (d *decider) sleepMayStillLand(w *wake) bool {
-	return d.command != NoCommand && w.interruptsSleep && d.before(w.began.Add(oldEndpointsWait))
+// allowForSleep reports whether a person's wake still has to wait for a controller that may just be scaling
+// the Service down. After that wait the counts are read again. The controller itself knows what it has begun.
+func (d *decider) allowForSleep(w *wake) (waiting bool) {
+	if d.command == NoCommand || !w.interruptsSleep {
+		return false
+	}
+	landed := w.began.Add(oldEndpointsWait)
+	if d.before(landed) {
+		return true
+	}
+	w.checkFrom = later(w.checkFrom, landed)
+	return false
 }
 
 // showWaking stores the phase, so that no controller takes our scaling for someone else's. A Service that

@@ -33,7 +33,8 @@ func Dial() (*Conn, error) {
 	// Without this, an error carries a copy of the whole message that failed.
 	err = conn.SetOption(netlink.CapAcknowledge, true)
 	raw, rawErr := conn.SyscallConn()
-	if err = errors.Join(err, rawErr); err != nil {
+	err = errors.Join(err, rawErr)
+	if err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
 	c := &Conn{conn: conn, raw: raw, buf: make([]byte, 64<<10)}
@@ -90,7 +91,8 @@ func (c *Conn) Do(requests Buffer, each func(Message)) error {
 		b, err := c.receive(!done)
 		if done && errors.Is(err, unix.EAGAIN) {
 			return refusal
-		} else if err != nil {
+		}
+		if err != nil {
 			return fmt.Errorf("reading the kernel's reply: %w", err)
 		}
 		for m := range messages(b) {

@@ -66,7 +66,8 @@ func (r Report) Encode() string {
 func Decode(text string) (r Report, err error) {
 	if err := json.Unmarshal([]byte(text), &r); err != nil {
 		return Report{}, fmt.Errorf("its report is malformed: %w", err)
-	} else if r.Version != version {
+	}
+	if r.Version != version {
 		return Report{}, fmt.Errorf("its report has version %d, and this program reads %d", r.Version, version)
 	}
 	return r, nil

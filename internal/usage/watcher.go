@@ -55,7 +55,8 @@ func (w *Watcher) Committed(c plan.Commit) {
 	defer w.mu.Unlock()
 	w.node = c.Node
 	for _, change := range c.Changes {
-		p, s := change.New, w.services[change.Name]
+		p := change.New
+		s := w.services[change.Name]
 		if reporting(p) == plan.ReportAtOnce && reporting(change.Old) != plan.ReportAtOnce {
 			select {
 			case w.reportNow <- struct{}{}:
@@ -97,7 +98,8 @@ func (w *Watcher) Run(ctx context.Context) error {
 			n = 0
 		}
 		w.mu.Lock()
-		node, followed := w.node, len(w.services)
+		node := w.node
+		followed := len(w.services)
 		var plans []*plan.Plan
 		for _, s := range w.services {
 			// Every node's every report goes into etcd, so it leaves out what nobody reads.
@@ -116,7 +118,8 @@ func (w *Watcher) Run(ctx context.Context) error {
 		if len(plans) > 0 {
 			err = conntrack.Walk(sc.see)
 		}
-		if memory = sc.sightings; err != nil {
+		memory = sc.sightings
+		if err != nil {
 			klog.ErrorS(err, "Could not look for use; every Service counts as used")
 		}
 		r := w.note(plans, func(p *plan.Plan) bool { return err != nil || sc.used[p] }, sc.now)
@@ -139,7 +142,8 @@ func (w *Watcher) note(plans []*plan.Plan, used func(*plan.Plan) bool, began tim
 			continue
 		}
 		if used(p) {
-			s.quietSince, s.used = time.Now(), true
+			s.quietSince = time.Now()
+			s.used = true
 		}
 		entry := report.Service{Quiet: report.MillisOf(max(0, began.Sub(s.quietSince))), Used: s.used, CannotHold: p.Sleep.CannotHold || !w.canHold()}
 		if !p.Sleep.IdledAt.IsZero() {
@@ -154,7 +158,9 @@ func (w *Watcher) note(plans []*plan.Plan, used func(*plan.Plan) bool, began tim
 // then stay awake, and their status says that the node does not report them.
 func fit(r report.Report) report.Report {
 	const perService = len(`"":{"quietMs":99999999999,"used":true,"idledAt":9999999999},`)
-	names, rank, counts := slices.Sorted(maps.Keys(r.Services)), map[string]int{}, map[string]int{}
+	names := slices.Sorted(maps.Keys(r.Services))
+	rank := map[string]int{}
+	counts := map[string]int{}
 	for _, name := range names {
 		namespace, _, _ := strings.Cut(name, "/")
 		counts[namespace]++
@@ -163,7 +169,8 @@ func fit(r report.Report) report.Report {
 	slices.SortStableFunc(names, func(a, b string) int { return rank[a] - rank[b] })
 	size := 100
 	for _, name := range names {
-		if size += len(name) + perService; r.Services[name].CannotHold {
+		size += len(name) + perService
+		if r.Services[name].CannotHold {
 			size += len(`,"cannotHold":true`)
 		}
 		if size > report.MaxSize {

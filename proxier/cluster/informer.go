@@ -62,14 +62,16 @@ func (k *kind[A, PA, P]) itemOf(object PA) *item[P] {
 }
 
 func (k *kind[A, PA, P]) request(options metav1.ListOptions) *rest.Request {
-	options.LabelSelector, options.FieldSelector = k.selector.LabelSelector, k.selector.FieldSelector
+	options.LabelSelector = k.selector.LabelSelector
+	options.FieldSelector = k.selector.FieldSelector
 	return k.client.Get().Resource(k.resource).VersionedParams(&options, scheme.ParameterCodec).
 		SetHeader("Accept", runtime.ContentTypeProtobuf)
 }
 
 func (k *kind[A, PA, P]) list(ctx context.Context, options metav1.ListOptions) (*metav1.List, error) {
 	options.Limit = 0 // pages would spare no memory here, and the server's cache serves whole lists best
-	request, start := k.request(options), time.Now()
+	request := k.request(options)
+	start := time.Now()
 	// client-go measures no request whose reply is streamed.
 	defer func() { metrics.RequestLatency.Observe(ctx, http.MethodGet, *request.URL(), time.Since(start)) }()
 	body, err := request.Stream(ctx)
@@ -96,7 +98,8 @@ func (k *kind[A, PA, P]) once(ctx context.Context, into plan.Update) error {
 	list, err := k.list(ctx, metav1.ListOptions{})
 	if k.absent(err) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return fmt.Errorf("listing %s: %w", k.resource, err)
 	}
 	for _, raw := range list.Items {
@@ -132,7 +135,8 @@ type plainList struct{ *cache.ListWatch }
 func (plainList) IsWatchListSemanticsUnSupported() bool { return true }
 
 func (k *kind[A, PA, P]) follow(ctx context.Context, send func(plan.Update), listed func()) {
-	k.send, k.listed = send, listed
+	k.send = send
+	k.listed = listed
 	source := plainList{&cache.ListWatch{
 		ListWithContextFunc: k.listWhenPresent,
 		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
@@ -172,10 +176,12 @@ func (k *kind[A, PA, P]) sendOne(name rules.Name, value *P) {
 
 func (k *kind[A, PA, P]) Replace(items []any, _ string) error {
 	u := plan.NewUpdate()
-	changed, versions := k.in(u), make(map[rules.Name]string, len(items))
+	changed := k.in(u)
+	versions := make(map[rules.Name]string, len(items))
 	for _, listed := range items {
 		i := listed.(*item[P])
-		if versions[i.name] = i.version; k.versions[i.name] != i.version {
+		versions[i.name] = i.version
+		if k.versions[i.name] != i.version {
 			changed[i.name] = i.value
 		}
 	}

@@ -35,7 +35,8 @@ func New(config *rest.Config, nodeName, proxyName string) (*Source, error) {
 		return nil, fmt.Errorf("making a client for %s: %w", config.Host, err)
 	}
 	// The selectors only spare the transfer of what the planner would skip.
-	services, slices := "!"+plan.ProxyNameLabel, "!"+corev1.IsHeadlessService
+	services := "!" + plan.ProxyNameLabel
+	slices := "!" + corev1.IsHeadlessService
 	if proxyName != "" {
 		services = plan.ProxyNameLabel + "=" + proxyName
 	}
@@ -65,7 +66,8 @@ func New(config *rest.Config, nodeName, proxyName string) (*Source, error) {
 // the whole initial state.
 func (s *Source) Run(ctx context.Context, send func(plan.Update)) error {
 	var mu sync.Mutex
-	initial, unlisted := plan.NewUpdate(), len(s.kinds)
+	initial := plan.NewUpdate()
+	unlisted := len(s.kinds)
 	var wg sync.WaitGroup
 	for _, k := range s.kinds {
 		wg.Go(func() {
@@ -80,7 +82,8 @@ func (s *Source) Run(ctx context.Context, send func(plan.Update)) error {
 			}, sync.OnceFunc(func() {
 				mu.Lock()
 				defer mu.Unlock()
-				if unlisted--; unlisted == 0 {
+				unlisted--
+				if unlisted == 0 {
 					send(initial)
 					initial = plan.Update{}
 				}

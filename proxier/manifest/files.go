@@ -16,9 +16,11 @@ func Load(paths []string, stdin io.Reader) (files []*File, err error) {
 	for _, path := range paths {
 		names := []string{path}
 		if info, err := os.Stat(path); err == nil && info.IsDir() {
-			if names, err = manifestsIn(path); err != nil {
+			names, err = manifestsIn(path)
+			if err != nil {
 				return nil, err
-			} else if len(names) == 0 {
+			}
+			if len(names) == 0 {
 				return nil, fmt.Errorf("%s has no .yaml, .yml or .json file", path)
 			}
 		}

@@ -129,8 +129,10 @@ func mirror(e *v1Endpoints) (out []*discoveryv1.EndpointSlice) {
 			})
 		}
 		// Each keeps the addresses of its own family.
-		v4, v6 := s, s
-		v4.AddressType, v6.AddressType = discoveryv1.AddressTypeIPv4, discoveryv1.AddressTypeIPv6
+		v4 := s
+		v6 := s
+		v4.AddressType = discoveryv1.AddressTypeIPv4
+		v6.AddressType = discoveryv1.AddressTypeIPv6
 		out = append(out, &v4, &v6)
 	}
 	return out

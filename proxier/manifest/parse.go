@@ -40,7 +40,8 @@ func Parse(name string, data []byte) (*File, error) {
 	documents, err := document.Split(data)
 	for _, d := range documents {
 		// A repeated key is most often two objects with no --- between them.
-		if err = cmp.Or(d.Repeated, f.add(d.JSON, metav1.TypeMeta{}, d.Line)); err != nil {
+		err = cmp.Or(d.Repeated, f.add(d.JSON, metav1.TypeMeta{}, d.Line))
+		if err != nil {
 			break
 		}
 	}
@@ -69,11 +70,13 @@ func (h *header) String() string {
 func (f *File) add(text []byte, implied metav1.TypeMeta, line int) error {
 	var h header
 	if text[0] == '[' {
-		h.Kind, h.Items = "List", text
+		h.Kind = "List"
+		h.Items = text
 	} else if err := json.Unmarshal(text, &h); err != nil || text[0] != '{' {
 		return fmt.Errorf("the document at line %d is not a Kubernetes object", line)
 	}
-	h.Kind, h.APIVersion = cmp.Or(h.Kind, implied.Kind), cmp.Or(h.APIVersion, implied.APIVersion)
+	h.Kind = cmp.Or(h.Kind, implied.Kind)
+	h.APIVersion = cmp.Or(h.APIVersion, implied.APIVersion)
 	if itemKind, isList := strings.CutSuffix(h.Kind, "List"); isList && h.Items != nil {
 		var items []json.RawMessage
 		if err := json.Unmarshal(h.Items, &items); err != nil {

@@ -80,7 +80,8 @@ func (s *Source) Run(ctx context.Context, send func(plan.Update)) error {
 			if err != nil && err.Error() != lastErr {
 				klog.ErrorS(err, "Keeping the last good objects")
 			}
-			if lastErr = fmt.Sprint(err); changes != nil {
+			lastErr = fmt.Sprint(err)
+			if changes != nil {
 				send(*changes)
 			}
 		}
@@ -93,25 +94,29 @@ func (s *Source) scan() (*plan.Update, error) {
 	if failed != nil {
 		return nil, failed
 	}
-	files, changed := map[string]known{}, s.files == nil
+	files := map[string]known{}
+	changed := s.files == nil
 	var good []*File
 	for _, path := range paths {
 		k := s.files[path]
 		if v := versionOf(path); v != k.version || v == (version{}) {
 			k.version = v
 			if f, err := parseFile(path); err == nil {
-				k.File, changed = f, true
+				k.File = f
+				changed = true
 			} else if !errors.Is(err, fs.ErrNotExist) || s.files == nil {
 				failed = errors.Join(failed, err)
 			}
 		}
-		if files[path] = k; k.File != nil {
+		files[path] = k
+		if k.File != nil {
 			good = append(good, k.File)
 		}
 		delete(s.files, path)
 	}
 	changed = changed || len(s.files) > 0
-	if s.files = files; !changed {
+	s.files = files
+	if !changed {
 		return nil, failed
 	}
 
@@ -125,7 +130,8 @@ func (s *Source) scan() (*plan.Update, error) {
 		}
 	}
 	changes := objects.Since(s.objects)
-	s.objects, s.notices = objects, notices
+	s.objects = objects
+	s.notices = notices
 	return &changes, failed
 }
 

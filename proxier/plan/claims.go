@@ -21,13 +21,15 @@ func (s *Service) frontends(port servicePort, clusterIP netip.Addr) iter.Seq2[ru
 			kind rules.Kind
 		}{{s.balancers, rules.LoadBalancerIP}, {s.external, rules.ExternalIP}} {
 			for _, ip := range group.ips {
-				if at.IP = ip; more && ip.Is4() == clusterIP.Is4() {
+				at.IP = ip
+				if more && ip.Is4() == clusterIP.Is4() {
 					more = yield(at, group.kind)
 				}
 			}
 		}
 		if more && port.nodePort != 0 {
-			at.IP, at.Port = rules.FamilyOf(clusterIP).Unspecified(), port.nodePort
+			at.IP = rules.FamilyOf(clusterIP).Unspecified()
+			at.Port = port.nodePort
 			yield(at, rules.NodePort)
 		}
 	}
@@ -85,7 +87,8 @@ func (c claims) add(e *entry, affected func(*entry)) {
 func (c claims) remove(e *entry, affected func(*entry)) {
 	e.eachClaim(func(address rules.Address, _ claim) {
 		rivals := slices.DeleteFunc(c[address], func(rival claim) bool { return rival.owner == e })
-		if c[address] = rivals; len(rivals) == 0 {
+		c[address] = rivals
+		if len(rivals) == 0 {
 			delete(c, address)
 		}
 		for _, rival := range rivals {

@@ -114,12 +114,15 @@ func (p *Planner) ExplainAddress(to rules.Address, c Client) Explanation {
 	}
 	for _, plan := range p.Plans() {
 		if p.place.can.RefuseUnknownPorts && slices.Contains(plan.ClusterIPs, to.IP) {
-			x.Service, x.Outcome, x.Reason = plan.Name, Refused, "the Service with this cluster IP has no such port"
+			x.Service = plan.Name
+			x.Outcome = Refused
+			x.Reason = "the Service with this cluster IP has no such port"
 			return x
 		}
 	}
 	if rules.Contains(stack.ServiceCIDRs, to.IP) {
-		x.Outcome, x.Reason = Dropped, "the address is in a ServiceCIDR, and no Service has it"
+		x.Outcome = Dropped
+		x.Reason = "the address is in a ServiceCIDR, and no Service has it"
 	}
 	return x
 }
@@ -127,9 +130,13 @@ func (p *Planner) ExplainAddress(to rules.Address, c Client) Explanation {
 func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client) Explanation {
 	x := Explanation{Service: e.name, Port: port.Name, Address: f.Address, Kind: &f.Kind, From: c}
 	isPod := c.Origin == FromPod && p.place.node.Stack(port.Family).Pods.Exists()
-	route, masqueraded, policy := f.Route, f.Masquerade == rules.Always || f.Masquerade == rules.UnlessPod && !isPod, "the traffic policy is Local"
+	route := f.Route
+	masqueraded := f.Masquerade == rules.Always || f.Masquerade == rules.UnlessPod && !isPod
+	policy := "the traffic policy is Local"
 	if f.Shortcut && (isPod || c.Origin == FromNode) {
-		route, masqueraded, policy = rules.ToCluster, !isPod, "the external traffic policy Local does not bind pods or the node"
+		route = rules.ToCluster
+		masqueraded = !isPod
+		policy = "the external traffic policy Local does not bind pods or the node"
 	} else if f.Shortcut && route == rules.ToCluster {
 		policy = "the Service is waking, so this node forwards though it has no endpoint"
 	} else if route == rules.ToCluster {
@@ -138,16 +145,21 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 	held := port.Hold != rules.NoHold && !rules.Contains(port.Ignore, c.IP)
 	switch {
 	case len(f.Sources) > 0 && c.IP.IsValid() && !rules.Contains(f.Sources, c.IP):
-		x.Outcome, x.Reason = Dropped, "the client is not in loadBalancerSourceRanges"
+		x.Outcome = Dropped
+		x.Reason = "the client is not in loadBalancerSourceRanges"
 		return x
 	case held:
-		x.Outcome, x.Reason = Held, fmt.Sprintf("the Service is asleep or has no endpoints; it is woken, and the connection waits up to %v (%s)", e.plan.Sleep.HoldTimeout, port.Hold)
+		x.Outcome = Held
+		x.Reason = fmt.Sprintf("the Service is asleep or has no endpoints; it is woken, and the connection waits up to %v (%s)", e.plan.Sleep.HoldTimeout, port.Hold)
 	case route == rules.Refuse:
-		x.Outcome, x.Reason = Refused, "the port has no usable endpoint"
+		x.Outcome = Refused
+		x.Reason = "the port has no usable endpoint"
 	case route == rules.Drop:
-		x.Outcome, x.Reason = Dropped, "the traffic policy is Local, and this node has no usable endpoint"
+		x.Outcome = Dropped
+		x.Reason = "the traffic policy is Local, and this node has no usable endpoint"
 	default:
-		x.Outcome, x.Reason = Forwarded, policy
+		x.Outcome = Forwarded
+		x.Reason = policy
 	}
 	if len(f.Sources) > 0 && !c.IP.IsValid() {
 		x.Notes = append(x.Notes, fmt.Sprintf("clients outside %v are dropped", f.Sources))

@@ -95,7 +95,8 @@ func sleepOf(policy *annotation.Policy) *Sleep {
 
 // decideHolding decides whether the Service is held when it has no endpoints.
 func (d *draft) decideHolding() {
-	e, policy := d.entry, d.entry.service.policy
+	e := d.entry
+	policy := d.entry.service.policy
 	if d.Unidle == UnidleOff {
 		if policy.IdleAfter > 0 { // the controller is told, so that it leaves the Service awake
 			d.out.Sleep = sleepOf(policy)
@@ -106,7 +107,8 @@ func (d *draft) decideHolding() {
 	for _, err := range policy.Errors {
 		d.problem("InvalidAnnotation", "%v", err)
 	}
-	d.out.asleep, d.holding = policy.State.Idled(), policy.Holds() || d.Unidle == UnidleAll
+	d.out.asleep = policy.State.Idled()
+	d.holding = policy.Holds() || d.Unidle == UnidleAll
 	if e.graces == nil {
 		if !d.holding {
 			return
@@ -118,11 +120,13 @@ func (d *draft) decideHolding() {
 	if g.wasIdled && !d.out.asleep {
 		g.holdUntil = d.now.Add(policy.HoldTimeout)
 	}
-	if g.wasIdled = d.out.asleep; e.hasReadyEndpoint() {
+	g.wasIdled = d.out.asleep
+	if e.hasReadyEndpoint() {
 		g.holdUntil = time.Time{}
 	}
 	if d.before(g.holdUntil) {
-		d.out.asleep, d.holding = true, true
+		d.out.asleep = true
+		d.holding = true
 	}
 	for id, p := range g.ports {
 		gone := !slices.ContainsFunc(e.service.ports, func(sp servicePort) bool { return sp.portID == id.portID })
@@ -161,7 +165,9 @@ func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool)
 	grace, remembered := g.ports[id]
 	distrusted := d.out.Sleep.Distrust > 0
 	if way != rules.NoHold && (len(p.Cluster) == 0 || distrusted) {
-		p.Hold, grace, remembered = way, portGrace{held: way}, true
+		p.Hold = way
+		grace = portGrace{held: way}
+		remembered = true
 	} else if remembered {
 		if grace.released.IsZero() {
 			grace.released = d.now

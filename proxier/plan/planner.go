@@ -175,7 +175,8 @@ func (p *Planner) Apply(u Update) (nodeRulesChanged bool) {
 		p.node = n
 	}
 	for name, c := range u.ServiceCIDRs {
-		if p.serviceCIDRs[name] = c; c == nil {
+		p.serviceCIDRs[name] = c
+		if c == nil {
 			delete(p.serviceCIDRs, name)
 		}
 	}
@@ -232,11 +233,13 @@ func (p *Planner) Plan(now time.Time) []Change {
 			}
 		} else {
 			d := draft{place: p.place, claims: p.claims, entry: e, now: now}
-			if c.New = d.make(); !d.alarm.IsZero() {
+			c.New = d.make()
+			if !d.alarm.IsZero() {
 				p.alarms[e] = d.alarm
 			}
 		}
-		if e.plan = c.New; c.Old != nil || c.New != nil {
+		e.plan = c.New
+		if c.Old != nil || c.New != nil {
 			changes = append(changes, c)
 		}
 	}

@@ -17,7 +17,8 @@ func (c candidate) address() netip.AddrPort { return netip.AddrPortFrom(c.ip, c.
 func preferring(a, b bool) int {
 	if a == b {
 		return 0
-	} else if a {
+	}
+	if a {
 		return -1
 	}
 	return 1
@@ -65,8 +66,10 @@ func (p *place) selector(candidates []candidate, local, asleep bool) selector {
 		if c.hints == nil {
 			return s
 		}
-		lackNodeHint, forNode = lackNodeHint || len(c.hints.nodes) == 0, forNode || slices.Contains(c.hints.nodes, p.NodeName)
-		lackZoneHint, forZone = lackZoneHint || len(c.hints.zones) == 0, forZone || slices.Contains(c.hints.zones, p.zone)
+		lackNodeHint = lackNodeHint || len(c.hints.nodes) == 0
+		forNode = forNode || slices.Contains(c.hints.nodes, p.NodeName)
+		lackZoneHint = lackZoneHint || len(c.hints.zones) == 0
+		forZone = forZone || slices.Contains(c.hints.zones, p.zone)
 	}
 	s.byNode = !local && forNode && !lackNodeHint
 	s.byZone = !local && forZone && !lackZoneHint && !s.byNode
@@ -76,7 +79,8 @@ func (p *place) selector(candidates []candidate, local, asleep bool) selector {
 func (s selector) outOfReach(c candidate) Exclusion {
 	if s.local && c.node != s.self {
 		return onOtherNode
-	} else if s.asleep && c.terminating {
+	}
+	if s.asleep && c.terminating {
 		return notWhileAsleep
 	}
 	return ""

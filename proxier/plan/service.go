@@ -54,7 +54,8 @@ func (d *draft) make() *Plan {
 		d.out = &Plan{Service: rules.Service{Name: d.entry.name, ClusterIPs: d.out.ClusterIPs}, UID: s.uid, Refused: true}
 		d.problem("ServiceTooLarge", "Connections are refused: %v", err)
 	}
-	d.out.Hairpins, d.out.Here = distinctIPs(d.out.Hairpins), distinctIPs(d.out.Here)
+	d.out.Hairpins = distinctIPs(d.out.Hairpins)
+	d.out.Here = distinctIPs(d.out.Here)
 	return d.out
 }
 
@@ -68,7 +69,8 @@ func (d *draft) planPorts() error {
 	if s.addressCount() > maxAddresses {
 		return fmt.Errorf("its ports times its addresses exceed %d", maxAddresses)
 	}
-	affinityMaps, sticky := 0, 0
+	affinityMaps := 0
+	sticky := 0
 	for _, clusterIP := range d.out.ClusterIPs {
 		family := rules.FamilyOf(clusterIP)
 		candidates, ok := d.entry.gather(family)
@@ -85,10 +87,12 @@ func (d *draft) planPorts() error {
 				return errTooManyEntries
 			}
 			if s.affinity > 0 {
-				if affinityMaps += targetPorts(p.Cluster) + targetPorts(p.Local); affinityMaps > maxAffinityMaps {
+				affinityMaps += targetPorts(p.Cluster) + targetPorts(p.Local)
+				if affinityMaps > maxAffinityMaps {
 					return fmt.Errorf("with affinity, its ports times their target ports exceed %d", maxAffinityMaps)
 				}
-				if sticky += len(p.Endpoints()); sticky > maxSticky {
+				sticky += len(p.Endpoints())
+				if sticky > maxSticky {
 					return fmt.Errorf("with affinity, its ports times its endpoints exceed %d", maxSticky)
 				}
 			}
@@ -136,7 +140,8 @@ func (e *entry) gather(family rules.Family) (map[portID][]candidate, bool) {
 			if !wanted || s.Family != family {
 				continue
 			}
-			if total += len(s.endpoints); total > maxEntries {
+			total += len(s.endpoints)
+			if total > maxEntries {
 				return nil, false
 			}
 			candidates = slices.Grow(candidates, len(s.endpoints))
@@ -187,16 +192,20 @@ func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []ca
 		if winner := d.claims[address][0]; winner.owner != d.entry {
 			d.problem("AddressConflict", "%s %s is served for Service %s, which claims it too", kind, address, winner.owner.name)
 			continue
-		} else if taken[address] {
+		}
+		if taken[address] {
 			continue
 		}
 		taken[address] = true
 		f := d.frontend(&p, kind, lenient)
-		if f.Address = address; kind == rules.LoadBalancerIP {
+		f.Address = address
+		if kind == rules.LoadBalancerIP {
 			f.Sources = sources
 		}
 		p.Frontends = append(p.Frontends, f)
-		usesCluster, usesLocal, shortcut = usesCluster || f.Route == rules.ToCluster, usesLocal || f.Route == rules.ToLocal, shortcut || f.Shortcut
+		usesCluster = usesCluster || f.Route == rules.ToCluster
+		usesLocal = usesLocal || f.Route == rules.ToLocal
+		shortcut = shortcut || f.Shortcut
 		d.entries += 1 + len(p.Cluster) + len(f.Sources)
 	}
 	if len(p.Frontends) == 0 {
@@ -215,7 +224,8 @@ func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []ca
 	if p.Protocol != rules.TCP || s.policy.IdleAfter > 0 {
 		serving = addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !d.out.asleep) })
 	}
-	d.out.Ports, d.out.Serving = append(d.out.Ports, p), append(d.out.Serving, serving)
+	d.out.Ports = append(d.out.Ports, p)
+	d.out.Serving = append(d.out.Serving, serving)
 	return p
 }
 

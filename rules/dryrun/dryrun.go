@@ -46,7 +46,8 @@ func (b *Backend) Replace(_ context.Context, set *rules.Set) error {
 func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
 	var texts []string
 	for _, c := range changes {
-		old, now := b.lines(c.Old), b.lines(c.New)
+		old := b.lines(c.Old)
+		now := b.lines(c.New)
 		if text := missing("- ", old, now) + missing("+ ", now, old); text != "" {
 			named := c.New
 			if named == nil {

@@ -65,7 +65,8 @@ func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend,
 	}
 	if b.variant == nft {
 		var err error
-		if b.monitor, err = netfilter.NewMonitor(); err != nil {
+		b.monitor, err = netfilter.NewMonitor()
+		if err != nil {
 			return nil, fmt.Errorf("%w: iptables needs the capability CAP_NET_ADMIN: %w", rules.ErrUnusable, err)
 		}
 	}
@@ -219,7 +220,8 @@ func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
 		}{{raw, rawFirst}, {filter, filterFirst}, {nat, changes}, {filter, filterLast}, {raw, rawLast}} {
 			var old, now []part
 			for _, c := range step.changes {
-				old, now = append(old, s.service(step.id, c.Old)), append(now, s.service(step.id, c.New))
+				old = append(old, s.service(step.id, c.Old))
+				now = append(now, s.service(step.id, c.New))
 			}
 			if err := s.commit(ctx, step.id, s.tables[step.id].replace(old, now)); err != nil {
 				b.stacks = nil

@@ -56,7 +56,8 @@ func (s snapshot) readNFT(f rules.Family, table string) error {
 			}
 		}
 		chain := a.Get(unix.NFTA_RULE_CHAIN).Text()
-		s.chains[chain], s.handles[chain] = append(s.chains[chain], jump), append(s.handles[chain], a.Get(unix.NFTA_RULE_HANDLE).Uint())
+		s.chains[chain] = append(s.chains[chain], jump)
+		s.handles[chain] = append(s.handles[chain], a.Get(unix.NFTA_RULE_HANDLE).Uint())
 	}))
 }
 
@@ -135,7 +136,8 @@ func (s snapshot) readLegacy(f rules.Family, table string) error {
 	entries = entries[entriesLen:]
 
 	// A chain is known by the offset of its first rule, which is what a jump has.
-	starts, verdicts := map[int]string{}, map[string][]int{}
+	starts := map[int]string{}
+	verdicts := map[string][]int{}
 	for hook, name := range builtins {
 		if word(info[:], infoHooks)&(1<<hook) != 0 {
 			starts[word(info[:], infoStarts+4*hook)] = name

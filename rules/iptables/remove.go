@@ -46,14 +46,16 @@ func remove(ctx context.Context, doomed func(chain string) bool, except variant)
 			t, missing := findTool(v, f)
 			if v == except {
 				continue
-			} else if missing != nil {
+			}
+			if missing != nil {
 				err = errors.Join(err, t.checkAbsent(doomed, missing))
 				continue
 			}
 			// Filter goes first: its rules drop what nat does not translate.
 			for _, table := range []string{"filter", "nat", "raw", "mangle"} {
 				did, tableErr := t.removeChains(ctx, table, doomed)
-				removed, err = removed || did, errors.Join(err, tableErr)
+				removed = removed || did
+				err = errors.Join(err, tableErr)
 			}
 		}
 	}
@@ -84,11 +86,13 @@ func (t tool) removeChains(ctx context.Context, table string, doomed func(chain 
 	found, err := t.save(ctx, table)
 	if errors.Is(err, errNoSupport) {
 		return false, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return false, err
 	}
 	var unhook []string
-	needed, handles := map[string]bool{}, map[string][]uint64{}
+	needed := map[string]bool{}
+	handles := map[string][]uint64{}
 	for name, body := range found.chains {
 		for i, rule := range body {
 			switch target := targetOf(rule); {

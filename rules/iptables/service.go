@@ -74,7 +74,8 @@ func (l portLayout) lead(f rules.Frontend, sources []netip.Prefix, rank int, act
 		leaf = l.byPort(nodePortRoot, f.Protocol, f.Port)
 	} else {
 		l.lines = append(l.lines, line{services, 0, "-j " + addressRoot})
-		leaf, match = l.byIP(addressRoot, f.IP), matchIP("-d", f.IP)
+		leaf = l.byIP(addressRoot, f.IP)
+		match = matchIP("-d", f.IP)
 	}
 	text := match + matchPort(f.Protocol, f.Port) + l.comment + action
 	if len(sources) == 0 {

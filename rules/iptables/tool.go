@@ -66,7 +66,8 @@ func defaultVariant() variant {
 	out, err := exec.Command("iptables", "--version").Output()
 	if err != nil {
 		return ""
-	} else if bytes.Contains(out, []byte("nf_tables")) {
+	}
+	if bytes.Contains(out, []byte("nf_tables")) {
 		return nft
 	}
 	return legacy
@@ -114,7 +115,8 @@ func (t tool) probe() error {
 		_, err = client.List("nat", "INPUT")
 	}
 	if failed, ok := errors.AsType[*goiptables.Error](err); ok {
-		if err = failure(t.name, failed, failed.Error(), nil); !errors.Is(err, errLocked) && !errors.Is(err, rules.ErrUnusable) {
+		err = failure(t.name, failed, failed.Error(), nil)
+		if !errors.Is(err, errLocked) && !errors.Is(err, rules.ErrUnusable) {
 			return fmt.Errorf("%w: this kernel has no nat table for %s: %s", rules.ErrUnusable, t.name, oneLine(failed.Error()))
 		}
 	}
@@ -140,7 +142,8 @@ func (t tool) save(ctx context.Context, table string) (snapshot, error) {
 	// It says that in place of the rules, and succeeds.
 	if incompatible.Match(out) || incompatible.Match(stderr.Bytes()) {
 		return t.outline(table)
-	} else if err != nil {
+	}
+	if err != nil {
 		return snapshot{}, failure(cmd.Args[0], err, stderr.String(), nil)
 	}
 	for text := range strings.Lines(string(out)) {
@@ -197,7 +200,8 @@ var errLocked = fmt.Errorf("another program has held the xtables lock for over %
 var fromModprobe = regexp.MustCompile(`modprobe: .*`)
 
 func failure(name string, err error, stderr string, input []byte) error {
-	message, own := oneLine(stderr), fromModprobe.ReplaceAllString(stderr, "")
+	message := oneLine(stderr)
+	own := fromModprobe.ReplaceAllString(stderr, "")
 	switch {
 	case errors.Is(err, exec.ErrNotFound):
 		return err

@@ -99,7 +99,8 @@ func (t *table) replace(old, now []part) edit {
 				t.shared[l.chain] = map[line]int{}
 			}
 			users := t.shared[l.chain]
-			if users[l] += delta; users[l] == 0 {
+			users[l] += delta
+			if users[l] == 0 {
 				delete(users, l)
 			}
 			touched[l.chain] = true
@@ -127,7 +128,8 @@ func (t *table) replace(old, now []part) edit {
 			delete(t.chains, name)
 			e.remove = append(e.remove, name)
 		} else if body != nil && (!ok || !slices.Equal(installed, body)) {
-			t.chains[name], e.write[name] = body, body
+			t.chains[name] = body
+			e.write[name] = body
 		}
 	}
 	slices.Sort(e.remove)

@@ -60,9 +60,11 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 			}
 			at := place{f, id}
 			before, known := others[at]
-			if others[at] = legacyEntries(f, id) - s.tables[id].entries(); poll%pollsPerFullCheck == 0 {
+			others[at] = legacyEntries(f, id) - s.tables[id].entries()
+			if poll%pollsPerFullCheck == 0 {
 				return inFull
-			} else if !known || others[at] != before {
+			}
+			if !known || others[at] != before {
 				return byOutline
 			}
 			return noCheck

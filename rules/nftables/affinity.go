@@ -33,7 +33,8 @@ func affinitiesOf(service rules.Name, p *rules.Port, route rules.Route) []affini
 		i := slices.IndexFunc(all, func(a affinity) bool { return a.port == endpoint.Port() })
 		if i < 0 {
 			name := fmt.Sprintf("affinity-%s-%s-%d", naming.Digest(service.String(), p.Name, p.Protocol.String()), route, endpoint.Port())
-			i, all = len(all), append(all, affinity{
+			i = len(all)
+			all = append(all, affinity{
 				family: f, port: endpoint.Port(),
 				set: &set{name: name, kind: affinityMap, key: tuple{f.saddr()}, value: tuple{f.daddr()}},
 			})

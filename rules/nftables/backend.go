@@ -101,7 +101,8 @@ func (b *Backend) session(do func() error) (err error) {
 		return errClosed
 	}
 	if b.conn == nil {
-		if b.conn, err = netfilter.Dial(); err == nil && b.monitor != nil {
+		b.conn, err = netfilter.Dial()
+		if err == nil && b.monitor != nil {
 			err = b.monitor.Ignore(b.conn.Port())
 		}
 	}
@@ -146,7 +147,8 @@ func explained(err error) error {
 // the same commit as its element empty, and leave untranslated.
 func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
 	return b.session(func() error {
-		prepare, main := newBatch(), newBatch()
+		prepare := newBatch()
+		main := newBatch()
 		for _, t := range b.tables {
 			e := t.apply(changes)
 			prepare.create(t.family, e.newSets, e.newChains)
@@ -180,9 +182,11 @@ func (b *Backend) Replace(_ context.Context, set *rules.Set) error {
 // replace flushes and refills what exists. Deleting and recreating it would lose packets that
 // arrive during the commit, and all affinity.
 func (b *Backend) replace(set *rules.Set, anew bool) error {
-	prepare, main := newBatch(), newBatch()
+	prepare := newBatch()
+	main := newBatch()
 	services := slices.Collect(maps.Values(set.Services))
-	b.tables, b.affinities = nil, map[affinityID]affinity{}
+	b.tables = nil
+	b.affinities = map[affinityID]affinity{}
 	for _, s := range services {
 		b.trackAffinity(rules.Change{New: s})
 	}

@@ -117,13 +117,15 @@ func (t *batch) expression(f *family, e expr.Any) {
 		return
 	}
 	encoded, err := expr.Marshal(f.proto, e)
-	t.Buffer, t.err = append(t.Buffer, encoded...), errors.Join(t.err, err)
+	t.Buffer = append(t.Buffer, encoded...)
+	t.err = errors.Join(t.err, err)
 }
 
 // wire returns nft's number for a tuple's type, and its size.
 func (t tuple) wire() (id, size uint32) {
 	for _, f := range t {
-		id, size = id<<6|f.typ.id, size+f.typ.padded()
+		id = id<<6 | f.typ.id
+		size += f.typ.padded()
 	}
 	return id, size
 }
@@ -179,12 +181,15 @@ type elementWriter struct {
 func (w *elementWriter) write(e element) {
 	if e.set != w.set || len(w.Buffer)-w.list > maxElementList {
 		w.close()
-		kind, flags := unix.NFT_MSG_NEWSETELEM, uint16(unix.NLM_F_CREATE)
+		kind := unix.NFT_MSG_NEWSETELEM
+		flags := uint16(unix.NLM_F_CREATE)
 		if w.form == keyOnly {
-			kind, flags = unix.NFT_MSG_DELSETELEM, 0
+			kind = unix.NFT_MSG_DELSETELEM
+			flags = 0
 		}
 		w.message(w.family, kind, flags, func() { w.Text(unix.NFTA_SET_ELEM_LIST_SET, e.set.name) })
-		w.set, w.list = e.set, w.Open(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
+		w.set = e.set
+		w.list = w.Open(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
 	}
 	e.encode(&w.Buffer, w.form)
 }

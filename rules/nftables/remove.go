@@ -20,8 +20,10 @@ func removeTables(name string) (removed bool, err error) {
 	b := &Backend{}
 	defer b.hangUp()
 	err = b.session(func() error {
-		flush, remove := newBatch(), newBatch()
-		flush.table, remove.table = name, name
+		flush := newBatch()
+		remove := newBatch()
+		flush.table = name
+		remove.table = name
 		var request netfilter.Buffer
 		request.End(request.Begin(netfilter.Nftables(unix.NFT_MSG_GETTABLE), unix.NLM_F_DUMP, unix.NFPROTO_UNSPEC, 0))
 		err := b.conn.Do(request, func(m netfilter.Message) {

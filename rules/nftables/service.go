@@ -210,7 +210,8 @@ func (l portLayout) recallChain(route rules.Route, otherwise verdict) string {
 // so that it keeps the endpoint whichever of the port's addresses it uses.
 func (l portLayout) rememberChain() string {
 	p := l.port
-	cluster, local := affinitiesOf(l.owner, p, rules.ToCluster), affinitiesOf(l.owner, p, rules.ToLocal)
+	cluster := affinitiesOf(l.owner, p, rules.ToCluster)
+	local := affinitiesOf(l.owner, p, rules.ToLocal)
 	for _, m := range append(cluster, local...) {
 		l.to.set(m.set)
 	}
@@ -219,7 +220,8 @@ func (l portLayout) rememberChain() string {
 		body = append(body, rule(only, portIs(m.port), l.remember(m.set, p.Affinity)))
 	}
 	if len(cluster) == 0 {
-		cluster, local = local, nil
+		cluster = local
+		local = nil
 	}
 	for _, m := range local {
 		for _, ip := range m.members {

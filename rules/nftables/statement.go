@@ -165,9 +165,11 @@ func (f *family) fromPod(pod bool, d rules.Detector) piece {
 	if d.CIDR.IsValid() {
 		return f.saddr().within(pod, d.CIDR)
 	}
-	name, text := []byte(d.Interface), d.Interface+"*"
+	name := []byte(d.Interface)
+	text := d.Interface + "*"
 	if !d.Wildcard {
-		name, text = append(name, make([]byte, unix.IFNAMSIZ-len(name))...), d.Interface
+		name = append(name, make([]byte, unix.IFNAMSIZ-len(name))...)
+		text = d.Interface
 	}
 	cmp, op := compare(pod, name)
 	return says(`iifname `+op+`"`+text+`"`, meta(expr.MetaKeyIIFNAME)(first), cmp)

@@ -28,7 +28,8 @@ func newTable(l *layout) *table {
 // count adds delta to a key's users, and reports whether it had some before and has some now.
 func count[K comparable](users map[K]int, key K, delta int) (before, now bool) {
 	n := users[key]
-	if users[key] = n + delta; n+delta == 0 {
+	users[key] = n + delta
+	if n+delta == 0 {
 		delete(users, key)
 	}
 	return n > 0, n+delta > 0
@@ -100,7 +101,8 @@ func (y *tally) emptied() *tally {
 	clear(y.sets)
 	clear(y.chains)
 	clear(y.elements)
-	y.order, y.result = y.order[:0], edit{newElements: y.result.newElements[:0], oldElements: y.result.oldElements[:0]}
+	y.order = y.order[:0]
+	y.result = edit{newElements: y.result.newElements[:0], oldElements: y.result.oldElements[:0]}
 	return y
 }
 
@@ -117,7 +119,8 @@ func (y *tally) element(e element) {
 		e.label = "" // it is not in the kernel, so it makes no difference
 	}
 	n, seen := y.elements[e]
-	if y.elements[e] = n + y.sign; !seen {
+	y.elements[e] = n + y.sign
+	if !seen {
 		y.order = append(y.order, e)
 	}
 }
@@ -145,7 +148,8 @@ func (t *table) apply(changes []rules.Change) *edit {
 	e.newChains, e.oldChains = settle(t.chains, y.chains)
 	for _, el := range y.order {
 		delta := y.elements[el]
-		before, now := delta < 0, delta > 0
+		before := delta < 0
+		now := delta > 0
 		if el.set.kind == hairpinSet {
 			before, now = count(t.hairpinUsers, el.address.IP, delta)
 		}

@@ -34,6 +34,57 @@ var mishapTests = map[string]func(*tenant){
 		n.awaitAwake("web")
 		lab.Must(n.t, lab.Equal("awake-until", n.annotations("web")[annotation.AwakeUntil], ""))
 	},
+	"one target that cannot be scaled keeps no client waiting, and returns when it can": func(n *tenant) {
+		address := n.app("web", 2, unidle, "true", annotation.Targets, "deployment/web,deployment/worker", annotation.HoldTimeout, "20s")
+		n.deploy(lab.Deployment("worker", 3, nil))
+		n.run("idle", "web")
+		n.awaitAsleep("web", "web")
+		allow := n.denyScaling("worker")
+		lab.Must(n.t, n.needPods(n.namespace, "web"))
+		n.awaitAwake("web")
+		n.connect(address)
+		n.AwaitEvent(n.t, n.namespace, "web", "WakeTimedOut", "deployment/worker")
+		n.awaitStatus("awake", "deployment/worker has not been scaled up to 3")
+		allow()
+		n.awaitPods("worker", 3)
+		lab.Eventually(n.t, func() error { return lab.Equal("the phase", n.state("web").Phase, annotation.NoPhase) })
+	},
+	"a wake whose pods never come ends, and says so": func(n *tenant) {
+		n.deploy(lab.Deployment("web", 2, map[string]string{lab.NeverStarts: "yes"}))
+		n.service("web", "web", unidle, "true", annotation.HoldTimeout, "3s")
+		n.run("idle", "web")
+		lab.Must(n.t, n.needPods(n.namespace, "web"))
+		n.AwaitEvent(n.t, n.namespace, "web", "WakeTimedOut", "no endpoint became ready within 3s")
+		n.awaitStatus("awake", "no endpoint is ready")
+		lab.Eventually(n.t, func() error { return lab.Equal("the placeholders", n.placeholders(), "") })
+	},
+	"idle is answered for one that is at zero": func(n *tenant) {
+		n.deploy(lab.Deployment("web", 0, nil))
+		address := n.service("web", "web", unidle, "true")
+		lab.Must(n.t, lab.Has(n.run("idle", "web"), "web is asleep"))
+		n.awaitHeld("web")
+		n.connect(address)
+	},
+	"an unknown annotation stops a sleep, and is nothing to the nodes": func(n *tenant) {
+		const misspelt = "wakeproxy.io/depend-on"
+		address := n.app("web", 1, append(sleepsAlone, misspelt, "db")...)
+		n.AwaitEvent(n.t, n.namespace, "web", "SleepRefused", "did you mean "+annotation.DependsOn)
+		n.staysUp("web")
+		n.annotate("web", misspelt+"-")
+		n.awaitAsleep("web", "web")
+		n.annotate("web", misspelt+"=db")
+		n.connect(address)
+		lab.Must(n.t, lab.Equal("the nodes' complaints", len(n.Events(n.t, n.namespace, "web", "InvalidAnnotation")), 0))
+	},
+	"the commands take kubectl's flags": func(n *tenant) {
+		n.service("web", "web", unidle, "true")
+		flags := []string{"--server", n.Config.Host, "--token", lab.AdminToken, "--insecure-skip-tls-verify"}
+		for _, command := range [][]string{{"status", "-n", n.namespace}, {"explain", n.namespace + "/web", "--node=node1"}} {
+			args := wakeproxy(append(command, flags...)...)
+			lab.Must(n.t, lab.Has(lab.Self().Run(n.t, args...), "web"))
+			fails(n.t, lab.Self(), lab.Command{Args: append(args, "--as=nobody")}, "nobody")
+		}
+	},
 	"a bad value does not keep it asleep": func(n *tenant) {
 		address := n.app("web", 3, unidle, "true")
 		n.run("idle", "web")

@@ -1,17 +1,17 @@
 package lab
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
 	"os/signal"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/wakeproxy/wakeproxy/internal/isolate"
 )
 
 const (
@@ -32,21 +32,9 @@ func Scratch(name string) string { return filepath.Join(os.TempDir(), name) }
 // Scratch work in it. Its clean-ups run after the lab has ended, however that ends.
 type Preparation func(T)
 
-var errNoNamespaces = errors.New("cannot make a network namespace: run as root, or allow user namespaces " +
-	"(on Ubuntu: sysctl kernel.apparmor_restrict_unprivileged_userns=0)")
-
 // Main is the TestMain of every package that uses the lab.
 func Main(m *testing.M, preparations ...Preparation) {
-	err := enter(preparations)
-	if errors.Is(err, errNoNamespaces) && !inCI() {
-		fmt.Println("SKIPPED: every test of this package:", err)
-		return
-	}
-	if err != nil {
-		fmt.Println(err)
-		os.Exit(1)
-	}
-	os.Exit(m.Run())
+	isolate.Run(m, func() error { return enter(preparations) })
 }
 
 // enter runs this program again in a network namespace of its own, and exits as it does. It returns
@@ -70,7 +58,7 @@ func enter(preparations []Preparation) error {
 		for _, prepare := range preparations {
 			prepare(s)
 		}
-		code, err = runInside(signals)
+		code, err = isolate.Rerun(signals)
 	})
 	if err != nil {
 		return err
@@ -101,23 +89,4 @@ func setEnvironment(t T) {
 	} {
 		Must(t, os.Setenv(name, value))
 	}
-}
-
-func runInside(signals <-chan os.Signal) (int, error) {
-	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
-	cmd.Env = append(os.Environ(), "NO_PROXY=*", "no_proxy=*")
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Pdeathsig: syscall.SIGKILL}
-	if os.Geteuid() != 0 {
-		cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWUSER
-		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
-		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
-	}
-	runtime.LockOSThread() // the death signal follows the thread
-	if err := cmd.Start(); err != nil {
-		return 0, fmt.Errorf("%w: %w", errNoNamespaces, err)
-	}
-	go func() { _ = cmd.Process.Signal(<-signals) }()
-	_ = cmd.Wait()
-	return cmd.ProcessState.ExitCode(), nil
 }

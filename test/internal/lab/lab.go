@@ -5,10 +5,12 @@ package lab
 
 import (
 	"fmt"
-	"os"
+
 	"os/exec"
 	"strings"
 	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/isolate"
 )
 
 // T is what the lab needs of a test. A Script provides it to programs.
@@ -22,8 +24,6 @@ type T interface {
 	Cleanup(func())
 	TempDir() string
 }
-
-func inCI() bool { return os.Getenv("CI") == "true" }
 
 // Need skips a test for want of a program, and under CI fails it.
 func Need(t T, programs ...string) {
@@ -50,7 +50,7 @@ func inUserNamespace(t T) bool {
 // lacks skips a test that this machine cannot run, and under CI fails it.
 func lacks(t T, what string) {
 	t.Helper()
-	if inCI() {
+	if isolate.InCI() {
 		t.Fatalf("%s", what)
 	}
 	t.Skipf("SKIPPED: %s", what)

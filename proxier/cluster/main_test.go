@@ -1,0 +1,9 @@
+package cluster
+
+import (
+	"testing"
+
+	"github.com/wakeproxy/wakeproxy/internal/isolate"
+)
+
+func TestMain(m *testing.M) { isolate.Main(m) }

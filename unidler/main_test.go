@@ -1,0 +1,9 @@
+package unidler
+
+import (
+	"testing"
+
+	"github.com/wakeproxy/wakeproxy/internal/isolate"
+)
+
+func TestMain(m *testing.M) { isolate.Main(m) }

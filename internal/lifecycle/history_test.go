@@ -292,10 +292,13 @@ func (h *history) updateView(n *simulatedNode) {
 func (h *history) runConnection(c *connection) bool {
 	n := c.node
 	if c.served {
+		if h.workloads[needs[c.service][0]].Replicas == 0 {
+			return false
+		}
 		h.lastServed[c.service] = h.now
 		n.quietSince[c.service] = h.now
 		n.used[c.service] = true
-		return h.now.Before(c.ends) && h.workloads[needs[c.service][0]].Replicas > 0
+		return h.now.Before(c.ends)
 	}
 	stored := n.stored[c.service]
 	if (stored.Own || !n.ready[c.service]) && h.now.Sub(c.lastCall) >= 2*time.Second {

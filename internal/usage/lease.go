@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	applycoordination "k8s.io/client-go/applyconfigurations/coordination/v1"
@@ -27,7 +28,11 @@ func LeaseWriter(client coordinationv1.LeasesGetter, node string, nodeUID func()
 		}
 		_, err := client.Leases(report.Namespace).Apply(ctx, lease, metav1.ApplyOptions{FieldManager: "wakeproxy", Force: true})
 		if err != nil && !failing {
-			klog.ErrorS(err, "Could not report use, so no Service will sleep by itself; the agent needs the right to create and patch Leases", "namespace", report.Namespace)
+			message := "Could not report use, so no Service will sleep by itself"
+			if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) {
+				message += "; the agent needs the right to create and patch Leases"
+			}
+			klog.ErrorS(err, message, "namespace", report.Namespace)
 		}
 		failing = err != nil
 	}

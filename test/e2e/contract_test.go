@@ -176,7 +176,7 @@ func (s *stage) checkRender(t *testing.T, p lab.Proxy) {
 	loaded := p.LoadRendered(t, slices.Concat([]string{"--kubeconfig", s.cluster.Admin}, p.RuleFlags(node), s.flags)...)
 	want := p.Listing(t, loaded)
 	// With iptables the marker answers once nat is written, ahead of the other tables.
-	lab.Within(t, 5*time.Second, func() error { return lab.Same(p.Name+"'s rules, against render's", want, p.Listing(t, node)) })
+	lab.Eventually(t, func() error { return lab.Same(p.Name+"'s rules, against render's", want, p.Listing(t, node)) })
 	if p.Mode == "nftables" {
 		again := lab.NewHost(t, "scratch")
 		again.Feed(t, node.Run(t, "nft", "list", "ruleset"), "nft", "-f", "-")

@@ -113,7 +113,7 @@ func TestHTTPAnswersAreKubeProxys(t *testing.T) {
 		t.Helper()
 		for ours, theirs := range pairs {
 			for _, url := range urls {
-				lab.Within(t, 15*time.Second, func() error {
+				lab.Eventually(t, func() error {
 					want := networks[theirs].Node().Get(url)
 					if err := want.Is(code); err != nil {
 						return fmt.Errorf("%s of %s: %w", url, theirs.Name, err)

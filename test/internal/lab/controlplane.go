@@ -129,7 +129,7 @@ func (c *Cluster) StartAPIServer(t T) {
 	p := Self().start(t, Command{Args: c.args})
 	t.Cleanup(p.Kill)
 	c.apiServer = p
-	Within(t, 4*Patience, func() error {
+	Within(t, 2*Patience, func() error {
 		if !p.Running() {
 			t.Fatalf("the API server ended:\n%s", tail(p.Log()))
 		}

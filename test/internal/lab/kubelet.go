@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"sync"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -35,8 +36,8 @@ func (c *Cluster) RunWorkloads(t T, n *Network) {
 	ctx, stop := context.WithCancel(context.Background())
 	k := &kubelet{t: t, cluster: c, network: n, running: map[types.UID]func(){}, taken: map[netip.Addr]bool{}}
 	informer := coreinformers.NewPodInformer(c, metav1.NamespaceAll, 0, nil)
-	sync := func(o any) { k.sync(ctx, o.(*corev1.Pod)) }
-	_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: sync, UpdateFunc: func(_, o any) { sync(o) }, DeleteFunc: func(o any) {
+	changed := func(o any) { k.sync(ctx, o.(*corev1.Pod)) }
+	_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: changed, UpdateFunc: func(_, o any) { changed(o) }, DeleteFunc: func(o any) {
 		if pod, ok := o.(*corev1.Pod); ok {
 			k.stop(pod)
 		}
@@ -50,6 +51,7 @@ func (c *Cluster) RunWorkloads(t T, n *Network) {
 	t.Cleanup(func() {
 		stop()
 		<-done
+		k.requests.Wait()
 		for _, stopPod := range k.running {
 			stopPod()
 		}
@@ -63,6 +65,8 @@ type kubelet struct {
 	running map[types.UID]func()
 	taken   map[netip.Addr]bool
 	turn    int
+	// requests are not waited for, or each pod would wait for all before it on a busy machine.
+	requests sync.WaitGroup
 }
 
 func (k *kubelet) stop(pod *corev1.Pod) {
@@ -78,14 +82,17 @@ func (k *kubelet) sync(ctx context.Context, pod *corev1.Pod) {
 	switch {
 	case pod.DeletionTimestamp != nil:
 		k.stop(pod) // at once, with no grace: the hardest case for a proxy
-		_ = api.Delete(ctx, pod.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: &metav1.Preconditions{UID: &pod.UID}})
+		now := metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: &metav1.Preconditions{UID: &pod.UID}}
+		k.requests.Go(func() { _ = api.Delete(ctx, pod.Name, now) })
 	case pod.Annotations[NeverStarts] != "":
 	case pod.Spec.NodeName == "":
 		node := pod.Annotations[OnNode]
-		if k.turn++; node == "" {
+		k.turn++
+		if node == "" {
 			node = k.network.Nodes[k.turn%2].Name
 		}
-		_ = api.Bind(ctx, &corev1.Binding{ObjectMeta: metav1.ObjectMeta{Name: pod.Name, UID: pod.UID}, Target: corev1.ObjectReference{Name: node}}, Create)
+		binding := &corev1.Binding{ObjectMeta: metav1.ObjectMeta{Name: pod.Name, UID: pod.UID}, Target: corev1.ObjectReference{Name: node}}
+		k.requests.Go(func() { _ = api.Bind(ctx, binding, Create) })
 	case pod.Status.Phase != corev1.PodRunning:
 		k.stop(pod)
 		pod = pod.DeepCopy()
@@ -94,7 +101,7 @@ func (k *kubelet) sync(ctx context.Context, pod *corev1.Pod) {
 			Phase: corev1.PodRunning, PodIP: ip.String(), PodIPs: []corev1.PodIP{{IP: ip.String()}, {IP: Six(ip).String()}},
 			Conditions: []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue, LastTransitionTime: metav1.Now()}},
 		}
-		_, _ = api.UpdateStatus(ctx, pod, Update)
+		k.requests.Go(func() { _, _ = api.UpdateStatus(ctx, pod, Update) })
 	}
 }
 

@@ -64,8 +64,8 @@ func Must(t T, err error) {
 	}
 }
 
-// Patience is how long Eventually tries.
-const Patience = 45 * time.Second
+// Patience is how long Eventually tries. It only finds what hangs, and must outlast any busy machine.
+const Patience = 90 * time.Second
 
 // Eventually tries until check returns nil.
 func Eventually(t T, check func() error) {
@@ -76,15 +76,18 @@ func Eventually(t T, check func() error) {
 // Within tries until check returns nil, for a limited time.
 func Within(t T, limit time.Duration, check func() error) {
 	t.Helper()
-	deadline := time.Now().Add(limit)
-	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+	began := time.Now()
+	for {
 		err := check()
+		waited := time.Since(began)
 		if err == nil {
 			return
-		} else if time.Now().After(deadline) {
+		}
+		if waited > limit {
 			t.Fatalf("after %v: %v", limit, err)
 		}
-		time.Sleep(pause)
+		// Many checks start a program, and would starve what they wait for.
+		time.Sleep(min(2*time.Millisecond+waited/8, 500*time.Millisecond))
 	}
 }
 

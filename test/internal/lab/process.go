@@ -80,7 +80,7 @@ func (h *Host) Start(t T, c Command) *Process {
 
 func (h *Host) start(t T, c Command) *Process {
 	t.Helper()
-	p := &Process{cmd: exec.Command(c.Args[0], c.Args[1:]...), done: make(chan struct{}), timeout: cmp.Or(c.Timeout, 3*Patience)}
+	p := &Process{cmd: exec.Command(c.Args[0], c.Args[1:]...), done: make(chan struct{}), timeout: cmp.Or(c.Timeout, 2*Patience)}
 	p.cmd.Dir = c.Dir
 	p.cmd.Env = slices.Concat(p.cmd.Environ(), []string{xtablesLockVariable + "=" + h.xtablesLock}, c.Env)
 	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(c.Stdin), &p.stdout, &p.stderr

@@ -125,7 +125,7 @@ func (p Proxy) Start(t T, node *Host, store Store, flags ...string) *Agent {
 	t.Helper()
 	a := p.Launch(t, node, store, flags...)
 	// This only catches a hang. Some tests give it the most that the limits allow, beside other tests.
-	Within(t, 4*Patience, func() error {
+	Within(t, 2*Patience, func() error {
 		if !a.Running() {
 			t.Fatalf("%s ended:\n%s", p.Name, tail(a.Log()))
 		}

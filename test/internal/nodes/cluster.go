@@ -27,7 +27,7 @@ const (
 	// APIServer is the address that needs no proxy.
 	APIServer = "https://" + outsideIP + ":6443"
 	// Patience is how long real pods and nodes may take on a busy machine.
-	Patience = 4 * lab.Patience
+	Patience = 2 * lab.Patience
 
 	lan = "lan"
 )

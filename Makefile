@@ -1,7 +1,10 @@
 VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo "v0.0.0-$$(git rev-parse --short HEAD 2>/dev/null || echo dev)")
 BUILD = go build -ldflags '-s -w -X github.com/wakeproxy/wakeproxy/internal/process.version=$(VERSION)'
 UNIT = ./cmd/... ./healthcheck/... ./internal/... ./proxier/... ./rules/... ./unidler/...
-LAB = go test -count=1 -timeout 40m -parallel 6
+# Some of these tests run make, which must not take itself for a part of this run.
+LAB = MAKEFLAGS= go test -count=1 -timeout 40m -parallel 6
+# The first build of the Kubernetes libraries takes minutes, much of it in the compiler's garbage collector.
+COMPILER = GOGC=400 go
 # package:target
 FUZZ = internal/annotation:FuzzParse proxier/manifest:FuzzParse proxier/cluster:FuzzDecodeList \
 	unidler:FuzzParsePacket internal/conntrack:FuzzParseFlow internal/report:FuzzDecode
@@ -20,7 +23,7 @@ export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
-.PHONY: build demo cluster tools test lint parity fuzz soak bench dist image $(BINARIES)
+.PHONY: build demo cluster tools compile test test-unit test-kernel test-e2e test-image test-nodes lint parity fuzz soak bench dist image $(BINARIES)
 
 build:
 	$(BUILD) -o bin/wakeproxy ./cmd/wakeproxy
@@ -36,17 +39,33 @@ cluster: tools
 tools:
 	@hack/tools.sh
 
-test: tools
+compile:
+	$(COMPILER) build ./...
+
+# Real nodes mostly wait, so the other parts run beside them. test/e2e keeps two cores busy by itself.
+test: tools compile
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-nodes test-unit test-kernel test-image
+	$(MAKE) --no-print-directory test-e2e
+
+test-unit:
+	CGO_ENABLED=1 $(COMPILER) build -race $(UNIT)
 	CGO_ENABLED=1 go test -race $(UNIT)
+
+test-kernel:
 	CGO_ENABLED=1 $(LAB) -race -v ./test/kernel 2>&1 | hack/brief.sh
+
+test-e2e:
 	$(LAB) -v ./test/e2e 2>&1 | hack/brief.sh
+
+test-image:
 	$(LAB) -v ./test/demo ./hack/image 2>&1 | hack/brief.sh
+
+test-nodes:
 	$(LAB) -parallel 2 -v ./test/acceptance 2>&1 | hack/brief.sh
 
-lint: tools
+lint: tools compile
 	@unformatted=$$(gofmt -l */); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
-	go build ./...
-	go vet ./...
+	$(COMPILER) vet ./...
 	go mod tidy -diff
 	golangci-lint run ./...
 	hack/apidiff.sh

@@ -11,6 +11,9 @@ import (
 // binaryVariable names a binary to test in place of a fresh build.
 const binaryVariable = "WAKEPROXY_BINARY"
 
+// noDebugInfo halves the time to link. Stack traces do not need it.
+const noDebugInfo = "-ldflags=-w"
+
 // Wakeproxy returns the path of the binary under test.
 func Wakeproxy() string { return cmp.Or(os.Getenv(binaryVariable), Scratch("wakeproxy")) }
 
@@ -22,7 +25,7 @@ func buildWakeproxy(t T) {
 
 // Build compiles a program of a checkout, for a Preparation.
 func Build(t T, checkout, program, binary string) {
-	RunOutside(t, checkout, "env", "CGO_ENABLED=0", "go", "build", "-o", binary, program)
+	RunOutside(t, checkout, "env", "CGO_ENABLED=0", "go", "build", noDebugInfo, "-o", binary, program)
 }
 
 // RunOutside runs a program that must succeed, for a Preparation.
@@ -36,7 +39,7 @@ func RunOutside(t T, dir string, args ...string) {
 
 // BuildWithRaceDetector prepares the binary that controllers, and proxies that ask for it, then run.
 func BuildWithRaceDetector(t T) {
-	RunOutside(t, Root(), "env", "CGO_ENABLED=1", "go", "build", "-race", "-o", Scratch("wakeproxy-race"), "./cmd/wakeproxy")
+	RunOutside(t, Root(), "env", "CGO_ENABLED=1", "go", "build", noDebugInfo, "-race", "-o", Scratch("wakeproxy-race"), "./cmd/wakeproxy")
 }
 
 // raceBinary is the plain one where none was prepared, as in the benchmark.

@@ -23,6 +23,9 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/report"
 )
 
+// component is the source of the Events.
+const component = "wakeproxy-controller"
+
 // workers only decide. No request is ever waited for in one, so a slow one holds up nothing but its object.
 const workers = 4
 
@@ -82,7 +85,7 @@ func (c *Controller) Run(ctx context.Context, synced func()) error {
 	// By default a recorder drops all but one Event in five minutes once an object has had 25.
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{QPS: 1, BurstSize: 100}))
 	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.routine.api.CoreV1().Events("")})
-	c.events = broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "wakeproxy-controller"})
+	c.events = broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: component})
 
 	if err := c.watch(ctx); err != nil || ctx.Err() != nil {
 		return err
@@ -138,6 +141,9 @@ func (c *Controller) decide(ctx context.Context, name string) {
 		klog.InfoS(string(e.Reason), "service", klog.KRef(name, e.Service), "message", e.Message)
 		about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: name, Name: e.Service, UID: e.UID}
 		c.events.Event(about, e.Type, string(e.Reason), e.Message)
+	}
+	for _, workload := range decision.Restored {
+		klog.InfoS("Restored a workload whose Service has gone or opted out", "namespace", name, "workload", workload)
 	}
 	n.measured = c.metrics.measure(name, n.measured, decision, in.Now)
 

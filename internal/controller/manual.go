@@ -124,7 +124,8 @@ func (c *Client) Wake(ctx context.Context, names []rules.Name, until lifecycle.P
 // AbandonWakes stops waiting for Services whose pods have not come, and removes their placeholders.
 func (c *Client) AbandonWakes(ctx context.Context, names []rules.Name) error {
 	return inEachNamespace(names, func(namespace string, names []string) error {
-		return c.run(ctx, namespace, lifecycle.AbandonWake, names, finished)
+		err := c.run(ctx, namespace, lifecycle.AbandonWake, names, finished)
+		return errors.Join(err, c.run(ctx, namespace, lifecycle.RemovePlaceholders, names, finished))
 	})
 }
 

@@ -154,6 +154,12 @@ func (d *decider) do(a Action) {
 	d.out.Actions = append(d.out.Actions, a)
 }
 
+// mayBeStale reports whether a Service has a write that the objects need not show yet.
+func (d *decider) mayBeStale(s *service) bool {
+	last := d.attempts[subject{kind: serviceSubject, name: s.Name}]
+	return last.running || last.version == s.ResourceVersion && d.before(last.ended.Add(cacheWait))
+}
+
 func (d *decider) countRunning() {
 	for _, a := range d.attempts {
 		if a.running && !a.forWake {
@@ -190,6 +196,9 @@ func (d *decider) learn(r Result) {
 		d.readings[request.Workload] = reading{r.Count, d.now}
 	case Scale:
 		d.readings[request.Workload] = reading{r.Count, d.now}
+		if r.Action.service == "" {
+			d.out.Restored = append(d.out.Restored, request.Workload)
+		}
 		if s != nil && s.memory.wake != nil && r.Action.ForWake {
 			s.memory.wake.noteScaled(goal{request.Workload, request.To.Replicas}, d.now)
 		}

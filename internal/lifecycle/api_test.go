@@ -168,7 +168,7 @@ func (a *api) send(request Request) (Count, error) {
 		case w.ResourceVersion != r.To.Version:
 			return Count{}, errConflict
 		case a.denied[w.Name]:
-			return Count{}, errDenied
+			return Count{}, fmt.Errorf("%s is %w", w.Name, errDenied)
 		}
 		a.scale(r.Workload.Name, r.To.Replicas)
 		return a.send(ReadScale{r.Workload})

@@ -19,9 +19,11 @@ const (
 	Describe
 	// Wake wakes the Services, and those that wake with them. It needs no controller.
 	Wake
-	// AbandonWake stops waiting for the pods of Services, and removes their placeholders, which another
-	// proxy would take for endpoints. A count that could not be restored stays.
+	// AbandonWake stops waiting for the pods of Services. A count that could not be restored stays.
 	AbandonWake
+	// RemovePlaceholders removes those of the Services, which another proxy would take for endpoints. A
+	// controller makes them again for one that sleeps or wakes.
+	RemovePlaceholders
 	// RequestSleep asks the controller to put the Services to sleep, used or not.
 	RequestSleep
 	// WithdrawSleep takes that back, unless a controller has taken it up.
@@ -60,6 +62,8 @@ func (d *decider) obey(names []string) {
 		d.wakeByHand(named)
 	case AbandonWake:
 		d.each(named, d.abandonWake)
+	case RemovePlaceholders:
+		d.each(named, func(s *service) { d.removePlaceholders(s) })
 	case RequestSleep:
 		d.each(named, d.requestSleep)
 	case WithdrawSleep:
@@ -138,7 +142,6 @@ func (d *decider) continueWakeByHand(s *service) Progress {
 }
 
 func (d *decider) abandonWake(s *service) {
-	d.removePlaceholders(s)
 	if s.state() == Waking {
 		d.move(s, toAwake(d.stillDown(s)), Action{})
 	}
@@ -167,12 +170,8 @@ func (d *decider) requestSleep(s *service) {
 }
 
 func (d *decider) withdrawSleep(s *service) {
-	switch {
-	case s.stored.Phase != annotation.Requested:
-	case s.stored.Idled():
-		d.move(s, toPhase(annotation.Waking), Action{}) // with no phase it would pass for asleep
-	default:
-		d.move(s, toPhase(annotation.NoPhase), Action{})
+	if s.stored.Phase == annotation.Requested {
+		d.move(s, s.withoutRequest(), Action{})
 	}
 }
 

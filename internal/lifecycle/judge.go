@@ -68,7 +68,7 @@ func (d *decider) judge() {
 	for _, s := range d.services {
 		d.noteUse(s)
 		switch {
-		case s.memory.wake != nil || s.stored.Phase == annotation.Waking:
+		case s.memory.wake != nil || s.stored.Phase == annotation.Waking || s.failedToWake():
 			s.need(d.whyWaking(s))
 		case s.state() == Asleep || s.state() == Down && !s.ready:
 			s.standing = atRest

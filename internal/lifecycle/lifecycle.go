@@ -35,6 +35,8 @@ type Input struct {
 	// Command is what a person has asked for, of the Services with these Names.
 	Command Command
 	Names   []string
+	// PastEvents stand in for a controller's memory, for the command Describe.
+	PastEvents []PastEvent
 }
 
 // Objects are those of one namespace. Nothing that ties Services together reaches beyond it.
@@ -53,6 +55,8 @@ type Decision struct {
 	Events  []Event
 	// Services has those with an annotation of ours, in order of name.
 	Services []Status
+	// Restored has the workloads that have just been scaled up because no Service could wake them any more.
+	Restored []Ref
 	// Errors says what a command could not do.
 	Errors []error
 	// LostCounts names those that the command Leave removes, of workloads that may still be at zero.
@@ -120,6 +124,7 @@ func Decide(in Input) Decision {
 	if in.Command == NoCommand {
 		d.control(in.Calls)
 	} else {
+		d.recall(in.PastEvents)
 		d.obey(in.Names)
 	}
 	d.describe()

@@ -67,7 +67,7 @@ func later(a, b time.Time) time.Time {
 
 // yield leaves a Service to whoever scaled it up. Scaling it down again would only start a fight.
 func (d *decider) yield(s *service, scaling scaling) {
-	t := toAwake(d.recordedOf(s, scaling.down))
+	t := toAwake(scaling.owed)
 	t[annotation.AwakeUntil] = ""
 	event := s.event(corev1.EventTypeNormal, WokeUp, "Awake, because something else scaled it up")
 	if s.policy.IdleAfter > 0 {

@@ -16,7 +16,9 @@ import (
 // wantedPlaceholders returns, for a Service that sleeps, a slice for each of its cluster IPs with
 // that IP as the one endpoint. An ingress controller dials endpoints, and is so led to the hold.
 func (s *service) wantedPlaceholders() (wanted []*discoveryv1.EndpointSlice) {
-	if !s.stored.Own || s.policy.NoPlaceholder {
+	// Pods may start more slowly than a wake's time-out. Their clients must be held, and counted, until then.
+	awaitsPods := len(s.placeholders) > 0 && s.policy.OptedIn && !s.ready
+	if !s.stored.Own && !awaitsPods || s.policy.NoPlaceholder {
 		return nil
 	}
 	for _, text := range s.Spec.ClusterIPs {

@@ -1,8 +1,12 @@
 package lifecycle
 
 import (
+	"cmp"
+	"errors"
 	"slices"
 	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
 )
@@ -14,22 +18,41 @@ type goal struct {
 }
 
 // goals returns what to scale to wake a Service. An error is a refusal to scale some of it.
-func (v *view) goals(s *service) (goals []goal, refused error) {
+func (d *decider) goals(s *service) (goals []goal, refused error) {
 	if s.policy.NoTargets && !s.stored.Own && !s.owesReplicas() { // what we scaled down is ours to restore
 		return nil, nil
 	}
 	for _, t := range s.stored.Targets {
-		r, err := v.refOf(t)
+		r, err := d.refOf(t)
 		if err != nil {
 			refused = err
-		} else if v.workloads[r] != nil || !r.Watched() {
-			goals = append(goals, goal{r, min(max(t.Replicas, 1), v.MaxWakeReplicas)})
+		} else if d.mayExist(r) {
+			goals = append(goals, goal{r, min(max(t.Replicas, 1), d.MaxWakeReplicas)})
 		}
 	}
-	if len(goals) > 0 || refused != nil {
-		return goals, refused
+	if len(goals) == 0 && refused == nil { // nothing is recorded, or what is has been deleted since
+		return d.presentGoals(s)
 	}
-	// Nothing is recorded, or what is has been deleted since.
+	if s.owesReplicas() && !s.ready { // the rest was up, and may not be any more
+		present, _ := d.presentGoals(s)
+		for _, g := range present {
+			if !slices.Contains(d.recordedRefs(s), g.Ref) {
+				goals = append(goals, g)
+			}
+		}
+	}
+	return goals, refused
+}
+
+func (d *decider) mayExist(r Ref) bool {
+	if r.Watched() {
+		return d.workloads[r] != nil
+	}
+	return !apierrors.IsNotFound(d.attempts[readOf(r)].err)
+}
+
+// presentGoals goes by a Service's targets as they are now.
+func (v *view) presentGoals(s *service) (goals []goal, refused error) {
 	ambiguous := len(s.targets) > 1 && len(s.policy.Targets) == 0
 	switch {
 	case s.noTargets != nil:
@@ -73,18 +96,22 @@ type scaling struct {
 	pending bool
 	// someUp is set if one has been scaled up, and still is.
 	someUp bool
+	// owed has the recorded counts that are still needed: those of down, and of kinds that may not be scaled.
+	owed []annotation.Target
 }
+
+func (s scaling) finished() bool { return len(s.down) == 0 && len(s.owed) == 0 }
 
 func (d *decider) scaleUp(s *service, w *wake) scaling {
 	goals, refused := d.goals(s)
 	if refused != nil {
-		s.failure = refused
 		d.warn(s, WakeRefused, refused)
 	}
 	oldEndpoints := s.ready && s.stored.Idled() && !w.byOthers && d.before(w.began.Add(oldEndpointsWait))
 	// The controller would take a person's scaling for another tool's, if it came before the phase.
 	phaseFirst := d.command != NoCommand && s.stored.Idled() && s.stored.Phase != annotation.Waking
 	result := scaling{goals: len(goals)}
+	var failures error
 	for _, g := range goals {
 		up, next := d.stepUp(g, w.checkFrom)
 		if up {
@@ -93,8 +120,7 @@ func (d *decider) scaleUp(s *service, w *wake) scaling {
 		}
 		result.down = append(result.down, g.Ref)
 		if err := d.failureSince(g.Ref, w.began); err != nil {
-			s.failure = err
-			d.warn(s, WakeFailed, err)
+			failures = errors.Join(failures, err)
 		} else {
 			result.pending = true
 		}
@@ -102,7 +128,28 @@ func (d *decider) scaleUp(s *service, w *wake) scaling {
 			d.do(Action{Request: next, ForWake: true, service: s.Name})
 		}
 	}
+	if failures != nil {
+		d.warn(s, WakeFailed, failures)
+	}
+	if !result.pending {
+		s.failure = cmp.Or(errors.Join(failures, refused), s.failure)
+	}
+	result.owed = d.recordedOf(s, result.down)
+	// If those kinds are all that it slept with, a ready endpoint shows that someone has scaled them.
+	if len(goals) > 0 || s.owesReplicas() {
+		result.owed = append(result.owed, d.refusedOf(s)...)
+	}
 	return result
+}
+
+// refusedOf returns what a Service has recorded of kinds that may not be scaled.
+func (v *view) refusedOf(s *service) (refused []annotation.Target) {
+	for _, t := range s.stored.Targets {
+		if _, err := v.refOf(t); err != nil {
+			refused = append(refused, t)
+		}
+	}
+	return refused
 }
 
 // stepUp reports whether a workload has been seen up since a time, or else returns the next request

@@ -56,14 +56,17 @@ func (d *decider) sleep() {
 
 // settle scales an idle Service down once every node holds it, and has still seen no use.
 func (d *decider) settle(s *service, confirmed bool) {
+	inTime := d.before(s.memory.since.Add(settleTimeout + missedReports*d.fleet.longestInterval()))
 	switch {
-	case confirmed:
+	case confirmed && inTime:
 		d.scaleDown(s, fmt.Sprintf("it was unused for %v", s.policy.IdleAfter))
+	case confirmed:
+		d.callOff(s, errors.New("its placeholder and its workloads could not be written in time"))
 	case d.fleet.Err != nil && d.before(s.memory.since.Add(reportsWait)):
 	case s.standing == needed:
 		d.startWake(s, fmt.Sprint("its sleep was called off: ", s.whyAwake))
 		d.lookAgain(d.now)
-	case !d.before(s.memory.since.Add(settleTimeout + missedReports*d.fleet.longestInterval())):
+	case !inTime:
 		d.callOff(s, errors.New("the nodes did not confirm in time that they hold its connections"))
 	}
 }
@@ -105,6 +108,8 @@ func (d *decider) forceMember(s, member *service) {
 	case member.sleepFailure != nil:
 		d.callOff(s, fmt.Errorf("Service %s: %w", member.Name, member.sleepFailure))
 		return
+	case d.mayBeStale(member):
+		return
 	case calledOff || member.state() == Waking && s.stored.Forced():
 		d.callOff(s, fmt.Errorf("Service %s, which uses the same workload, is waking", member.Name))
 		return
@@ -116,7 +121,7 @@ func (d *decider) forceMember(s, member *service) {
 func (d *decider) callOff(s *service, cause error) {
 	event := s.event(corev1.EventTypeWarning, SleepRefused, cause.Error())
 	if !s.stored.Idled() {
-		d.move(s, toPhase(annotation.NoPhase), Action{events: []Event{event}})
+		d.move(s, s.withoutRequest(), Action{events: []Event{event}})
 		return
 	}
 	d.out.Events = append(d.out.Events, event)

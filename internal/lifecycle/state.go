@@ -2,8 +2,6 @@ package lifecycle
 
 import (
 	"encoding/json"
-	"errors"
-	"fmt"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
@@ -44,79 +42,20 @@ func (s *service) owesReplicas() bool {
 	return !s.stored.Idled() && s.stored.Phase == annotation.Waking
 }
 
-// A Status describes one Service.
-type Status struct {
-	Name, Version string
-	State         State
-	// Reason says why it is still awake, settling or waking.
-	Reason string
-	// Held is set if its connections are held whenever it has no endpoints.
-	Held bool
-	// NeedsWake is set if some workload of it is down, or is about to be.
-	NeedsWake        bool
-	IdledAt, LastUse time.Time
-	Targets          []Ref
-	// Progress is that of the command Wake.
-	Progress Progress
-}
-
-func (d *decider) describe() {
-	for _, s := range d.services {
-		if s.annotated() || s.progress != NotAsked {
-			d.out.Services = append(d.out.Services, Status{
-				Name: s.Name, Version: s.ResourceVersion, State: s.state(), Reason: d.reason(s), Held: s.policy.Holds(),
-				NeedsWake: s.stored.Idled() || s.owesReplicas() || s.policy.OptedIn && s.atZero,
-				IdledAt:   s.stored.IdledAt, LastUse: s.lastUse, Targets: s.targets, Progress: s.progress,
-			})
-		}
-	}
-}
-
-func (d *decider) reason(s *service) string {
-	switch s.state() {
-	case Awake:
-		reason := "idle, and waiting for the controller"
-		if s.whyAwake != nil {
-			reason = s.whyAwake.Error()
-		}
-		if !s.ready && len(s.targets) > 0 {
-			return "no endpoint is ready; " + reason
-		}
-		return reason
-	case Settling:
-		if s.stored.Phase == annotation.Requested {
-			return "it was asked to sleep, and is waiting for the controller"
-		}
-		return "waiting for every node to hold its connections"
-	case Waking:
-		return d.whyWaking(s).Error()
-	default:
-		return ""
-	}
-}
-
-func (d *decider) whyWaking(s *service) error {
-	goals, refused := d.goals(s)
-	for _, g := range goals {
-		if d.knownAtZero(g.Ref) {
-			return fmt.Errorf("%s has not been scaled up to %d", g.Ref, g.replicas)
-		}
-	}
-	switch {
-	case refused != nil:
-		return refused
-	case !s.ready:
-		return errors.New("no endpoint is ready yet")
-	}
-	return errors.New("it is waking")
-}
-
 // A transition is a change to what is stored on a Service.
 type transition map[string]string
 
 // toPhase changes only the phase.
 func toPhase(phase annotation.Phase) transition {
 	return transition{annotation.PhaseKey: string(phase)}
+}
+
+// withoutRequest takes back a request to sleep. With no phase, what it interrupted would never be finished.
+func (s *service) withoutRequest() transition {
+	if s.stored.Idled() || len(s.stored.Targets) > 0 {
+		return toPhase(annotation.Waking)
+	}
+	return toPhase(annotation.NoPhase)
 }
 
 // toSettling begins a sleep. From here on every node holds new connections.

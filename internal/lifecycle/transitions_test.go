@@ -32,6 +32,7 @@ type bench struct {
 	calls  []Call
 	last   Decision
 	log    []string
+	events []PastEvent
 }
 
 func newBench(t *testing.T) *bench {
@@ -80,7 +81,11 @@ func (b *bench) run(memory Memory, command Command, names ...string) Memory {
 		for _, e := range b.last.Events {
 			if command == NoCommand {
 				b.log = append(b.log, string(e.Reason))
+				b.events = append(b.events, PastEvent{e, b.now})
 			}
+		}
+		for _, r := range b.last.Restored {
+			b.log = append(b.log, "restored "+r.Name)
 		}
 		for _, err := range slices.Concat(b.last.Errors, b.last.LostCounts) {
 			b.log = append(b.log, err.Error())
@@ -134,7 +139,7 @@ func (b *bench) did(want, wantStatus string) {
 	}
 	b.log = nil
 	status := "gone"
-	for _, s := range Decide(Input{Objects: b.objects(), Limits: limits, Fleet: b.fleet(), Now: b.now, Command: Describe}).Services {
+	for _, s := range Decide(Input{Objects: b.objects(), Limits: limits, Fleet: b.fleet(), Now: b.now, Command: Describe, PastEvents: b.events}).Services {
 		if s.Name == "web" {
 			status = fmt.Sprint(s.State, ": ", s.Reason)
 		}
@@ -170,6 +175,8 @@ const (
 	wakes   = "web to 3, web: waking, Waking"
 	clears  = "web: -idled-at -phase -unidle-targets"
 	isWoken = clears + ", Awake, -placeholder"
+
+	withRefusedKind = `unidle-targets=[{"kind":"Deployment","name":"web","replicas":3},{"kind":"Other","name":"other","replicas":2}]`
 )
 
 var transitions = map[string]func(*bench){
@@ -236,7 +243,12 @@ var transitions = map[string]func(*bench){
 	},
 	"settling to awake when it can have no placeholder": func(b *bench) {
 		b.denied["placeholders"] = true
-		b.after(0).did("web: +idled-at settling +unidle-targets, SleepRefused, "+clears+", Awake", "awake")
+		b.after(0).did("web: +idled-at settling +unidle-targets, SleepRefused, "+clears+", Awake", "awake: idle, and waiting for the controller, whose last refusal was: denied")
+	},
+	"settling to awake when its placeholder never comes": func(b *bench) {
+		b.slow["+placeholder"] = true
+		b.after(89*time.Second).did("web: +idled-at settling +unidle-targets", "settling")
+		b.after(time.Second).did("SleepRefused, "+clears+", Awake", "awake")
 	},
 	"settling outlasts a new controller's wait for the reports": func(b *bench) {
 		b.settling()
@@ -310,7 +322,7 @@ var transitions = map[string]func(*bench){
 	"asleep has its workload restored when the Service goes": func(b *bench) {
 		b.asleep()
 		delete(b.services, "web")
-		b.after(time.Minute).did("web to 3", "gone")
+		b.after(time.Minute).did("web to 3, restored web", "gone")
 		if !b.last.Again.IsZero() {
 			b.t.Error("the namespace is not forgotten")
 		}
@@ -318,14 +330,67 @@ var transitions = map[string]func(*bench){
 	"waking to awake when its pods never come, and to asleep after idle-after": func(b *bench) {
 		b.asleep()
 		b.call("web").after(119*time.Second).did(wakes, "waking: no endpoint is ready yet")
-		b.after(time.Second).did("WakeTimedOut, "+clears+", -placeholder", "awake: no endpoint is ready")
-		b.after(10*time.Minute).did(settles+", "+sleeps, "asleep")
+		b.after(time.Second).did("WakeTimedOut, "+clears, "awake: no endpoint is ready")
+		b.after(10*time.Minute).did("web: +idled-at settling +unidle-targets, "+sleeps, "asleep")
+	},
+	"pods that start slowly keep their placeholder, and their clients keep them up": func(b *bench) {
+		b.asleep()
+		for range 20 {
+			b.call("web").after(time.Minute)
+		}
+		b.did(wakes+", WakeTimedOut, "+clears, "awake: no endpoint is ready")
+		b.ready["web"] = true
+		b.after(0).did("-placeholder", "awake")
+	},
+	"waking warns once of two targets that cannot be scaled": func(b *bench) {
+		b.withWorker()
+		b.asleep()
+		b.denied["web"] = true
+		b.denied["worker"] = true
+		b.call("web").after(time.Hour).did("web: waking, WakeFailed, WakeTimedOut, web: -phase", "asleep: its last wake failed: web is denied worker is denied")
+	},
+	"waking to awake when something else serves it": func(b *bench) {
+		b.asleep()
+		b.denied["web"] = true
+		b.call("web").did("web: waking, WakeFailed", "waking")
+		b.ready["web"] = true
+		b.after(2*time.Minute).did("WakeTimedOut, web: -idled-at, -placeholder", "down")
+	},
+	"waking takes the present targets if the recorded one has gone": func(b *bench) {
+		b.scale("rollout", 4)
+		b.annotate("web", "targets=rollout/rollout")
+		b.asleep()
+		delete(b.workloads, "rollout")
+		b.scale("web", 0)
+		b.annotate("web", "targets=")
+		b.call("web").did("web: waking, web to 1, Waking", "waking")
+	},
+	"waking keeps the count of a kind that may not be scaled": func(b *bench) {
+		b.asleep()
+		b.annotate("web", withRefusedKind)
+		b.call("web").did("WakeRefused, "+wakes, "waking")
+		b.ready["web"] = true
+		b.after(time.Hour).did("web: -idled-at +unidle-targets, Awake, -placeholder", "awake: kind Other may not be scaled")
+	},
+	"a workload that is still owed outlasts a request to sleep, and keeps no other from waking": func(b *bench) {
+		b.withWorker()
+		b.asleep()
+		b.denied["worker"] = true
+		b.call("web")
+		b.ready["web"] = true
+		b.after(time.Hour)
+		b.log = nil
+		b.command(RequestSleep, "web").command(WithdrawSleep, "web").did("web: requested, web: waking", "awake: deployment/worker")
+		b.scale("web", 0)
+		b.ready["web"] = false
+		b.after(time.Minute).did("", "down")
+		b.call("web").did("web to 1, Waking", "awake")
 	},
 	"waking to asleep when nothing can be scaled, and on when it can": func(b *bench) {
 		b.asleep()
 		b.denied["web"] = true
 		b.call("web").did("web: waking, WakeFailed", "waking: deployment/web has not been scaled up to 3")
-		b.after(2*time.Minute).did("WakeTimedOut, web: -phase", "asleep")
+		b.after(2*time.Minute).did("WakeTimedOut, web: -phase", "asleep: its last wake failed: web is denied")
 		clear(b.denied)
 		b.after(5*time.Second).did("web to 3, Waking, web: waking", "waking")
 	},
@@ -409,6 +474,14 @@ var transitions = map[string]func(*bench){
 		b.command(RequestSleep, "web").after(0).did("web: requested, admin: +idled-at forced +unidle-targets, "+forces+
 			", web to 0, admin: -phase, web: -phase, Asleep, Asleep", "asleep")
 	},
+	"idle allows for the write to such a Service that is waking": func(b *bench) {
+		b.addService("admin", "web", "idle-after=10m", "hold=relay")
+		b.asleep()
+		b.call("web")
+		b.log = nil
+		b.slow["admin: +idled-at forced"] = true
+		b.command(RequestSleep, "web").after(time.Second).did("web: requested, web: +idled-at forced", "settling")
+	},
 	"idle is called off if such a Service cannot be written": func(b *bench) {
 		b.addService("admin", "web", "unidle=true", "hold=relay")
 		b.denied["service/admin"] = true
@@ -445,9 +518,14 @@ var transitions = map[string]func(*bench){
 	"wake names what it cannot do": func(b *bench) {
 		b.asleep()
 		b.denied["web"] = true
-		b.command(Wake, "web").did("web: waking, Service shop/web: denied", "waking")
+		b.command(Wake, "web").did("web: waking, Service shop/web: web is denied", "waking")
 		b.command(Wake, "none").did("there is no Service shop/none", "waking")
-		b.command(AbandonWake, "web").did("-placeholder, web: -idled-at", "down")
+		b.command(AbandonWake, "web").command(RemovePlaceholders, "web").did("web: -idled-at, -placeholder", "down")
+	},
+	"wake scales what it may": func(b *bench) {
+		b.asleep()
+		b.annotate("web", withRefusedKind)
+		b.command(Wake, "web").did("web: waking, web to 3, Service shop/web: kind Other may not be scaled; the controller's --scalable-kinds can allow it", "waking")
 	},
 	"leave removes everything": func(b *bench) {
 		b.annotate("web", "hold=")

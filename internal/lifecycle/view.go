@@ -58,6 +58,8 @@ type service struct {
 	// sleepFailure is why its sleep has just failed to begin.
 	sleepFailure error
 	progress     Progress
+	// lastWakeFailure and lastSleepFailure are the messages of past Events, for the command Describe.
+	lastWakeFailure, lastSleepFailure string
 }
 
 func (s *service) key() string { return s.Namespace + "/" + s.Name }

@@ -38,7 +38,7 @@ func TestWhatAWakeScales(t *testing.T) {
 	} {
 		s := &corev1.Service{ObjectMeta: metav1.ObjectMeta{Annotations: c.annotations}, Spec: corev1.ServiceSpec{Selector: c.selector}}
 		v := newView(Objects{Services: []*corev1.Service{s}, Workloads: workloads}, Limits{MaxWakeReplicas: 10})
-		goals, err := v.goals(v.services[0])
+		goals, err := (&decider{view: v}).goals(v.services[0])
 		var names []string
 		for _, g := range goals {
 			names = append(names, fmt.Sprint(g.Ref, " ", g.replicas))

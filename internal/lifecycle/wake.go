@@ -157,7 +157,7 @@ func (d *decider) continueWake(s *service, w *wake) {
 			events:    []Event{s.event(corev1.EventTypeNormal, WokeUp, "Awake, because "+w.cause)},
 			wakeBegan: w.began,
 		})
-	case (serves || w.byOthers) && !s.stored.Idled() && len(scaling.down) == 0:
+	case (serves || w.byOthers) && !s.stored.Idled() && scaling.finished():
 		d.release(s, scaling, Action{})
 	case d.command != NoCommand || d.before(w.lastScaled.Add(s.policy.HoldTimeout)):
 		d.showWaking(s, w)
@@ -193,12 +193,12 @@ func (d *decider) showWaking(s *service, w *wake) {
 // and every workload is up.
 func (d *decider) release(s *service, scaling scaling, a Action) {
 	a.ForWake = true
-	t := toAwake(d.recordedOf(s, scaling.down))
+	t := toAwake(scaling.owed)
 	if s.stored.Idled() {
 		t[annotation.AwakeUntil] = ""
 	}
 	hasState := s.stored.Idled() || s.owesReplicas()
-	if hasState && !d.move(s, t, a) || len(scaling.down) > 0 {
+	if hasState && !d.move(s, t, a) || !scaling.finished() {
 		return
 	}
 	s.memory.wake = nil
@@ -212,15 +212,18 @@ func (d *decider) release(s *service, scaling scaling, a Action) {
 func (d *decider) timeOut(s *service, w *wake, scaling scaling) {
 	if !w.timedOut {
 		w.timedOut = true
-		d.out.WakeTimeouts++
-		cause := fmt.Errorf("no endpoint became ready within %v of a wake", s.policy.HoldTimeout)
-		if len(scaling.down) > 0 {
-			cause = fmt.Errorf("%s could not be scaled up within %v of a wake", scaling.down[0], s.policy.HoldTimeout)
+		if !s.ready {
+			d.out.WakeTimeouts++
 		}
-		d.warn(s, WakeTimedOut, cause)
+		switch {
+		case len(scaling.down) > 0:
+			d.warn(s, WakeTimedOut, fmt.Errorf("%s could not be scaled up within %v of a wake", scaling.down[0], s.policy.HoldTimeout))
+		case !s.ready:
+			d.warn(s, WakeTimedOut, fmt.Errorf("no endpoint became ready within %v of a wake", s.policy.HoldTimeout))
+		}
 	}
 	optedOut := s.stored.Own && !s.policy.OptedIn
-	if scaling.someUp || !s.stored.Idled() || optedOut {
+	if scaling.someUp || s.ready || !s.stored.Idled() || optedOut {
 		d.release(s, scaling, Action{})
 		return
 	}

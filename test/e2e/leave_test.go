@@ -15,6 +15,15 @@ func (n *tenant) placeholders() string {
 	return n.Kubectl(n.t, "", "get", "endpointslices", "-n", n.namespace, "-l", selector, "-o", "name")
 }
 
+// interruptAt runs a command until it has printed a text, and then interrupts it.
+func (n *tenant) interruptAt(text string, args []string) *lab.Process {
+	p := lab.Self().Start(n.t, lab.Command{Args: args})
+	lab.Eventually(n.t, func() error { return lab.Has(p.Output(), text) })
+	p.Signal(syscall.SIGINT)
+	lab.Must(n.t, lab.Equal("the exit code", p.Wait(n.t), 1))
+	return p
+}
+
 func TestLeavingRemovesAllState(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
@@ -34,17 +43,10 @@ func TestLeavingRemovesAllState(t *testing.T) {
 		controller.Stop(t)
 		return n
 	}
-	interruptOnceWebIsAwake := func(t *testing.T, args []string) *lab.Process {
-		p := lab.Self().Start(t, lab.Command{Args: args})
-		lab.Eventually(t, func() error { return lab.Has(p.Output(), "web is awake") })
-		p.Signal(syscall.SIGINT)
-		lab.Must(t, lab.Equal("the exit code", p.Wait(t), 1))
-		return p
-	}
 
 	t.Run("leave", func(t *testing.T) {
 		n := prepare(t)
-		p := interruptOnceWebIsAwake(t, wakeproxy("leave", "--kubeconfig", n.Admin))
+		p := n.interruptAt("web is awake", wakeproxy("leave", "--kubeconfig", n.Admin))
 		lab.Must(t, lab.Has(p.Log(), "["+n.namespace+"/broken]", n.namespace+"/frozen", "it had 2 replicas"))
 		lab.Must(t, lab.Equal("the placeholders", n.placeholders(), ""))
 		for _, name := range []string{"web", "frozen", "broken"} {
@@ -55,7 +57,7 @@ func TestLeavingRemovesAllState(t *testing.T) {
 
 	t.Run("wake --all --wait", func(t *testing.T) {
 		n := prepare(t)
-		interruptOnceWebIsAwake(t, n.command("wake", "--all", "--wait"))
+		n.interruptAt("web is awake", n.command("wake", "--all", "--wait"))
 		lab.Must(t, lab.Equal("the placeholders", n.placeholders(), ""))
 		lab.Must(t, lab.Equal("whether broken has state", n.state("broken").Idled(), false))
 		// Nothing else has this count.

@@ -29,7 +29,7 @@ var mishapTests = map[string]func(*tenant){
 		allow := n.denyScaling("web")
 		lab.Must(n.t, n.needPods(n.namespace, "web"))
 		n.AwaitEvent(n.t, n.namespace, "web", "WakeFailed", "frozen")
-		time.Sleep(5 * time.Second)
+		n.awaitStatus("asleep", "its last wake failed", "frozen")
 		allow()
 		n.awaitAwake("web")
 		lab.Must(n.t, lab.Equal("awake-until", n.annotations("web")[annotation.AwakeUntil], ""))
@@ -56,7 +56,9 @@ var mishapTests = map[string]func(*tenant){
 		lab.Must(n.t, n.needPods(n.namespace, "web"))
 		n.AwaitEvent(n.t, n.namespace, "web", "WakeTimedOut", "no endpoint became ready within 3s")
 		n.awaitStatus("awake", "no endpoint is ready")
-		lab.Eventually(n.t, func() error { return lab.Equal("the placeholders", n.placeholders(), "") })
+		lab.Must(n.t, lab.Has(n.placeholders(), "web-wakeproxy-ipv4"))
+		n.interruptAt("web is waking", n.command("wake", "--all", "--wait"))
+		lab.Throughout(n.t, time.Second, func() error { return lab.Equal("the placeholders", n.placeholders(), "") })
 	},
 	"idle is answered for one that is at zero": func(n *tenant) {
 		n.deploy(lab.Deployment("web", 0, nil))

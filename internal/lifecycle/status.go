@@ -1,0 +1,117 @@
+package lifecycle
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+)
+
+// A PastEvent is one that a controller has written. A request that failed leaves no other trace.
+type PastEvent struct {
+	Event
+	At time.Time
+}
+
+// recall gives each Service the last failures that a controller has told of.
+func (d *decider) recall(events []PastEvent) {
+	for _, e := range slices.SortedFunc(slices.Values(events), func(a, b PastEvent) int { return a.At.Compare(b.At) }) {
+		s := d.byName[e.Service]
+		if s == nil || s.UID != e.UID {
+			continue
+		}
+		switch e.Reason {
+		case WakeFailed, WakeRefused:
+			if !e.At.Before(s.stored.IdledAt) {
+				s.lastWakeFailure = oneLine(e.Message)
+			}
+		case SleepRefused:
+			s.lastSleepFailure = oneLine(e.Message)
+		default:
+		}
+	}
+}
+
+// oneLine makes text safe for a terminal. Anyone in the namespace can write an Event.
+func oneLine(text string) string {
+	return strings.Join(strings.FieldsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }), " ")
+}
+
+// failedToWake reports whether a Service is asleep although it was called for.
+func (s *service) failedToWake() bool { return s.state() == Asleep && s.lastWakeFailure != "" }
+
+// A Status describes one Service.
+type Status struct {
+	Name, Version string
+	State         State
+	// Reason says why it is still awake, settling or waking, or why it could not be woken.
+	Reason string
+	// Held is set if its connections are held whenever it has no endpoints.
+	Held bool
+	// NeedsWake is set if some workload of it is down, or is about to be, or it still has a placeholder.
+	NeedsWake        bool
+	IdledAt, LastUse time.Time
+	Targets          []Ref
+	// Progress is that of the command Wake.
+	Progress Progress
+}
+
+func (d *decider) describe() {
+	for _, s := range d.services {
+		if s.annotated() || s.progress != NotAsked {
+			d.out.Services = append(d.out.Services, Status{
+				Name: s.Name, Version: s.ResourceVersion, State: s.state(), Reason: d.reason(s), Held: s.policy.Holds(),
+				NeedsWake: s.stored.Idled() || s.owesReplicas() || len(s.placeholders) > 0 || s.policy.OptedIn && s.atZero,
+				IdledAt:   s.stored.IdledAt, LastUse: s.lastUse, Targets: s.targets, Progress: s.progress,
+			})
+		}
+	}
+}
+
+func (d *decider) reason(s *service) string {
+	switch s.state() {
+	case Awake:
+		reason := "idle, and waiting for the controller"
+		if s.whyAwake != nil {
+			reason = s.whyAwake.Error()
+		} else if s.lastSleepFailure != "" {
+			reason += ", whose last refusal was: " + s.lastSleepFailure
+		}
+		if !s.ready && len(s.targets) > 0 {
+			return "no endpoint is ready; " + reason
+		}
+		return reason
+	case Settling:
+		if s.stored.Phase == annotation.Requested {
+			return "it was asked to sleep, and is waiting for the controller"
+		}
+		return "waiting for every node to hold its connections"
+	case Waking:
+		return d.whyWaking(s).Error()
+	case Asleep, Down:
+	}
+	if s.failedToWake() {
+		return "its last wake failed: " + s.lastWakeFailure
+	}
+	return ""
+}
+
+func (d *decider) whyWaking(s *service) error {
+	goals, refused := d.goals(s)
+	for _, g := range goals {
+		if d.knownAtZero(g.Ref) {
+			return fmt.Errorf("%s has not been scaled up to %d", g.Ref, g.replicas)
+		}
+	}
+	switch {
+	case refused != nil:
+		return refused
+	case !s.ready:
+		return errors.New("no endpoint is ready yet")
+	}
+	return errors.New("it is waking")
+}

@@ -3,8 +3,6 @@ BUILD = go build -ldflags '-s -w -X github.com/wakeproxy/wakeproxy/internal/proc
 UNIT = ./cmd/... ./healthcheck/... ./internal/... ./proxier/... ./rules/... ./unidler/...
 # Some of these tests run make, which must not take itself for a part of this run.
 LAB = MAKEFLAGS= go test -count=1 -timeout 40m -parallel 6
-# The first build of the Kubernetes libraries takes minutes, much of it in the compiler's garbage collector.
-COMPILER = GOGC=400 go
 # package:target
 FUZZ = internal/annotation:FuzzParse proxier/manifest:FuzzParse proxier/cluster:FuzzDecodeList \
 	unidler:FuzzParsePacket internal/conntrack:FuzzParseFlow internal/report:FuzzDecode
@@ -39,8 +37,9 @@ cluster: tools
 tools:
 	@hack/tools.sh
 
+# This fills the build cache and links nothing, so that steps that run side by side do not each compile the libraries.
 compile:
-	$(COMPILER) build ./...
+	go list -export ./... >/dev/null
 
 # Real nodes mostly wait, so the other parts run beside them. test/e2e keeps two cores busy by itself.
 test: tools compile
@@ -48,7 +47,6 @@ test: tools compile
 	$(MAKE) --no-print-directory test-e2e
 
 test-unit:
-	CGO_ENABLED=1 $(COMPILER) build -race $(UNIT)
 	CGO_ENABLED=1 go test -race $(UNIT)
 
 test-kernel:
@@ -65,7 +63,8 @@ test-nodes:
 
 lint: tools compile
 	@unformatted=$$(gofmt -l */); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
-	$(COMPILER) vet ./...
+	go build ./...
+	go vet ./...
 	go mod tidy -diff
 	golangci-lint run ./...
 	hack/apidiff.sh

@@ -196,6 +196,11 @@ func (d *decider) learn(r Result) {
 		d.readings[request.Workload] = reading{r.Count, d.now}
 	case Scale:
 		d.readings[request.Workload] = reading{r.Count, d.now}
+		for _, user := range d.users[request.Workload] {
+			if request.To.Replicas == 0 && user.ready {
+				user.memory.scaledDown = d.now
+			}
+		}
 		if r.Action.service == "" {
 			d.out.Restored = append(d.out.Restored, request.Workload)
 		}

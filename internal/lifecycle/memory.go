@@ -40,6 +40,8 @@ type serviceMemory struct {
 	idledAt, since time.Time
 	// wasAtZero is set once its workloads have been seen at zero in this sleep.
 	wasAtZero bool
+	// scaledDown is when a sleep last took its pods away. It is zero once their endpoints have gone.
+	scaledDown time.Time
 
 	// asked is set if the command Wake is for this Service, and givenUp once a command has failed on it.
 	asked, givenUp bool
@@ -87,6 +89,9 @@ func (d *decider) remember() {
 			m.idledAt = s.stored.IdledAt
 			m.since = d.now
 			m.wasAtZero = false
+		}
+		if !s.ready {
+			m.scaledDown = time.Time{}
 		}
 		if s.stored.Phase != m.phase {
 			m.phase = s.stored.Phase

@@ -107,7 +107,7 @@ func (d *decider) scaleUp(s *service, w *wake) scaling {
 	if refused != nil {
 		d.warn(s, WakeRefused, refused)
 	}
-	oldEndpoints := s.ready && s.stored.Idled() && !w.byOthers && d.before(w.began.Add(oldEndpointsWait))
+	oldEndpoints := d.mayHaveOldEndpoints(s, w, later(w.began, s.memory.scaledDown).Add(oldEndpointsWait))
 	// The controller would take a person's scaling for another tool's, if it came before the phase.
 	phaseFirst := d.command != NoCommand && s.stored.Idled() && s.stored.Phase != annotation.Waking
 	result := scaling{goals: len(goals)}

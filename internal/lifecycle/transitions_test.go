@@ -25,8 +25,10 @@ type bench struct {
 	used     map[string]bool
 	behind   bool
 	fleetErr error
-	// slow has the writes that never return, in brief.
-	slow map[string]bool
+	// slow has, in brief, the writes that wait in hanging until the test lands them.
+	slow    map[string]bool
+	hanging []Action
+	landed  []Result
 
 	memory Memory
 	calls  []Call
@@ -66,7 +68,8 @@ func (b *bench) fleet() Fleet {
 
 // run decides and acts until there is nothing to do at this time.
 func (b *bench) run(memory Memory, command Command, names ...string) Memory {
-	var results []Result
+	results := b.landed
+	b.landed = nil
 	for round := 0; round == 0 || len(results) > 0 || b.last.Again.Equal(b.now); round++ {
 		if round > 100 {
 			b.t.Fatalf("it never rests: %v", b.log)
@@ -93,6 +96,7 @@ func (b *bench) run(memory Memory, command Command, names ...string) Memory {
 		for _, a := range b.last.Actions {
 			words := brief(a.Request)
 			if b.slow[words] {
+				b.hanging = append(b.hanging, a)
 				continue
 			}
 			result := b.do(a)
@@ -128,6 +132,17 @@ func (b *bench) command(c Command, names ...string) *bench {
 
 func (b *bench) call(name string) *bench {
 	b.calls = append(b.calls, Call{Service: name})
+	return b.after(0)
+}
+
+// land lets the slow writes take effect, as the API server has already been asked for them.
+func (b *bench) land() *bench {
+	for _, a := range b.hanging {
+		count, err := b.send(a.Request)
+		b.landed = append(b.landed, Result{a, err, count})
+		b.log = append(b.log, brief(a.Request))
+	}
+	b.hanging = nil
 	return b.after(0)
 }
 
@@ -292,6 +307,36 @@ var transitions = map[string]func(*bench){
 		b.call("web").after(2*time.Second).did("", "asleep")
 		b.ready["web"] = false
 		b.after(0).did(wakes, "waking")
+	},
+	"the wait for old endpoints counts from a scaling that lands late": func(b *bench) {
+		b.slow["web to 0"] = true
+		b.after(0).did(settles, "settling")
+		b.call("web").after(5*time.Second).did("web: waking", "waking")
+		b.land().after(2*time.Second).did("web to 0", "waking")
+		b.ready["web"] = false
+		b.after(0).did("web to 3, Waking", "waking")
+	},
+	"old endpoints that are slow to go delay the release, and not the scaling": func(b *bench) {
+		b.after(0).did(settles+", "+sleeps, "asleep")
+		b.call("web").after(10*time.Second).did(wakes, "waking")
+		b.ready["web"] = false
+		b.after(0).did("", "waking")
+		b.ready["web"] = true
+		b.after(0).did(isWoken, "awake")
+	},
+	"old endpoints that never go are trusted in the end": func(b *bench) {
+		b.after(0).did(settles+", "+sleeps, "asleep")
+		b.call("web").after(14*time.Second).did(wakes, "waking")
+		b.after(time.Second).did(isWoken, "awake")
+	},
+	"old endpoints are doubted by each Service that shares them": func(b *bench) {
+		b.addService("admin", "web", "idle-after=10m", "hold=relay")
+		b.after(0).log = nil
+		b.call("admin").after(14*time.Second).did("web to 3, admin: waking, web: waking, Waking", "waking")
+	},
+	"endpoints that have outlasted a long sleep are trusted": func(b *bench) {
+		b.after(30*time.Second).did(settles+", "+sleeps, "asleep")
+		b.call("web").after(3*time.Second).did(wakes+", "+isWoken, "awake")
 	},
 	"asleep wakes for an Event from before the controller only if it is of this sleep": func(b *bench) {
 		b.asleep()

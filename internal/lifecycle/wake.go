@@ -15,6 +15,9 @@ const (
 	// oldEndpointsWait bounds the wait for the endpoints of a workload at zero to go. If it were scaled
 	// up at once, they would pass for the new pods, and connections would be released to them.
 	oldEndpointsWait = 3 * time.Second
+	// oldEndpointsDoubt is how long after the scaling to zero a wake does not end on endpoints that have
+	// not gone. A kube-controller-manager that lags may still remove them.
+	oldEndpointsDoubt = 15 * time.Second
 	// recheckPeriod is the least time between two reads of a workload that is waking or asleep.
 	recheckPeriod = time.Second
 )
@@ -147,8 +150,9 @@ func (d *decider) continueWake(s *service, w *wake) {
 		message := fmt.Sprintf("Scaled %s, because %s", strings.Join(names, " and "), w.cause)
 		d.out.Events = append(d.out.Events, s.event(corev1.EventTypeNormal, ScaledUp, message))
 	}
+	ready := s.ready && !d.mayHaveOldEndpoints(s, w, s.memory.scaledDown.Add(oldEndpointsDoubt))
 	// A workload that cannot be scaled does not keep the connections from those that are ready.
-	serves := s.ready && !scaling.pending && (scaling.someUp || scaling.goals == 0) && !sleepMayStillLand
+	serves := ready && !scaling.pending && (scaling.someUp || scaling.goals == 0) && !sleepMayStillLand
 	switch {
 	case w.byOthers && s.state() == Asleep && !scaling.pending:
 		d.yield(s, scaling)
@@ -164,6 +168,11 @@ func (d *decider) continueWake(s *service, w *wake) {
 	default:
 		d.timeOut(s, w, scaling)
 	}
+}
+
+// mayHaveOldEndpoints reports whether, until a time, the ready endpoints may be those of pods that are ending.
+func (d *decider) mayHaveOldEndpoints(s *service, w *wake, until time.Time) bool {
+	return s.ready && s.stored.Idled() && !w.byOthers && d.before(until)
 }
 
 // allowForSleep reports whether a person's wake still has to wait for a controller that may just be scaling

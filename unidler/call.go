@@ -3,6 +3,7 @@ package unidler
 import (
 	"context"
 	"math/rand/v2"
+	"net/netip"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -25,6 +26,8 @@ const (
 type Call struct {
 	Service rules.Name
 	UID     types.UID
+	// Client is the one whose connection began the call.
+	Client netip.Addr
 	// ID is the same for repeats of one call, which Count numbers from 1.
 	ID    uint64
 	Count int32
@@ -49,21 +52,22 @@ func (c *caller) end() {
 }
 
 // callForPods notes a connection, and starts a call if pods are lacking.
-func (u *Unidler) callForPods(s *service, address rules.Address) {
-	if !s.lacksPods(s.targets[address]) {
+func (u *Unidler) callForPods(w *waiter) {
+	s := w.service
+	if !s.lacksPods(s.targets[w.address]) {
 		return
 	}
 	s.caller.newConnection = true
 	if s.caller.stop == nil && u.ctx.Err() == nil {
-		klog.InfoS("Holding connections; the Service needs pods", "service", s.name)
+		klog.InfoS("Holding connections; the Service needs pods", "service", s.name, "client", w.client)
 		var ctx context.Context
 		ctx, s.caller.stop = context.WithCancel(u.ctx)
-		u.tasks.Go(func() { u.repeatCall(ctx, s) })
+		u.tasks.Go(func() { u.repeatCall(ctx, s, w.client) })
 	}
 }
 
-func (u *Unidler) repeatCall(ctx context.Context, s *service) {
-	call := Call{ID: rand.Uint64(), Count: 1}
+func (u *Unidler) repeatCall(ctx context.Context, s *service, client netip.Addr) {
+	call := Call{Client: client, ID: rand.Uint64(), Count: 1}
 	repeat := firstRepeat
 	retry := firstRetry
 	for attempt := 1; u.prepare(ctx, s, &call, call.Count == 1 && attempt <= minAttempts); attempt++ {

@@ -112,6 +112,8 @@ type service struct {
 type target struct {
 	port *rules.Port
 	pool []netip.AddrPort
+	// refuses is set if the rules neither hold connections nor have any endpoint for them.
+	refuses bool
 }
 
 // New returns an Unidler, which holds nothing until it is given a port or a queue to serve.
@@ -166,7 +168,7 @@ func targetsOf(s *Service) map[rules.Address]target {
 	targets := map[rules.Address]target{}
 	for i := range s.Ports {
 		for _, f := range s.Ports[i].Frontends {
-			targets[f.Address] = target{&s.Ports[i], s.Ports[i].Pool(f.Route)}
+			targets[f.Address] = target{&s.Ports[i], s.Ports[i].Pool(f.Route), f.Route == rules.Refuse && s.Ports[i].Hold == rules.NoHold}
 		}
 	}
 	return targets

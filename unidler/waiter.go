@@ -48,7 +48,7 @@ func (u *Unidler) admit(w *waiter) bool {
 	u.metrics.measure(s)
 	if !u.hasRoom(s) {
 		s.metrics.outcomes[refused].Inc()
-		u.callForPods(s, w.address)
+		u.callForPods(w)
 		return false
 	}
 	w.since = u.config.Clock.Now()
@@ -106,11 +106,11 @@ func (u *Unidler) review(s *service) {
 func (u *Unidler) consider(w *waiter) {
 	s := w.service
 	t, exists := s.targets[w.address]
-	if !exists {
+	if !exists || t.refuses {
 		u.finish(w, refused)
 		return
 	}
-	u.callForPods(s, w.address)
+	u.callForPods(w)
 	if len(s.destinations(w.address)) > 0 {
 		w.mayGo()
 	} else if len(t.pool) > 0 && s.distrustTimer == nil {

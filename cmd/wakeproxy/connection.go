@@ -3,6 +3,8 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -39,18 +41,18 @@ func withCluster(cmd *cobra.Command, defaultTimeout time.Duration, run func(cont
 	overrides := addConnectionFlags(fs)
 	named := fs.StringP("namespace", "n", "", "the namespace; if unset, the context's")
 	timeout := fs.Duration("timeout", defaultTimeout, "how long to wait in all")
-	var limitFlags limitFlags
-	limitFlags.add(fs)
+	var flags settingFlags
+	flags.add(fs)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		api, namespace, err := process.UserConfig(*kubeconfig, overrides)
 		if err != nil {
 			return err
 		}
-		limits, err := limitFlags.parse()
+		settings, err := flags.parse()
 		if err != nil {
 			return err
 		}
-		client, err := controller.NewClient(process.Unthrottled(api), limits)
+		client, err := controller.NewClient(process.Unthrottled(api), settings)
 		if err != nil {
 			return err
 		}
@@ -60,10 +62,28 @@ func withCluster(cmd *cobra.Command, defaultTimeout time.Duration, run func(cont
 	}
 }
 
-// service reads SERVICE or NAMESPACE/SERVICE.
-func (s *session) service(text string) rules.Name {
-	if namespace, name, ok := strings.Cut(text, "/"); ok {
-		return rules.Name{Namespace: cmp.Or(namespace, s.namespace), Name: name}
+// addAllFlag makes a command that takes Services, or else --all.
+func addAllFlag(cmd *cobra.Command, usage string) *bool {
+	all := cmd.Flags().Bool("all", false, usage)
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		if *all == (len(args) > 0) {
+			return errors.New("give one or more Services, or --all")
+		}
+		return nil
 	}
-	return rules.Name{Namespace: s.namespace, Name: text}
+	return all
+}
+
+// services reads each SERVICE or NAMESPACE/SERVICE.
+func (s *session) services(args []string) (names []rules.Name) {
+	for _, text := range args {
+		name := rules.Name{Namespace: s.namespace, Name: text}
+		if namespace, service, ok := strings.Cut(text, "/"); ok {
+			name = rules.Name{Namespace: cmp.Or(namespace, s.namespace), Name: service}
+		}
+		if !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	return names
 }

@@ -2,29 +2,42 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	"github.com/spf13/cobra"
+
+	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 func idleCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "idle SERVICE",
-		Short: "Put a Service to sleep now",
-		Long: `Idle has the controller scale a Service's workloads to zero, used or not, and waits until it has.
-The Service must have opted in. The next connection wakes it.`,
+		Use:   "idle SERVICE... | --all -n NAMESPACE",
+		Short: "Put Services to sleep now",
+		Long: `Idle has the controller scale Services' workloads to zero, even if they are in use or in mid-rollout,
+and waits until it has. Each Service must have opted in. The next connection wakes it.`,
 		Example: `  wakeproxy idle web
-  wakeproxy idle shop/web`,
-		Args: cobra.ExactArgs(1),
+  wakeproxy idle shop/web shop/db
+  wakeproxy idle --all -n shop`,
 	}
-	withCluster(cmd, 30*time.Second, func(ctx context.Context, s *session, args []string) error {
-		name := s.service(args[0])
-		if err := s.Idle(ctx, name); err != nil {
-			return err
+	all := addAllFlag(cmd, "every Service that has opted in and is not paused, in the namespace that -n names")
+	withCluster(cmd, 30*time.Second, func(ctx context.Context, s *session, args []string) (err error) {
+		names := s.services(args)
+		if *all {
+			if s.named == "" {
+				return errors.New("--all needs a namespace; give it with -n")
+			}
+			names, err = s.Find(ctx, s.named, func(s lifecycle.Status) bool { return s.Held && !s.Paused })
+			if err != nil {
+				return err
+			}
 		}
-		_, err := fmt.Fprintln(cmd.OutOrStdout(), name, "is asleep")
-		return err
+		if len(names) == 0 {
+			fmt.Fprintln(cmd.OutOrStdout(), "no Service in", s.named, "can sleep")
+		}
+		return s.Idle(ctx, names, func(name rules.Name) { fmt.Fprintln(cmd.OutOrStdout(), name, "is asleep") })
 	})
 	return cmd
 }

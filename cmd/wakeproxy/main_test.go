@@ -106,7 +106,7 @@ func TestMistakesAreExplained(t *testing.T) {
 		"explain 10.96.0.10:80 --from fd00::1 -f " + demo: "another family",
 		"render -f nowhere.yaml":                          "nowhere.yaml",
 		"render -o yaml":                                  "want text or json",
-		"wake":                                            "give one Service, or --all",
+		"wake":                                            "give one or more Services, or --all",
 		"rendre":                                          "unknown command",
 	} {
 		if _, _, err := execute("", line); err == nil || !strings.Contains(err.Error(), want) {

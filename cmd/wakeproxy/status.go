@@ -15,6 +15,9 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
 )
 
+const noController = "Warning: no controller is running, so nothing sleeps and no connection wakes anything. " +
+	"None holds the Lease kube-system/wakeproxy-controller."
+
 func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
@@ -28,6 +31,10 @@ func statusCommand() *cobra.Command {
 	withCluster(cmd, time.Minute, func(ctx context.Context, s *session, _ []string) error {
 		if *everywhere {
 			s.namespace = metav1.NamespaceAll
+		}
+		// One who may not read the controller's Lease is told nothing of it.
+		if leader, err := s.Leader(ctx); err == nil && leader == "" {
+			defer fmt.Fprintln(cmd.ErrOrStderr(), noController)
 		}
 		rows, err := s.Status(ctx, s.namespace)
 		if err != nil {
@@ -47,7 +54,7 @@ func statusCommand() *cobra.Command {
 			}
 			fmt.Fprintln(w, strings.Join(cells, "\t"))
 		}
-		line("NAMESPACE", "NAME", "STATE", "LAST USE", "TARGETS", "REASON")
+		line("NAMESPACE", "NAME", "STATE", "LAST USE", "CLIENT", "TARGETS", "REASON")
 		for _, r := range rows {
 			lastUse := "<none>"
 			if !r.LastUse.IsZero() {
@@ -55,7 +62,11 @@ func statusCommand() *cobra.Command {
 			} else if r.State == lifecycle.Asleep { // nodes do not report these
 				lastUse = "over " + ago(r.IdledAt)
 			}
-			line(r.Namespace, r.Name.Name, string(r.State), lastUse, cmp.Or(strings.Join(r.Targets, ","), "<none>"), r.Reason)
+			client := "<none>"
+			if r.LastClient != nil {
+				client = r.LastClient.String()
+			}
+			line(r.Namespace, r.Name.Name, string(r.State), lastUse, client, cmp.Or(strings.Join(r.Targets, ","), "<none>"), r.Reason)
 		}
 		return w.Flush()
 	})

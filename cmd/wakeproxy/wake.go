@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,31 +20,34 @@ const removalTimeout = 5 * time.Minute
 
 func wakeCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "wake SERVICE | --all",
-		Short: "Wake a Service, or all of them",
-		Long:  "Wake scales a Service's workloads back up, with those of the Services that it depends on. It needs no controller.",
+		Use:   "wake SERVICE... | --all",
+		Short: "Wake Services, or all of them",
+		Long:  "Wake scales Services' workloads back up, with those of the Services that they depend on. It needs no controller.",
 		Example: `  wakeproxy wake web --wait
+  wakeproxy wake web db --for 2h
   wakeproxy wake --all -n shop`,
 	}
-	all := cmd.Flags().Bool("all", false, "wake every sleeping Service in the cluster, or with -n in that namespace")
+	all := addAllFlag(cmd, "wake every sleeping Service in the cluster, or with -n in that namespace")
 	wait := cmd.Flags().Bool("wait", false, "wait until each has a ready endpoint")
-	cmd.Args = func(_ *cobra.Command, args []string) error {
-		if len(args) > 1 || *all == (len(args) == 1) {
-			return errors.New("give one Service, or --all")
+	keep := cmd.Flags().Duration("for", 0, "keep each awake for this long, used or not, as for kubectl port-forward")
+	withCluster(cmd, 5*time.Minute, func(ctx context.Context, s *session, args []string) (err error) {
+		if *keep < 0 {
+			return fmt.Errorf("--for is %v; want a duration such as 2h", *keep)
 		}
-		return nil
-	}
-	withCluster(cmd, 5*time.Minute, func(ctx context.Context, s *session, args []string) error {
-		if !*all {
-			return s.wake(ctx, []rules.Name{s.service(args[0])}, *wait, cmd.OutOrStdout())
+		names := s.services(args)
+		if *all {
+			names, err = s.Find(ctx, s.named, func(s lifecycle.Status) bool { return s.NeedsWake || *keep > 0 && s.Held && !s.Paused })
+			if err != nil {
+				return err
+			}
 		}
-		names, err := s.Sleepers(ctx, s.named)
-		if err != nil {
-			return err
+		var notKept error
+		if *keep > 0 { // first, or one could fall asleep between the two
+			notKept = s.KeepAwake(ctx, names, time.Now().Add(*keep+time.Second))
 		}
 		err = s.wake(ctx, names, *wait, cmd.OutOrStdout())
-		if err == nil || !*wait {
-			return err
+		if err == nil || !*wait || !*all {
+			return cmp.Or(err, notKept)
 		}
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalTimeout)
 		defer cancel()
@@ -73,7 +77,7 @@ controller wrote. It fails if a Service did not wake, and names it. Your own ann
 		if leader != "" {
 			return fmt.Errorf("the controller %q is at work, and would put Services back to sleep; stop it first", leader)
 		}
-		names, err := s.Sleepers(ctx, metav1.NamespaceAll)
+		names, err := s.Find(ctx, metav1.NamespaceAll, func(s lifecycle.Status) bool { return s.NeedsWake })
 		if err != nil {
 			return err
 		}

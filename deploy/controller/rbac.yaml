@@ -15,6 +15,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  # To say why a wake has failed, and to see an init container at work.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch, create, patch]

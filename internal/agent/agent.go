@@ -135,14 +135,18 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 	loop.Observer = a
 	loop.Registerer = a.registry
 	a.loop = proxier.New(loop)
-	if api != nil {
+	if source, inCluster := loop.Source.(*cluster.Source); inCluster {
 		a.client, err = kubernetes.NewForConfig(process.Unthrottled(api))
 		if err != nil {
 			return nil, err
 		}
-		hold.Call = callByEvent(a.client.CoreV1(), c.Settings.NodeName)
-		write := usage.LeaseWriter(a.client.CoordinationV1(), c.Settings.NodeName, a.loop.Status().NodeUID)
-		a.usage = usage.NewWatcher(c.Hold.ReportInterval, write, func() bool { return a.unbound.Load() == 0 })
+		hold.Call = callByEvent(a.client.CoreV1(), c.Settings.NodeName, source)
+		a.usage = usage.NewWatcher(usage.Config{
+			Interval:  c.Hold.ReportInterval,
+			ProxyName: c.Settings.ProxyName,
+			Write:     usage.LeaseWriter(a.client.CoordinationV1(), c.Settings.NodeName, a.loop.Status().NodeUID),
+			CanHold:   func() bool { return c.Settings.Unidle != plan.UnidleOff && a.unbound.Load() == 0 },
+		})
 	}
 	a.events = newNotifier(ctx, a.client, c.Settings.NodeName)
 	a.cleaner = conntrack.NewCleaner(a.registry)

@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -17,7 +18,9 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/healthcheck"
+	"github.com/wakeproxy/wakeproxy/internal/host"
 	"github.com/wakeproxy/wakeproxy/internal/report"
+	"github.com/wakeproxy/wakeproxy/proxier/cluster"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/unidler"
@@ -75,7 +78,7 @@ func (n *notifier) Committed(commit plan.Commit) {
 
 // callByEvent returns an unidler.Config.Call that writes one Event for each call, and updates it for a
 // repeat. It writes directly, because client-go's recorders drop repeats.
-func callByEvent(client typedcorev1.EventsGetter, node string) func(context.Context, unidler.Call) error {
+func callByEvent(client typedcorev1.EventsGetter, node string, source *cluster.Source) func(context.Context, unidler.Call) error {
 	return func(ctx context.Context, call unidler.Call) error {
 		events := client.Events(call.Service.Namespace)
 		name := fmt.Sprintf("%s.%x", call.Service.Name, call.ID)
@@ -90,9 +93,10 @@ func callByEvent(client typedcorev1.EventsGetter, node string) func(context.Cont
 			}
 		}
 		_, err := events.Create(ctx, &corev1.Event{
-			ObjectMeta:     metav1.ObjectMeta{Name: name},
+			ObjectMeta:     metav1.ObjectMeta{Name: name, Annotations: map[string]string{report.ClientAnnotation: call.Client.String()}},
 			InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: call.Service.Namespace, Name: call.Service.Name, UID: call.UID},
-			Type:           corev1.EventTypeNormal, Reason: report.NeedPods, Message: "Connections are waiting on node " + node,
+			Type:           corev1.EventTypeNormal, Reason: report.NeedPods,
+			Message:        fmt.Sprintf("Connections are waiting on node %s, the first from %s", node, describeClient(call.Client, source)),
 			Source:         corev1.EventSource{Component: "wakeproxy", Host: node},
 			FirstTimestamp: metav1.NewTime(call.At), LastTimestamp: metav1.NewTime(call.At), Count: call.Count,
 		}, metav1.CreateOptions{})
@@ -101,4 +105,13 @@ func callByEvent(client typedcorev1.EventsGetter, node string) func(context.Cont
 		}
 		return err
 	}
+}
+
+func describeClient(ip netip.Addr, source *cluster.Source) string {
+	pod, found := source.PodAt(ip)
+	// A pod on the host's network shares its address with all else on the node.
+	if !found || slices.Contains(host.Addresses(), ip) {
+		return ip.String()
+	}
+	return fmt.Sprintf("%s (pod %s)", ip, pod)
 }

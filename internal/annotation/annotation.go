@@ -24,6 +24,8 @@ const (
 	HoldTimeout   = prefix + "hold-timeout"
 	Hold          = prefix + "hold"
 	IgnoreSources = prefix + "ignore-sources"
+	IgnoreSilent  = prefix + "ignore-silent"
+	Paused        = prefix + "paused"
 	Targets       = prefix + "targets"
 	DependsOn     = prefix + "depends-on"
 	Placeholder   = prefix + "placeholder"
@@ -49,6 +51,10 @@ type Policy struct {
 	Hold           rules.Hold
 	OwnerChoseHold bool
 	Ignore         []netip.Prefix
+	// IgnoreSilent, unless it is 0, is how long an open connection counts as use after its last packet.
+	IgnoreSilent time.Duration
+	// Paused is set if the Service is neither to sleep nor to wake, and so is not to be held.
+	Paused bool
 	// Targets is empty if the Service's selector is to find them.
 	Targets []Target
 	// NoTargets leaves scaling to others.
@@ -60,8 +66,8 @@ type Policy struct {
 	Errors []error
 }
 
-// Holds reports whether the Service is held when it has no endpoints. One that is asleep is held
-// even if its owner has opted out since.
+// Holds reports whether the Service, unless it is paused, is held when it has no endpoints. One that is
+// asleep is held even if its owner has opted out since.
 func (p *Policy) Holds() bool { return p.OptedIn || p.State.Idled() }
 
 // Default is the policy of a Service with no annotations.
@@ -117,6 +123,10 @@ func (p *Policy) set(key, value string) (err error) {
 		}
 	case IgnoreSources:
 		p.Ignore, err = list(value, source)
+	case IgnoreSilent:
+		return duration(&p.IgnoreSilent, value, minIdleAfter, maxIdleAfter)
+	case Paused:
+		p.Paused, err = boolean(value, false)
 	case Targets:
 		p.NoTargets = value == "none"
 		if !p.NoTargets {

@@ -35,7 +35,7 @@ type State struct {
 	// Targets are the workloads to wake, with the counts that they had.
 	Targets []Target
 	Phase   Phase
-	// AwakeUntil is set after something else scaled the Service up while it slept.
+	// AwakeUntil is a time before which it does not sleep by itself.
 	AwakeUntil time.Time
 }
 
@@ -47,6 +47,9 @@ func (s State) Asleep() bool { return s.Idled() && s.Phase == NoPhase }
 
 // Forced reports whether the Service is held for a sleep that was asked for by hand.
 func (s State) Forced() bool { return s.Own && s.Phase == Forced }
+
+// AwaitsNodes reports whether a sleep waits for the nodes to confirm that they hold the Service.
+func (s State) AwaitsNodes() bool { return s.Own && (s.Phase == Settling || s.Phase == Forced) }
 
 // A Phase is a step that the controller has yet to finish.
 type Phase string

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/rest"
 
 	"github.com/wakeproxy/wakeproxy/internal/election"
@@ -19,18 +20,26 @@ const pollPeriod = 200 * time.Millisecond
 // A Client carries out a person's commands. It lists what the Controller would have in its caches.
 type Client struct {
 	*executor
-	limits lifecycle.Limits
+	settings Settings
 }
 
 // NewClient returns a Client.
-func NewClient(config *rest.Config, limits lifecycle.Limits) (*Client, error) {
+func NewClient(config *rest.Config, settings Settings) (*Client, error) {
 	e, err := newExecutor(config)
-	return &Client{e, limits}, err
+	return &Client{e, settings}, err
 }
 
-// Leader returns the name of the controller that is at work, or "".
+// Leader returns the name of the controller that is at work, or "". Unless the Client was told which
+// nodes have no agent, it takes that from the controller.
 func (c *Client) Leader(ctx context.Context) (string, error) {
-	return election.Leader(ctx, c.api.CoordinationV1())
+	leader, err := election.FindLeader(ctx, c.api.CoordinationV1())
+	if leader == nil {
+		return "", err
+	}
+	if text := leader.Annotations[withoutAgentAnnotation]; text != "" && c.settings.NodesWithoutAgent == nil {
+		c.settings.NodesWithoutAgent, err = labels.Parse(text)
+	}
+	return leader.Name, err
 }
 
 // list returns the objects of one namespace or, for "", of each that has any.
@@ -61,7 +70,7 @@ func (c *Client) list(ctx context.Context, namespace string) (map[string]*lifecy
 		in(s.Namespace).Services = append(in(s.Namespace).Services, &s)
 	}
 	for _, s := range endpoints.Items {
-		in(s.Namespace).Slices = append(in(s.Namespace).Slices, &s)
+		in(s.Namespace).Slices = append(in(s.Namespace).Slices, lifecycle.OfSlice(&s))
 	}
 	for _, w := range slices.Concat(
 		convertAll(deployments.Items, lifecycle.OfDeployment),
@@ -89,9 +98,16 @@ type round struct {
 // finished reports whether the command has nothing to do now, and nothing to wait for.
 func finished(r round) bool { return len(r.Actions) == 0 && r.Again.IsZero() }
 
-// run gives a command for some Services of a namespace, round after round until done. It returns each
-// error of the decisions once.
-func (c *Client) run(ctx context.Context, namespace string, command lifecycle.Command, names []string, done func(round) bool) error {
+// An order is a command for some Services of a namespace.
+type order struct {
+	command lifecycle.Command
+	names   []string
+	until   time.Time
+}
+
+// run gives an order round after round until done, which may change it. It returns each error of the
+// decisions once.
+func (c *Client) run(ctx context.Context, namespace string, o *order, done func(round) bool) error {
 	var failures []error
 	for last := (round{}); ; {
 		objects, err := c.list(ctx, namespace)
@@ -99,16 +115,11 @@ func (c *Client) run(ctx context.Context, namespace string, command lifecycle.Co
 			return errors.Join(append(failures, unlessEnded(ctx, err))...)
 		}
 		last.Decision = lifecycle.Decide(lifecycle.Input{
-			Objects: *objects[namespace], Limits: c.limits, Now: time.Now(),
-			Memory: last.Memory, Results: last.results, Command: command, Names: names,
+			Objects: *objects[namespace], Limits: c.settings.Limits, Now: time.Now(),
+			Memory: last.Memory, Results: last.results, Command: o.command, Names: o.names, Until: o.until,
 		})
 		failures = appendNew(failures, last.Errors)
-		last.results = make([]lifecycle.Result, len(last.Actions))
-		var wg sync.WaitGroup
-		for i, a := range last.Actions {
-			wg.Go(func() { last.results[i] = c.do(ctx, namespace, a) })
-		}
-		wg.Wait()
+		last.results = c.doAll(ctx, namespace, last.Actions)
 		if done(last) {
 			return errors.Join(failures...)
 		}
@@ -119,6 +130,16 @@ func (c *Client) run(ctx context.Context, namespace string, command lifecycle.Co
 			}
 		}
 	}
+}
+
+func (c *Client) doAll(ctx context.Context, namespace string, actions []lifecycle.Action) []lifecycle.Result {
+	results := make([]lifecycle.Result, len(actions))
+	var wg sync.WaitGroup
+	for i, a := range actions {
+		wg.Go(func() { results[i] = c.do(ctx, namespace, a) })
+	}
+	wg.Wait()
+	return results
 }
 
 // errGaveUp stands for whatever a request says when a command is interrupted or runs out of time.

@@ -4,62 +4,59 @@ package controller
 
 import (
 	"context"
-	"errors"
-	"maps"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/kubernetes/scheme"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/record"
-	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
-	"github.com/wakeproxy/wakeproxy/internal/report"
 )
 
 // component is the source of the Events.
 const component = "wakeproxy-controller"
 
-// workers only decide. No request is ever waited for in one, so a slow one holds up nothing but its object.
+// workers is the number for each queue. They only decide. No request is ever waited for in one, so a slow
+// one holds up nothing but its object.
 const workers = 4
 
-// A Controller decides for one namespace at a time in each worker, and runs each action by itself.
+// Settings are what the controller and the commands must agree on, to judge alike.
+type Settings struct {
+	lifecycle.Limits
+	// NodesWithoutAgent selects the nodes that need not report. It is nil if there are none.
+	NodesWithoutAgent labels.Selector
+}
+
+// A Controller decides for one group of Services at a time in each worker, and runs each action by itself.
 type Controller struct {
-	limits lifecycle.Limits
+	settings Settings
 	// Wakes have an executor to themselves, so that they never wait at the rate limit behind other work.
 	wakes, routine *executor
 	metrics        *metrics
 	events         record.EventRecorder
-	queue          workqueue.TypedDelayingInterface[string]
 	cache          caches
+	nodes          *nodes
+	agenda         *agenda
 	running        sync.WaitGroup
-
-	mu sync.Mutex
-	// namespaces has those with something that concerns the lifecycle.
-	namespaces map[string]*namespace
-	reports    map[string]*lifecycle.NodeReport
-	// fleet is shared by decisions until a Node or a report changes, which sets it to nil.
-	fleet *lifecycle.Fleet
 }
 
-type namespace struct {
-	// calls and results await the next decision. The Controller's lock guards them.
-	calls   map[string]lifecycle.Call
-	results []lifecycle.Result
-
-	// Only the worker that has the namespace touches these.
+// A workspace is what the decisions in one namespace share. They take turns, by its lock.
+type workspace struct {
+	sync.Mutex
+	// index is nil until the first decision.
+	index    *lifecycle.Index
 	memory   lifecycle.Memory
-	measured measured
+	measured map[string]measured
 }
 
 // New returns a Controller.
-func New(config *rest.Config, limits lifecycle.Limits, registerer prometheus.Registerer) (*Controller, error) {
+func New(config *rest.Config, settings Settings, registerer prometheus.Registerer) (*Controller, error) {
 	wakes, err := newExecutor(config)
 	if err != nil {
 		return nil, err
@@ -68,108 +65,106 @@ func New(config *rest.Config, limits lifecycle.Limits, registerer prometheus.Reg
 	if err != nil {
 		return nil, err
 	}
-	return &Controller{
-		limits:     limits,
-		wakes:      wakes,
-		routine:    routine,
-		metrics:    newMetrics(registerer),
-		queue:      workqueue.NewTypedDelayingQueue[string](),
-		namespaces: map[string]*namespace{},
-		reports:    map[string]*lifecycle.NodeReport{},
-	}, nil
+	agenda := newAgenda()
+	return &Controller{settings: settings, wakes: wakes, routine: routine, metrics: newMetrics(registerer), nodes: newNodes(agenda), agenda: agenda}, nil
 }
 
 // Run works until ctx ends. It calls synced once it has seen all that a wake depends on.
 func (c *Controller) Run(ctx context.Context, synced func()) error {
-	defer context.AfterFunc(ctx, c.queue.ShutDown)()
 	// By default a recorder drops all but one Event in five minutes once an object has had 25.
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{QPS: 1, BurstSize: 100}))
 	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.routine.api.CoreV1().Events("")})
 	c.events = broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: component})
 
+	for _, queue := range c.agenda.queues {
+		defer context.AfterFunc(ctx, queue.ShutDown)()
+	}
 	if err := c.watch(ctx); err != nil || ctx.Err() != nil {
 		return err
 	}
 	synced()
-	for range workers {
-		c.running.Go(func() {
-			for name, stop := c.queue.Get(); !stop && ctx.Err() == nil; name, stop = c.queue.Get() {
-				c.decide(ctx, name)
-				c.queue.Done(name)
-			}
-		})
+	for _, queue := range c.agenda.queues {
+		for range workers {
+			c.running.Go(func() {
+				for m, stop := queue.Get(); !stop && ctx.Err() == nil; m, stop = queue.Get() {
+					c.decide(ctx, m)
+					queue.Done(m)
+				}
+			})
+		}
 	}
 	c.running.Wait()
 	return nil
 }
 
-// namespace needs the lock.
-func (c *Controller) namespace(name string) *namespace {
-	if c.namespaces[name] == nil {
-		c.namespaces[name] = &namespace{calls: map[string]lifecycle.Call{}}
+// decide makes one decision for the group of a member, if that is due.
+func (c *Controller) decide(ctx context.Context, m member) {
+	n := c.agenda.find(m.namespace)
+	if n == nil {
+		return
 	}
-	return c.namespaces[name]
-}
-
-// currentFleet needs the lock.
-func (c *Controller) currentFleet() lifecycle.Fleet {
-	if !c.cache.hasFleet() {
-		return lifecycle.Fleet{Err: errors.New("the controller cannot list the Nodes, or the Leases in " + report.Namespace)}
+	n.workspace.Lock()
+	defer n.workspace.Unlock()
+	changed, due := c.agenda.begin(n, m.Ref)
+	if !due {
+		return
 	}
-	if c.fleet == nil {
-		c.fleet = new(lifecycle.NewFleet(c.cache.allNodes(), maps.Clone(c.reports)))
-	}
-	return *c.fleet
-}
+	c.updateIndex(n, changed)
 
-func (c *Controller) decide(ctx context.Context, name string) {
-	c.mu.Lock()
-	n := c.namespace(name)
-	in := lifecycle.Input{Limits: c.limits, Fleet: c.currentFleet(), Memory: n.memory, Calls: slices.Collect(maps.Values(n.calls)), Results: n.results}
-	clear(n.calls)
-	n.results = nil
-	c.mu.Unlock()
-
-	in.Objects = c.cache.objects(name)
+	began := time.Now()
+	members, services, workloads := n.workspace.index.Group(m.Ref)
+	in := c.agenda.take(n, members)
+	in.Objects = c.cache.complete(lifecycle.Objects{Namespace: n.name, Services: services, Workloads: workloads})
+	in.Limits = c.settings.Limits
+	in.Memory = n.workspace.memory.Take(members)
+	in.Fleet = c.nodes.view(services)
 	in.Now = time.Now()
 	decision := lifecycle.Decide(in)
-	n.memory = decision.Memory
-	for _, a := range decision.Actions {
-		c.running.Go(func() { c.carryOut(ctx, name, a) })
+	if !decision.Again.IsZero() {
+		n.workspace.memory.Put(decision.Memory)
 	}
+	c.agenda.end(n, members, decision, time.Since(began))
+	for _, a := range decision.Actions {
+		c.running.Go(func() { c.carryOut(ctx, n, a) })
+	}
+	c.announce(n.name, decision)
+	c.metrics.measure(n.name, n.workspace.measured, members, decision, in.Now)
+}
+
+func (c *Controller) updateIndex(n *namespace, changed []lifecycle.Ref) {
+	w := &n.workspace
+	if w.index == nil {
+		w.index = lifecycle.NewIndex(c.settings.Limits)
+		w.memory = lifecycle.NewMemory()
+		w.measured = map[string]measured{}
+		changed = c.cache.members(n.name)
+	}
+	for _, r := range changed {
+		for _, loosened := range c.cache.update(w.index, member{n.name, r}) {
+			c.agenda.schedule(member{n.name, loosened}, urgent)
+		}
+	}
+}
+
+func (c *Controller) announce(namespace string, decision lifecycle.Decision) {
 	for _, e := range decision.Events {
-		klog.InfoS(string(e.Reason), "service", klog.KRef(name, e.Service), "message", e.Message)
-		about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: name, Name: e.Service, UID: e.UID}
+		klog.InfoS(string(e.Reason), "service", klog.KRef(namespace, e.Service), "message", e.Message)
+		about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: namespace, Name: e.Service, UID: e.UID}
 		c.events.Event(about, e.Type, string(e.Reason), e.Message)
 	}
 	for _, workload := range decision.Restored {
-		klog.InfoS("Restored a workload whose Service has gone or opted out", "namespace", name, "workload", workload)
-	}
-	n.measured = c.metrics.measure(name, n.measured, decision, in.Now)
-
-	if !decision.Again.IsZero() {
-		c.queue.AddAfter(name, time.Until(decision.Again))
-		return
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if len(n.calls) == 0 {
-		delete(c.namespaces, name)
+		klog.InfoS("Restored a workload whose Service has gone or opted out", "namespace", namespace, "workload", workload)
 	}
 }
 
-func (c *Controller) carryOut(ctx context.Context, name string, a lifecycle.Action) {
+func (c *Controller) carryOut(ctx context.Context, n *namespace, a lifecycle.Action) {
 	executor := c.routine
 	if a.ForWake {
 		executor = c.wakes
 	}
-	result := executor.do(ctx, name, a)
+	result := executor.do(ctx, n.name, a)
 	if result.Err != nil && !result.Outdated() && ctx.Err() == nil {
-		klog.ErrorS(result.Err, "A request failed", "namespace", name)
+		klog.ErrorS(result.Err, "A request failed", "namespace", n.name)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	n := c.namespace(name)
-	n.results = append(n.results, result)
-	c.queue.Add(name)
+	c.agenda.addResult(n, result)
 }

@@ -27,6 +27,9 @@ import (
 // actionTimeout keeps a request that hangs from blocking its object for ever.
 const actionTimeout = 30 * time.Second
 
+// maxPodsRead is enough to say why none is ready.
+const maxPodsRead = 100
+
 // An executor carries actions out, for the controller and the command line alike. It decides nothing.
 type executor struct {
 	api     kubernetes.Interface
@@ -62,11 +65,14 @@ func (e *executor) do(ctx context.Context, namespace string, a lifecycle.Action)
 	case lifecycle.Scale:
 		doing = "scaling " + r.Workload.String()
 		result.Count, result.Err = e.scale(ctx, namespace, r)
+	case lifecycle.ReadPods:
+		doing = "listing the pods of Service " + r.Service
+		result.Pods, result.Err = e.readPods(ctx, namespace, r)
 	case lifecycle.WritePlaceholder:
 		doing = "writing the placeholder " + r.Slice.Name
 		result.Err = e.writePlaceholder(ctx, namespace, r)
 	case lifecycle.DeletePlaceholder:
-		doing = "deleting the placeholder " + r.Name
+		doing = "deleting the placeholder " + r.Slice.Name
 		result.Err = e.deletePlaceholder(ctx, namespace, r)
 	}
 	if result.Err != nil {
@@ -148,6 +154,14 @@ func (e *executor) scale(ctx context.Context, namespace string, r lifecycle.Scal
 	return countIn(resource.Patch(ctx, r.Workload.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "scale"))
 }
 
+func (e *executor) readPods(ctx context.Context, namespace string, r lifecycle.ReadPods) (lifecycle.Pods, error) {
+	list, err := e.api.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{LabelSelector: r.Selector.String(), Limit: maxPodsRead})
+	if err != nil {
+		return lifecycle.Pods{}, err
+	}
+	return lifecycle.OfPods(list.Items), nil
+}
+
 func (e *executor) writePlaceholder(ctx context.Context, namespace string, r lifecycle.WritePlaceholder) (err error) {
 	slices := e.api.DiscoveryV1().EndpointSlices(namespace)
 	if r.Slice.ResourceVersion == "" {
@@ -159,8 +173,8 @@ func (e *executor) writePlaceholder(ctx context.Context, namespace string, r lif
 }
 
 func (e *executor) deletePlaceholder(ctx context.Context, namespace string, r lifecycle.DeletePlaceholder) error {
-	options := metav1.DeleteOptions{Preconditions: &metav1.Preconditions{ResourceVersion: &r.Version}}
-	if err := e.api.DiscoveryV1().EndpointSlices(namespace).Delete(ctx, r.Name, options); !apierrors.IsNotFound(err) {
+	options := metav1.DeleteOptions{Preconditions: &metav1.Preconditions{ResourceVersion: &r.Slice.ResourceVersion}}
+	if err := e.api.DiscoveryV1().EndpointSlices(namespace).Delete(ctx, r.Slice.Name, options); !apierrors.IsNotFound(err) {
 		return err
 	}
 	return nil

@@ -35,37 +35,44 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 	}
 }
 
-// measured is what the metrics have of one namespace.
+// measured is what the metrics have of one Service.
 type measured struct {
-	services      map[string]bool
 	savedReplicas int32
 	at            time.Time
 }
 
-func (m *metrics) measure(namespace string, last measured, d lifecycle.Decision, now time.Time) measured {
-	services := map[string]bool{}
+// measure takes in a group's decision, and keeps last up to date for its namespace.
+func (m *metrics) measure(namespace string, last map[string]measured, members []lifecycle.Ref, d lifecycle.Decision, now time.Time) {
+	held := map[string]lifecycle.Status{}
 	for _, s := range d.Services {
-		if !s.Held {
+		if s.Held {
+			held[s.Name] = s
+		}
+	}
+	for _, r := range members {
+		if !r.IsService() {
 			continue
 		}
-		services[s.Name] = true
-		asleep := 0.0
-		if s.State == lifecycle.Asleep {
-			asleep = 1
+		was, known := last[r.Name]
+		if was.savedReplicas > 0 {
+			m.saved.WithLabelValues(namespace).Add(float64(was.savedReplicas) * now.Sub(was.at).Seconds())
 		}
-		m.asleep.WithLabelValues(namespace, s.Name).Set(asleep)
-	}
-	for name := range last.services {
-		if !services[name] {
-			m.asleep.DeleteLabelValues(namespace, name)
+		s, isHeld := held[r.Name]
+		switch {
+		case isHeld:
+			asleep := 0.0
+			if s.State == lifecycle.Asleep {
+				asleep = 1
+			}
+			m.asleep.WithLabelValues(namespace, r.Name).Set(asleep)
+			last[r.Name] = measured{s.SavedReplicas, now}
+		case known:
+			m.asleep.DeleteLabelValues(namespace, r.Name)
+			delete(last, r.Name)
 		}
-	}
-	if last.savedReplicas > 0 {
-		m.saved.WithLabelValues(namespace).Add(float64(last.savedReplicas) * now.Sub(last.at).Seconds())
 	}
 	for _, took := range d.WakeTimes {
 		m.wakeSeconds.Observe(took.Seconds())
 	}
 	m.wakeTimeouts.Add(float64(d.WakeTimeouts))
-	return measured{services, d.SavedReplicas, now}
 }

@@ -13,14 +13,16 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/election"
 	"github.com/wakeproxy/wakeproxy/internal/httpserver"
-	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
 	"github.com/wakeproxy/wakeproxy/internal/process"
 )
 
+// withoutAgentAnnotation is where the leader's Lease has its --nodes-without-agent, for wakeproxy status.
+const withoutAgentAnnotation = "wakeproxy.io/nodes-without-agent"
+
 // Options are those of wakeproxy controller.
 type Options struct {
-	API    *rest.Config
-	Limits lifecycle.Limits
+	API *rest.Config
+	Settings
 	// Address is for the metrics and the health checks.
 	Address string
 	// Elect has it work only while it leads.
@@ -29,7 +31,11 @@ type Options struct {
 
 // Serve is the whole of wakeproxy controller, until ctx ends.
 func Serve(ctx context.Context, o Options) error {
-	candidate, err := election.NewCandidate(o.API)
+	published := map[string]string{withoutAgentAnnotation: ""}
+	if o.NodesWithoutAgent != nil {
+		published[withoutAgentAnnotation] = o.NodesWithoutAgent.String()
+	}
+	candidate, err := election.NewCandidate(o.API, published)
 	if err != nil {
 		return err
 	}
@@ -38,7 +44,7 @@ func Serve(ctx context.Context, o Options) error {
 	var syncing atomic.Bool
 	work := func(ctx context.Context) error {
 		syncing.Store(true)
-		c, err := New(o.API, o.Limits, registry)
+		c, err := New(o.API, o.Settings, registry)
 		if err != nil {
 			return err
 		}

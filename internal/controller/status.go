@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
+	"github.com/wakeproxy/wakeproxy/internal/fleet"
 	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
 	"github.com/wakeproxy/wakeproxy/internal/report"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -19,29 +20,36 @@ import (
 // Status is one row of wakeproxy status.
 type Status struct {
 	rules.Name
-	State   lifecycle.State `json:"state"`
-	IdledAt time.Time       `json:"idledAt,omitzero"`
-	LastUse time.Time       `json:"lastUse,omitzero"`
-	Targets []string        `json:"targets"`
+	State      lifecycle.State `json:"state"`
+	IdledAt    time.Time       `json:"idledAt,omitzero"`
+	LastUse    time.Time       `json:"lastUse,omitzero"`
+	LastClient *User           `json:"lastClient,omitempty"`
+	Targets    []string        `json:"targets"`
 	// Reason says why a Service is where it is. WhyAwake repeats it for one that is awake.
 	Reason   string `json:"reason,omitempty"`
 	WhyAwake string `json:"whyAwake,omitempty"`
 }
 
-func (c *Client) fleet(ctx context.Context) lifecycle.Fleet {
+// tally reads the Nodes and their reports.
+func (c *Client) tally(ctx context.Context) (*fleet.Tally, []corev1.Node, error) {
 	nodes, err := c.api.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
 	if err != nil {
-		return lifecycle.Fleet{Err: fmt.Errorf("unknown: %w", err)}
+		return nil, nil, err
 	}
 	leases, err := c.api.CoordinationV1().Leases(report.Namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
-		return lifecycle.Fleet{Err: fmt.Errorf("unknown: %w", err)}
+		return nil, nodes.Items, err
 	}
-	reports := map[string]*lifecycle.NodeReport{}
+	now := time.Now()
+	tally := fleet.NewTally()
+	for _, n := range nodes.Items {
+		tally.SetNode(n.Name, fleet.NodeOf(&n, c.settings.NodesWithoutAgent), now)
+	}
 	for _, l := range leases.Items {
-		reports[l.Name] = lifecycle.ReportIn(&l, true, time.Now())
+		tally.SetReport(l.Name, fleet.ReportIn(&l, true, now), now)
 	}
-	return lifecycle.NewFleet(convertAll(nodes.Items, func(n *corev1.Node) *corev1.Node { return n }), reports)
+	tally.Sum(now)
+	return tally, nodes.Items, nil
 }
 
 // warnings returns the controller's, by namespace. One who may not list Events is told less.
@@ -59,14 +67,19 @@ func (c *Client) warnings(ctx context.Context, namespace string) map[string][]li
 	return found
 }
 
-// describe calls each for the Services with our annotations, in order.
-func (c *Client) describe(all map[string]*lifecycle.Objects, fleet lifecycle.Fleet, events map[string][]lifecycle.PastEvent, each func(rules.Name, lifecycle.Status)) {
-	for _, namespace := range slices.Sorted(maps.Keys(all)) {
-		in := lifecycle.Input{Objects: *all[namespace], Limits: c.limits, Fleet: fleet, Now: time.Now(), Command: lifecycle.Describe, PastEvents: events[namespace]}
-		for _, s := range lifecycle.Decide(in).Services {
-			each(rules.Name{Namespace: namespace, Name: s.Name}, s)
-		}
+func (c *Client) describing(o *lifecycle.Objects) lifecycle.Input {
+	return lifecycle.Input{Objects: *o, Limits: c.settings.Limits, Now: time.Now(), Command: lifecycle.Describe}
+}
+
+// describe decides once, and once more if that asked for the pods to be read.
+func (c *Client) describe(ctx context.Context, in lifecycle.Input) []lifecycle.Status {
+	d := lifecycle.Decide(in)
+	if len(d.Actions) > 0 {
+		in.Memory = d.Memory
+		in.Results = c.doAll(ctx, in.Namespace, d.Actions)
+		d = lifecycle.Decide(in)
 	}
+	return d.Services
 }
 
 // Status describes each Service with our annotations, in one namespace or, for "", in all.
@@ -75,27 +88,55 @@ func (c *Client) Status(ctx context.Context, namespace string) ([]Status, error)
 	if err != nil {
 		return nil, err
 	}
+	tally, nodes, unknown := c.tally(ctx)
+	warnings := c.warnings(ctx, namespace)
+	calls := c.lastCalls(ctx, namespace)
+	directory := c.newDirectory(nodes)
 	rows := []Status{}
-	c.describe(all, c.fleet(ctx), c.warnings(ctx, namespace), func(name rules.Name, s lifecycle.Status) {
-		row := Status{Name: name, State: s.State, Reason: s.Reason, IdledAt: s.IdledAt, LastUse: s.LastUse.Truncate(time.Second), Targets: []string{}}
-		if s.State == lifecycle.Awake {
-			row.WhyAwake = s.Reason
+	for _, namespace := range slices.Sorted(maps.Keys(all)) {
+		in := c.describing(all[namespace])
+		in.PastEvents = warnings[namespace]
+		if unknown != nil {
+			in.Fleet.Err = fmt.Errorf("unknown: %w", unknown)
+		} else {
+			in.Fleet = tally.View(keysOf(in.Services), in.Now)
 		}
-		for _, r := range s.Targets {
-			row.Targets = append(row.Targets, r.String())
+		for _, s := range c.describe(ctx, in) {
+			row := rowOf(namespace, s)
+			last := s.LastUse
+			if call := calls[row.Name]; call.At.After(last.At) {
+				last = call
+			}
+			row.LastUse = last.At.Truncate(time.Second)
+			if last.Client.IsValid() {
+				row.LastClient = new(directory.find(ctx, last.Client, namespace))
+			}
+			rows = append(rows, row)
 		}
-		rows = append(rows, row)
-	})
+	}
 	return rows, nil
 }
 
-// Sleepers returns the Services that a wake has work to do for, in one namespace or, for "", in all.
-func (c *Client) Sleepers(ctx context.Context, namespace string) (names []rules.Name, err error) {
+func rowOf(namespace string, s lifecycle.Status) Status {
+	row := Status{Name: rules.Name{Namespace: namespace, Name: s.Name}, State: s.State, Reason: s.Reason, IdledAt: s.IdledAt, Targets: []string{}}
+	if s.State == lifecycle.Awake {
+		row.WhyAwake = s.Reason
+	}
+	for _, r := range s.Targets {
+		row.Targets = append(row.Targets, r.String())
+	}
+	return row
+}
+
+// Find returns the Services with our annotations that match, in one namespace or, for "", in all.
+func (c *Client) Find(ctx context.Context, namespace string, matches func(lifecycle.Status) bool) (names []rules.Name, err error) {
 	all, err := c.list(ctx, namespace)
-	c.describe(all, lifecycle.Fleet{}, nil, func(name rules.Name, s lifecycle.Status) {
-		if s.NeedsWake {
-			names = append(names, name)
+	for _, namespace := range slices.Sorted(maps.Keys(all)) {
+		for _, s := range lifecycle.Decide(c.describing(all[namespace])).Services {
+			if matches(s) {
+				names = append(names, rules.Name{Namespace: namespace, Name: s.Name})
+			}
 		}
-	})
+	}
 	return names, err
 }

@@ -30,8 +30,9 @@ const (
 // A Candidate is one controller's part in the election.
 type Candidate struct{ lock *lock }
 
-// NewCandidate uses the Lease in this pod's namespace, or outside a pod the one in kube-system.
-func NewCandidate(config *rest.Config) (*Candidate, error) {
+// NewCandidate uses the Lease in this pod's namespace, or outside a pod the one in kube-system. While it
+// leads, the Lease has its annotations.
+func NewCandidate(config *rest.Config, annotations map[string]string) (*Candidate, error) {
 	namespace := metav1.NamespaceSystem
 	if text, err := os.ReadFile("/var/run/secrets/kubernetes.io/serviceaccount/namespace"); err == nil {
 		namespace = strings.TrimSpace(string(text))
@@ -46,7 +47,7 @@ func NewCandidate(config *rest.Config) (*Candidate, error) {
 	hostname, _ := os.Hostname() // it only helps a reader
 	return &Candidate{newLock(&resourcelock.LeaseLock{
 		LeaseMeta:  metav1.ObjectMeta{Namespace: namespace, Name: leaseName},
-		Client:     createByName{client},
+		Client:     createByName{client, annotations},
 		LockConfig: resourcelock.ResourceLockConfig{Identity: hostname + "_" + string(uuid.NewUUID())},
 	})}, nil
 }
@@ -95,18 +96,25 @@ func (c *Candidate) WhileLeading(ctx context.Context, work func(context.Context)
 	}
 }
 
-// Leader returns the name of the controller that leads in kube-system, or "" if none does.
-func Leader(ctx context.Context, client coordinationclient.LeasesGetter) (string, error) {
+// A Leader is the controller that leads.
+type Leader struct {
+	Name        string
+	Annotations map[string]string
+}
+
+// FindLeader returns the one in kube-system, or nil if there is none.
+func FindLeader(ctx context.Context, client coordinationclient.LeasesGetter) (*Leader, error) {
 	lease, err := client.Leases(metav1.NamespaceSystem).Get(ctx, leaseName, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return "", nil
+		return nil, nil
 	}
 	if err != nil {
-		return "", fmt.Errorf("finding the controller: %w", err)
+		return nil, fmt.Errorf("finding the controller: %w", err)
 	}
-	if lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > leaseDuration {
-		return "", nil
+	holder := ptr.Deref(lease.Spec.HolderIdentity, "")
+	if holder == "" || lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > leaseDuration {
+		return nil, nil
 	}
-	host, _, _ := strings.Cut(ptr.Deref(lease.Spec.HolderIdentity, ""), "_")
-	return host, nil
+	host, _, _ := strings.Cut(holder, "_")
+	return &Leader{host, lease.Annotations}, nil
 }

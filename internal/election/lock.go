@@ -18,14 +18,24 @@ import (
 // and the right to create any Lease in kube-system would be a right to block other components.
 type createByName struct {
 	coordinationclient.LeasesGetter
+	annotations map[string]string
 }
 
 func (c createByName) Leases(namespace string) coordinationclient.LeaseInterface {
-	return leases{c.LeasesGetter.Leases(namespace)}
+	return leases{c.LeasesGetter.Leases(namespace), c.annotations}
 }
 
 type leases struct {
 	coordinationclient.LeaseInterface
+	annotations map[string]string
+}
+
+// Update adds the annotations, for which client-go's lock has no field.
+func (l leases) Update(ctx context.Context, lease *coordinationv1.Lease, options metav1.UpdateOptions) (*coordinationv1.Lease, error) {
+	for key, value := range l.annotations {
+		metav1.SetMetaDataAnnotation(&lease.ObjectMeta, key, value)
+	}
+	return l.LeaseInterface.Update(ctx, lease, options)
 }
 
 // Create cannot overwrite a Lease that exists: the API server would want its version.

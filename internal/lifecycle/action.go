@@ -5,11 +5,12 @@ import (
 
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/labels"
 )
 
 const (
-	// maxRoutineActions bounds those that run at a time in a namespace, apart from the ones for wakes.
-	maxRoutineActions = 32
+	// MaxRoutineActions bounds those that a controller runs at a time in a namespace, apart from the ones for wakes.
+	MaxRoutineActions = 32
 	// cacheWait is how long the objects may take to show a write, before it is made again.
 	cacheWait = time.Second
 
@@ -38,6 +39,8 @@ type Result struct {
 	Err    error
 	// Count is the workload's after a ReadScale or a Scale. After an Annotate it has the Service's version.
 	Count
+	// Pods is the answer to a ReadPods.
+	Pods Pods
 }
 
 // Outdated reports whether the action only failed because the objects had changed.
@@ -45,7 +48,7 @@ func (r Result) Outdated() bool {
 	return apierrors.IsConflict(r.Err) || apierrors.IsAlreadyExists(r.Err)
 }
 
-// A Request is one of the five types below.
+// A Request is one of the six types below.
 type Request interface {
 	// subject returns what it is about, and the version of that which it was decided on.
 	subject() (subject, string)
@@ -68,46 +71,68 @@ type Scale struct {
 	Service, ServiceVersion string
 }
 
+// ReadPods asks the pods that a Service selects why they are not ready.
+type ReadPods struct {
+	Service  string
+	Selector labels.Set
+}
+
 // WritePlaceholder creates a slice, or if it has a version, replaces that.
 type WritePlaceholder struct{ Slice *discoveryv1.EndpointSlice }
 
-// DeletePlaceholder deletes a slice, unless it has gone.
-type DeletePlaceholder struct{ Name, Version string }
+// DeletePlaceholder deletes a slice at its version, unless it has gone.
+type DeletePlaceholder struct{ Slice *discoveryv1.EndpointSlice }
 
 type subjectKind int
 
 const (
 	serviceSubject subjectKind = iota
-	placeholderSubject
+	placeholder4Subject
+	placeholder6Subject
+	podsSubject
 	// Reads and writes of a workload take turns, but each has its own back-off.
 	scaleReadSubject
 	scaleWriteSubject
+	// subjectKinds is how many there are.
+	subjectKinds
 )
 
 type subject struct {
-	kind     subjectKind
-	name     string
-	workload Ref
+	kind subjectKind
+	// member is the workload, or the Service that the object belongs to.
+	member Ref
 }
 
-func readOf(r Ref) subject  { return subject{kind: scaleReadSubject, workload: r} }
-func writeOf(r Ref) subject { return subject{kind: scaleWriteSubject, workload: r} }
+// Member returns the one in whose group's decision the action's result belongs.
+func (a Action) Member() Ref {
+	about, _ := a.Request.subject()
+	return about.member
+}
+
+func readOf(r Ref) subject  { return subject{scaleReadSubject, r} }
+func writeOf(r Ref) subject { return subject{scaleWriteSubject, r} }
+
+func placeholderSubject(slice *discoveryv1.EndpointSlice) (subject, string) {
+	kind := placeholder4Subject
+	if slice.AddressType == discoveryv1.AddressTypeIPv6 {
+		kind = placeholder6Subject
+	}
+	return subject{kind, ServiceRef(slice.Labels[discoveryv1.LabelServiceName])}, slice.ResourceVersion
+}
 
 func (r Annotate) subject() (subject, string) {
-	return subject{kind: serviceSubject, name: r.Service}, r.Version
+	return subject{serviceSubject, ServiceRef(r.Service)}, r.Version
 }
 
 func (r ReadScale) subject() (subject, string) { return readOf(r.Workload), "" }
 
 func (r Scale) subject() (subject, string) { return writeOf(r.Workload), r.To.Version }
 
-func (r WritePlaceholder) subject() (subject, string) {
-	return subject{kind: placeholderSubject, name: r.Slice.Name}, r.Slice.ResourceVersion
-}
+func (r ReadPods) subject() (subject, string) { return subject{podsSubject, ServiceRef(r.Service)}, "" }
 
-func (r DeletePlaceholder) subject() (subject, string) {
-	return subject{kind: placeholderSubject, name: r.Name}, r.Version
-}
+func (r WritePlaceholder) subject() (subject, string) { return placeholderSubject(r.Slice) }
+
+func (r DeletePlaceholder) subject() (subject, string) { return placeholderSubject(r.Slice) }
 
 // An attempt is the last action about a subject.
 type attempt struct {
@@ -137,15 +162,19 @@ func (a attempt) retryAt(next Action, version string) time.Time {
 func (d *decider) do(a Action) {
 	about, version := a.Request.subject()
 	last := d.attempts[about]
-	busy := last.running || d.attempts[readOf(about.workload)].running || d.attempts[writeOf(about.workload)].running
-	if busy || !a.ForWake && d.running >= maxRoutineActions || d.before(last.retryAt(a, version)) {
+	busy := last.running || d.attempts[readOf(about.member)].running || d.attempts[writeOf(about.member)].running
+	if busy || d.before(last.retryAt(a, version)) {
+		return
+	}
+	if !a.ForWake && d.command == NoCommand && d.running >= MaxRoutineActions {
+		d.out.Deferred = true
 		return
 	}
 	if !a.ForWake {
 		d.running++
 	}
 	if about.kind == scaleWriteSubject {
-		delete(d.readings, about.workload)
+		delete(d.readings, about.member)
 	}
 	last.running = true
 	last.forWake = a.ForWake
@@ -156,16 +185,8 @@ func (d *decider) do(a Action) {
 
 // mayBeStale reports whether a Service has a write that the objects need not show yet.
 func (d *decider) mayBeStale(s *service) bool {
-	last := d.attempts[subject{kind: serviceSubject, name: s.Name}]
+	last := d.attempts[subject{serviceSubject, ServiceRef(s.Name)}]
 	return last.running || last.version == s.ResourceVersion && d.before(last.ended.Add(cacheWait))
-}
-
-func (d *decider) countRunning() {
-	for _, a := range d.attempts {
-		if a.running && !a.forWake {
-			d.running++
-		}
-	}
 }
 
 // learn takes in a result.
@@ -181,6 +202,10 @@ func (d *decider) learn(r Result) {
 	d.attempts[about] = ended
 
 	s := d.byName[r.Action.service]
+	if about.kind == podsSubject && s != nil { // if they cannot be read, all goes on with no word of them
+		s.memory.pods = podReading{r.Pods, d.now}
+		return
+	}
 	if r.Err != nil {
 		if s != nil && ended.err != nil {
 			d.noteFailure(s, r)

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -8,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -17,6 +19,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/fleet"
+	"github.com/wakeproxy/wakeproxy/internal/report"
 )
 
 const (
@@ -45,12 +49,15 @@ type api struct {
 	policies     []*networkingv1.NetworkPolicy
 	// ready has the workloads that have a ready endpoint, and denied the objects that cannot be written.
 	ready, denied map[string]bool
+	// placed has the node of each workload's endpoints, if that is not node1.
+	placed map[string]string
+	pods   Pods
 }
 
 func newAPI() *api {
 	return &api{
 		services: map[string]*corev1.Service{}, workloads: map[string]*Workload{}, placeholders: map[string]*discoveryv1.EndpointSlice{},
-		ready: map[string]bool{}, denied: map[string]bool{}, parsed: map[string]annotation.State{},
+		ready: map[string]bool{}, denied: map[string]bool{}, parsed: map[string]annotation.State{}, placed: map[string]string{},
 	}
 }
 
@@ -114,6 +121,10 @@ func (a *api) stored(service string) annotation.State {
 
 func (a *api) isReady(service string) bool { return a.ready[a.services[service].Spec.Selector["app"]] }
 
+func (a *api) nodeOf(service string) string {
+	return cmp.Or(a.placed[a.services[service].Spec.Selector["app"]], "node1")
+}
+
 func sortedValues[V any](m map[string]V) (values []V) {
 	for _, key := range slices.Sorted(maps.Keys(m)) {
 		values = append(values, m[key])
@@ -122,14 +133,17 @@ func sortedValues[V any](m map[string]V) (values []V) {
 }
 
 func (a *api) objects() Objects {
-	o := Objects{Namespace: namespace, Services: sortedValues(a.services), Slices: sortedValues(a.placeholders), Policies: a.policies}
+	o := Objects{Namespace: namespace, Services: sortedValues(a.services), Policies: a.policies}
 	o.Workloads = slices.DeleteFunc(sortedValues(a.workloads), func(w *Workload) bool { return !w.Ref().Watched() })
+	for _, slice := range sortedValues(a.placeholders) {
+		o.Slices = append(o.Slices, OfSlice(slice))
+	}
 	for _, s := range o.Services {
 		if a.isReady(s.Name) {
-			o.Slices = append(o.Slices, &discoveryv1.EndpointSlice{
+			o.Slices = append(o.Slices, OfSlice(&discoveryv1.EndpointSlice{
 				ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: s.Name}},
-				Endpoints:  []discoveryv1.Endpoint{{}},
-			})
+				Endpoints:  []discoveryv1.Endpoint{{NodeName: new(a.nodeOf(s.Name))}},
+			}))
 		}
 	}
 	return o
@@ -183,17 +197,17 @@ func (a *api) send(request Request) (Count, error) {
 		slice.ResourceVersion = a.nextVersion()
 		a.placeholders[slice.Name] = &slice
 	case DeletePlaceholder:
-		if old := a.placeholders[r.Name]; old != nil && old.ResourceVersion != r.Version {
+		if old := a.placeholders[r.Slice.Name]; old != nil && old.ResourceVersion != r.Slice.ResourceVersion {
 			return Count{}, errConflict
 		}
 		a.nextVersion()
-		delete(a.placeholders, r.Name)
+		delete(a.placeholders, r.Slice.Name)
 	}
 	return Count{}, nil
 }
 
 func (a *api) do(action Action) Result {
-	result := Result{Action: action, Err: a.guard(action.Request)}
+	result := Result{Action: action, Err: a.guard(action.Request), Pods: a.pods}
 	if result.Err == nil {
 		result.Count, result.Err = a.send(action.Request)
 	}
@@ -227,9 +241,26 @@ func brief(request Request) string {
 	return ""
 }
 
-func node(name string) *corev1.Node {
-	return &corev1.Node{
-		ObjectMeta: metav1.ObjectMeta{Name: name, CreationTimestamp: metav1.NewTime(start.Add(-24 * time.Hour))},
+var longAgo = start.Add(-48 * time.Hour)
+
+func node(name string, joined time.Time) *fleet.Node {
+	return fleet.NodeOf(&corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{Name: name, CreationTimestamp: metav1.NewTime(joined)},
 		Status:     corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}},
+	}, nil)
+}
+
+// received returns a report as it comes to the controller, from a node that first reported at a time.
+func received(text string, first, now time.Time) *fleet.Report {
+	meta := metav1.ObjectMeta{CreationTimestamp: metav1.NewTime(first), Annotations: map[string]string{report.Annotation: text}}
+	return fleet.ReportIn(&coordinationv1.Lease{ObjectMeta: meta}, false, now)
+}
+
+func (a *api) viewOf(tally *fleet.Tally, now time.Time) fleet.View {
+	var keys []string
+	for name := range a.services {
+		keys = append(keys, namespace+"/"+name)
 	}
+	tally.Sum(now)
+	return tally.View(keys, now)
 }

@@ -3,6 +3,7 @@ package lifecycle
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
 )
@@ -19,6 +20,8 @@ const (
 	Describe
 	// Wake wakes the Services, and those that wake with them. It needs no controller.
 	Wake
+	// KeepAwake keeps the Services from sleeping by themselves until a time.
+	KeepAwake
 	// AbandonWake stops waiting for the pods of Services. A count that could not be restored stays.
 	AbandonWake
 	// RemovePlaceholders removes those of the Services, which another proxy would take for endpoints. A
@@ -46,7 +49,7 @@ const (
 	Failed
 )
 
-func (d *decider) obey(names []string) {
+func (d *decider) obey(names []string, until time.Time) {
 	var named []*service
 	for _, name := range names {
 		if s := d.byName[name]; s != nil {
@@ -60,6 +63,8 @@ func (d *decider) obey(names []string) {
 		d.judge()
 	case Wake:
 		d.wakeByHand(named)
+	case KeepAwake:
+		d.each(named, func(s *service) { d.keepAwake(s, until) })
 	case AbandonWake:
 		d.each(named, d.abandonWake)
 	case RemovePlaceholders:
@@ -95,13 +100,31 @@ func (d *decider) each(services []*service, step func(*service)) {
 	}
 }
 
+func (d *decider) mayWakeByHand(s *service) bool {
+	switch {
+	case s.pausedBy != nil:
+		d.fail("Service %s cannot wake: %w", s.key(), s.whyPaused())
+	case !s.policy.Holds() && !s.owesReplicas():
+		d.fail("Service %s has not opted in, and is not asleep", s.key())
+	default:
+		return true
+	}
+	return false
+}
+
+// keepAwake leaves it to the command Wake to name a Service that cannot be woken.
+func (d *decider) keepAwake(s *service, until time.Time) {
+	if s.policy.Holds() && s.pausedBy == nil {
+		d.move(s, transition{annotation.AwakeUntil: until.UTC().Format(time.RFC3339)}, Action{})
+	}
+}
+
 func (d *decider) wakeByHand(named []*service) {
 	for _, first := range named {
 		if first.memory.asked {
 			continue
 		}
-		if !first.policy.Holds() && !first.owesReplicas() {
-			d.fail("Service %s has not opted in, and is not asleep", first.key())
+		if !d.mayWakeByHand(first) {
 			continue
 		}
 		for _, s := range d.wakesWith(first) {
@@ -110,7 +133,7 @@ func (d *decider) wakeByHand(named []*service) {
 		}
 	}
 	for _, s := range d.services {
-		if s.memory.asked {
+		if s.memory.asked && d.mayWakeByHand(s) {
 			s.progress = d.continueWakeByHand(s)
 		}
 	}

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
@@ -11,11 +12,12 @@ import (
 	"testing"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/fleet"
 	"github.com/wakeproxy/wakeproxy/internal/report"
+	"github.com/wakeproxy/wakeproxy/internal/usage"
 )
 
 var (
@@ -51,6 +53,8 @@ type history struct {
 	log    []string
 	// faults is set while requests fail and things are edited, and clients while new connections come.
 	faults, clients bool
+	// restored is a workload that a tool scales up again whenever it sleeps, or "".
+	restored string
 
 	pods        map[string]*pods
 	nodes       []*simulatedNode
@@ -92,7 +96,11 @@ type simulatedNode struct {
 	trustAt, quietSince map[string]time.Time
 	used                map[string]bool
 	nextView            time.Time
-	report              *NodeReport
+	// versions has each Service's, as of the view.
+	versions map[string]string
+	// composer is nil for an agent that writes version 1.
+	composer *usage.Composer
+	report   *fleet.Report
 }
 
 type request struct {
@@ -108,6 +116,8 @@ type simulatedController struct {
 	memory Memory
 	// cache has each kind as of a time of its own.
 	cache      Objects
+	tally      *fleet.Tally
+	index      *Index
 	nextUpdate [3]time.Time
 	versions   [3]int
 	calls      map[string]time.Time
@@ -136,6 +146,7 @@ func newHistory(t *testing.T, seed int, seen map[string]int) *history {
 		h.scale(name, int32(2+i))
 		h.ready[name] = true
 		h.pods[name] = &pods{}
+		h.placed[name] = fmt.Sprint("node", 1+i%2)
 	}
 	for _, name := range serviceNames {
 		h.addService(name, needs[name][0], fmt.Sprint("idle-after=", idleAfter), fmt.Sprint("hold-timeout=", holdTimeout))
@@ -145,7 +156,10 @@ func newHistory(t *testing.T, seed int, seen map[string]int) *history {
 	for _, name := range []string{"node1", "node2"} {
 		n := &simulatedNode{
 			name: name, stored: map[string]annotation.State{}, ready: map[string]bool{}, used: map[string]bool{},
-			trustAt: map[string]time.Time{}, quietSince: map[string]time.Time{},
+			trustAt: map[string]time.Time{}, quietSince: map[string]time.Time{}, versions: map[string]string{},
+		}
+		if name == "node1" || seed%3 > 0 {
+			n.composer = usage.NewComposer()
 		}
 		for _, service := range serviceNames {
 			n.quietSince[service] = start
@@ -181,11 +195,20 @@ func (h *history) run(d time.Duration) {
 		if h.clients && h.every(12*time.Second) {
 			h.connect(pick(h, serviceNames))
 		}
+		h.restore()
 		h.runPods()
 		h.runNodes()
 		h.runPerson()
 		h.runController()
 		h.checkStatesEnd()
+	}
+}
+
+func (h *history) restore() {
+	if h.restored != "" && h.workloads[h.restored].Replicas == 0 && h.every(2*time.Second) {
+		h.note("a tool restores %s", h.restored)
+		h.scale(h.restored, 2)
+		delete(h.sleptWith, h.restored)
 	}
 }
 
@@ -284,11 +307,13 @@ func (h *history) updateView(n *simulatedNode) {
 			delete(n.trustAt, name)
 		}
 		n.stored[name] = is
+		n.versions[name] = h.services[name].ResourceVersion
 		n.ready[name] = h.isReady(name)
 	}
 }
 
 // runConnection reports whether it goes on. One that is held is no use, as when it is held as a packet.
+// Only the client's node sees a use, which is the hardest case: it need not be the one that reports regularly.
 func (h *history) runConnection(c *connection) bool {
 	n := c.node
 	if c.served {
@@ -324,19 +349,43 @@ func (h *history) runConnection(c *connection) bool {
 }
 
 func (h *history) report(n *simulatedNode) {
-	n.report = &NodeReport{at: h.now, Report: report.Report{Interval: 1000, Services: map[string]report.Service{}}}
+	var findings []usage.Finding
 	for _, name := range serviceNames {
-		entry := report.Service{Quiet: report.MillisOf(h.now.Sub(n.quietSince[name])), Used: n.used[name]}
-		if n.stored[name].Idled() {
-			entry.IdledAt = n.stored[name].IdledAt.Unix()
+		stored := n.stored[name]
+		f := usage.Finding{Name: namespace + "/" + name, IdleAfter: idleAfter, Hosted: n.ready[name] && h.nodeOf(name) == n.name, Forced: stored.Forced()}
+		f.Service = report.Service{Quiet: report.MillisOf(h.now.Sub(n.quietSince[name])), Used: n.used[name]}
+		if stored.AwaitsNodes() {
+			f.Settling = report.ServiceVersionOf(n.versions[name])
 		}
-		if !n.stored[name].Asleep() {
-			n.report.Services[namespace+"/"+name] = entry
+		if stored.Idled() && n.composer == nil {
+			f.IdledAt = stored.IdledAt.Unix()
+		}
+		if !stored.Asleep() {
+			findings = append(findings, f)
 		}
 	}
+	text, due := n.compose(findings, h.now)
+	if !due {
+		return
+	}
+	n.report = received(text, longAgo, h.now)
 	if h.controller != nil {
+		h.controller.tally.SetReport(n.name, n.report, h.now)
 		h.controller.changed = true
 	}
+}
+
+func (n *simulatedNode) compose(findings []usage.Finding, now time.Time) (text string, due bool) {
+	if n.composer != nil {
+		r, due := n.composer.Compose(report.Report{Interval: 1000, Watched: report.MillisOf(now.Sub(start))}, findings, now)
+		return r.Encode(), due
+	}
+	r := report.Report{Version: 1, Interval: 1000, Services: map[string]report.Service{}}
+	for _, f := range findings {
+		r.Services[f.Name] = f.Service
+	}
+	encoded, _ := json.Marshal(r)
+	return string(encoded), true
 }
 
 func (h *history) runPerson() {
@@ -349,7 +398,7 @@ func (h *history) runPerson() {
 	p.results = nil
 	for _, a := range d.Actions {
 		count, err := h.land("a person", a.Request, false)
-		p.results = append(p.results, Result{a, err, count})
+		p.results = append(p.results, Result{Action: a, Err: err, Count: count})
 	}
 }
 
@@ -392,7 +441,11 @@ func (h *history) runController() {
 
 func (h *history) startController() {
 	h.note("a controller starts")
-	h.controller = &simulatedController{cache: h.objects(), calls: map[string]time.Time{}}
+	h.controller = &simulatedController{cache: h.objects(), calls: map[string]time.Time{}, tally: fleet.NewTally(), index: NewIndex(limits)}
+	for _, n := range h.nodes {
+		h.controller.tally.SetNode(n.name, node(n.name, longAgo), h.now)
+		h.controller.tally.SetReport(n.name, n.report, h.now)
+	}
 	for _, name := range serviceNames {
 		h.controller.listed = append(h.controller.listed, Call{Service: name, Listed: true, At: h.events[name]})
 		h.stateSince[name] = h.now
@@ -422,11 +475,13 @@ func (h *history) updateCache(c *simulatedController) {
 }
 
 func (h *history) decide(c *simulatedController, calls []Call) {
-	fleet := NewFleet([]*corev1.Node{node("node1"), node("node2")}, map[string]*NodeReport{"node1": h.nodes[0].report, "node2": h.nodes[1].report})
-	in := Input{Objects: c.cache, Limits: limits, Fleet: fleet, Now: h.now, Calls: calls, Memory: c.memory, Results: c.results}
+	in := Input{Objects: c.cache, Limits: limits, Fleet: h.viewOf(c.tally, h.now), Now: h.now, Calls: calls, Memory: c.memory, Results: c.results}
 	d := Decide(in)
 	if len(d.Actions) > 0 && !reflect.DeepEqual(d, Decide(in)) {
 		h.fail("the same input gave another decision")
+	}
+	if len(d.Actions) > 0 {
+		h.checkGroupsAgree(c.index, in, d)
 	}
 	c.memory = d.Memory
 	c.again = d.Again
@@ -439,7 +494,7 @@ func (h *history) decide(c *simulatedController, calls []Call) {
 	for _, a := range d.Actions {
 		about, _ := a.Request.subject()
 		for _, r := range c.requests {
-			if other, _ := r.action.Request.subject(); other == about || other.workload == about.workload && about.workload != (Ref{}) {
+			if other, _ := r.action.Request.subject(); other == about || other.member == about.member && !about.member.IsService() {
 				h.fail("two requests at once: %v and %v", a.Request, r.action.Request)
 			}
 		}
@@ -452,6 +507,35 @@ func (h *history) decide(c *simulatedController, calls []Call) {
 			r.refused = errors.New("timed out")
 		}
 		c.requests = append(c.requests, r)
+	}
+}
+
+// checkGroupsAgree decides for each group alone, as the controller does.
+func (h *history) checkGroupsAgree(index *Index, all Input, want Decision) {
+	var members []Ref
+	for _, w := range all.Workloads {
+		index.SetWorkload(w.Ref(), w)
+		members = append(members, w.Ref())
+	}
+	for _, s := range all.Services {
+		index.SetService(ServiceRef(s.Name), s)
+		members = append(members, ServiceRef(s.Name))
+	}
+	memory := all.Memory.clone()
+	var actions []Action
+	for len(members) > 0 {
+		in := all
+		var group []Ref
+		group, in.Services, in.Workloads = index.Group(members[0])
+		members = slices.DeleteFunc(members, func(r Ref) bool { return slices.Contains(group, r) })
+		in.Memory = memory.Take(group)
+		in.Results = slices.DeleteFunc(slices.Clone(all.Results), func(r Result) bool { return !slices.Contains(group, r.Action.Member()) })
+		actions = append(actions, Decide(in).Actions...)
+	}
+	for _, a := range want.Actions {
+		if len(actions) != len(want.Actions) || !slices.ContainsFunc(actions, func(b Action) bool { return reflect.DeepEqual(a, b) }) {
+			h.fail("the groups alone decide %v, and together %v", actions, want.Actions)
+		}
 	}
 }
 
@@ -468,7 +552,7 @@ func (h *history) answer(r request) Result {
 		h.note("that reply is lost")
 		return Result{Action: r.action, Err: errors.New("the reply was lost")}
 	}
-	return Result{r.action, err, count}
+	return Result{Action: r.action, Err: err, Count: count}
 }
 
 // land makes a request, and checks it if it scales.
@@ -526,6 +610,7 @@ func (h *history) checkStatesEnd() {
 func (h *history) finish() {
 	h.note("the faults and the clients stop")
 	h.faults = false
+	h.restored = ""
 	h.clients = false
 	h.run(longestState + time.Second) // what is broken or denied still is
 
@@ -571,6 +656,10 @@ func TestRandomHistories(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			ran++
 			h := newHistory(t, seed, seen)
+			if seed%5 == 0 { // a controller that is killed as often as it is below would never see a fight
+				h.restored = pick(h, workloadNames)
+				h.run(90 * time.Second)
+			}
 			h.faults = true
 			h.clients = true
 			h.run(5 * time.Minute)

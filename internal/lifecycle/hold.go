@@ -12,10 +12,14 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// tidy keeps current what stands beside a Service's state: the way to hold it, and its placeholders.
+// tidy keeps current what stands beside a Service's state: the way to hold it, the counts to return
+// with, and its placeholders.
 func (d *decider) tidy(s *service) {
-	d.move(s, transition{annotation.HoldChosen: d.holdToChoose(s)}, Action{})
-	d.setPlaceholders(s, s.wantedPlaceholders())
+	d.move(s, d.keepCounts(s, transition{annotation.HoldChosen: d.holdToChoose(s)}), Action{})
+	d.setPlaceholders(s, d.wantedPlaceholders(s))
+	if err := s.bypassingFrontEnd(); err != nil && s.policy.OptedIn {
+		d.warn(s, FrontEndCannotWake, err)
+	}
 }
 
 func (v *view) holdIsChosen(s *service) bool {

@@ -13,6 +13,8 @@ import (
 // is worth an Event.
 type refusal struct{ error }
 
+func (r refusal) Unwrap() error { return r.error }
+
 func refuse(format string, args ...any) error { return refusal{fmt.Errorf(format, args...)} }
 
 // A standing is what a Service has to say about a sleep, its own or that of a Service which it needs.
@@ -30,6 +32,8 @@ const (
 // unfit says why a Service cannot be put to sleep at all, or returns nil.
 func (v *view) unfit(s *service) error {
 	switch {
+	case s.pausedBy != nil:
+		return s.whyPaused()
 	case len(s.policy.Errors) > 0:
 		return refusal{s.policy.Errors[0]}
 	case s.unknown != nil:
@@ -40,6 +44,8 @@ func (v *view) unfit(s *service) error {
 		return refuse("it has no cluster IP, so no connection could wake it")
 	case s.noTargets != nil:
 		return refusal{s.noTargets}
+	case s.targetsInDoubt:
+		return refuse("%s has no port that the Service names; if it serves it all the same, name it in %s", s.targets[0], annotation.Targets)
 	}
 	for _, r := range s.targets {
 		if w := v.workloads[r]; w != nil && w.Replicas > v.MaxWakeReplicas {
@@ -68,7 +74,7 @@ func (d *decider) judge() {
 	for _, s := range d.services {
 		d.noteUse(s)
 		switch {
-		case s.memory.wake != nil || s.stored.Phase == annotation.Waking || s.failedToWake():
+		case s.pausedBy == nil && (s.memory.wake != nil || s.stored.Phase == annotation.Waking || s.failedToWake()):
 			s.need(d.whyWaking(s))
 		case s.state() == Asleep || s.state() == Down && !s.ready:
 			s.standing = atRest
@@ -87,19 +93,6 @@ func (s *service) need(why error) {
 	s.whyAwake = why
 }
 
-// noteUse remembers a use though its node goes, and gives a workload that someone starts a whole period.
-func (d *decider) noteUse(s *service) {
-	if s.policy.IdleAfter == 0 {
-		return
-	}
-	s.lastUse = d.fleet.lastUse(s)
-	last := s.lastUse
-	if s.state() == Down {
-		last = d.now
-	}
-	s.memory.awakeUntil = later(s.memory.awakeUntil, last.Add(s.policy.IdleAfter))
-}
-
 func (d *decider) ownReason(s *service) error {
 	if err := d.unfit(s); err != nil {
 		return err
@@ -109,14 +102,17 @@ func (d *decider) ownReason(s *service) error {
 		return fmt.Errorf("its phase is %s", s.stored.Phase)
 	case s.policy.IdleAfter == 0:
 		return errors.New("it has no idle-after")
-	case d.now.Before(s.stored.AwakeUntil):
-		return fmt.Errorf("something else scaled it up while it slept; left alone until %s", s.stored.AwakeUntil.Format(time.RFC3339))
+	case d.before(s.stored.AwakeUntil):
+		return fmt.Errorf("it is kept awake until %s, by the annotation %s", s.stored.AwakeUntil.Format(time.RFC3339), annotation.AwakeUntil)
 	}
-	if err := d.fleet.inUse(s, d.now); err != nil {
+	if _, err := d.rolloutOf(s); err != nil {
 		return err
 	}
-	if d.before(s.memory.awakeUntil) {
-		return errors.New("it was lately in use")
+	if err := d.inUse(s); err != nil {
+		return err
+	}
+	if s.state() == Awake {
+		return d.stillStarting(s)
 	}
 	return nil
 }

@@ -1,4 +1,4 @@
-// Package lifecycle makes every decision about sleeping and waking. Decide takes one namespace's
+// Package lifecycle makes every decision about sleeping and waking. Decide takes some of a namespace's
 // objects, their use and the time, and returns the requests to make as data. It does no I/O and reads
 // no clock, and it must not trust an Event or an annotation beyond the namespace that it is in.
 //
@@ -7,12 +7,14 @@
 package lifecycle
 
 import (
+	"errors"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/wakeproxy/wakeproxy/internal/fleet"
 )
 
 // resyncPeriod keeps the metrics moving, and finds changes to workloads of kinds that are not watched.
@@ -22,7 +24,7 @@ const resyncPeriod = 15 * time.Second
 type Input struct {
 	Objects
 	Limits Limits
-	Fleet  Fleet
+	Fleet  fleet.View
 	Now    time.Time
 
 	// Calls are those that have come since the last decision.
@@ -31,19 +33,24 @@ type Input struct {
 	Memory Memory
 	// Results are those of the actions that have ended since. Each action must have one in the end.
 	Results []Result
+	// Running is how many routine actions are under way, of any group, that count against MaxRoutineActions.
+	Running int
 
 	// Command is what a person has asked for, of the Services with these Names.
 	Command Command
 	Names   []string
+	// Until is for the command KeepAwake.
+	Until time.Time
 	// PastEvents stand in for a controller's memory, for the command Describe.
 	PastEvents []PastEvent
 }
 
-// Objects are those of one namespace. Nothing that ties Services together reaches beyond it.
+// Objects are those of one namespace, or of whole groups of its Index. Nothing that ties Services together
+// reaches beyond a namespace.
 type Objects struct {
 	Namespace string
 	Services  []*corev1.Service
-	Slices    []*discoveryv1.EndpointSlice
+	Slices    []*Slice
 	Workloads []*Workload
 	Policies  []*networkingv1.NetworkPolicy
 }
@@ -52,7 +59,9 @@ type Objects struct {
 type Decision struct {
 	// Actions can all start at once. No two, in this decision or still running, are about one object.
 	Actions []Action
-	Events  []Event
+	// Deferred is set if some had to wait because too many are running. Decide again when one has ended.
+	Deferred bool
+	Events   []Event
 	// Services has those with an annotation of ours, in order of name.
 	Services []Status
 	// Restored has the workloads that have just been scaled up because no Service could wake them any more.
@@ -63,7 +72,7 @@ type Decision struct {
 	LostCounts []error
 
 	Memory Memory
-	// Again is when to decide again if nothing happens before. It is zero if nothing in the namespace
+	// Again is when to decide again if nothing happens before. It is zero if none of the objects
 	// concerns the lifecycle any more, and the memory can be dropped.
 	Again time.Time
 
@@ -71,8 +80,6 @@ type Decision struct {
 	// that have just run out of time.
 	WakeTimes    []time.Duration
 	WakeTimeouts int
-	// SavedReplicas is how many do not run because their Services sleep.
-	SavedReplicas int32
 }
 
 // An Event is for a Service's owner.
@@ -90,22 +97,23 @@ type Reason string
 
 // The reasons.
 const (
-	FellAsleep       Reason = "Asleep"
-	ScaledUp         Reason = "Waking"
-	WokeUp           Reason = "Awake"
-	SleepRefused     Reason = "SleepRefused"
-	WakeRefused      Reason = "WakeRefused"
-	WakeFailed       Reason = "WakeFailed"
-	WakeTimedOut     Reason = "WakeTimedOut"
-	ScaledUpByOthers Reason = "ScaledUpByOthers"
-	HeadlessSibling  Reason = "HeadlessSibling"
+	FellAsleep         Reason = "Asleep"
+	ScaledUp           Reason = "Waking"
+	WokeUp             Reason = "Awake"
+	SleepRefused       Reason = "SleepRefused"
+	WakeRefused        Reason = "WakeRefused"
+	WakeFailed         Reason = "WakeFailed"
+	WakeTimedOut       Reason = "WakeTimedOut"
+	ScaledUpByOthers   Reason = "ScaledUpByOthers"
+	HeadlessSibling    Reason = "HeadlessSibling"
+	FrontEndCannotWake Reason = "FrontEndCannotWake"
 )
 
 // A decider is one decision being made.
 type decider struct {
 	*view
 	Memory
-	fleet   Fleet
+	fleet   fleet.View
 	now     time.Time
 	command Command
 	// running counts the routine actions that have no result yet.
@@ -115,17 +123,16 @@ type decider struct {
 
 // Decide changes nothing that it is given.
 func Decide(in Input) Decision {
-	d := &decider{view: newView(in.Objects, in.Limits), Memory: in.Memory.clone(), fleet: in.Fleet, now: in.Now, command: in.Command}
+	d := &decider{view: newView(in.Objects, in.Limits), Memory: in.Memory.clone(), fleet: in.Fleet, now: in.Now, command: in.Command, running: in.Running}
 	d.remember()
 	for _, r := range in.Results {
 		d.learn(r)
 	}
-	d.countRunning()
 	if in.Command == NoCommand {
 		d.control(in.Calls)
 	} else {
 		d.recall(in.PastEvents)
-		d.obey(in.Names)
+		d.obey(in.Names, in.Until)
 	}
 	d.describe()
 	d.out.Memory = d.Memory
@@ -139,6 +146,7 @@ func (d *decider) control(calls []Call) {
 	d.restoreOrphans()
 	for _, s := range d.services {
 		d.tidy(s)
+		d.tellOfTimeout(s)
 	}
 	d.judge()
 	d.sleep()
@@ -181,8 +189,15 @@ func (s *service) event(kind string, reason Reason, message string) Event {
 	return Event{Service: s.Name, UID: s.UID, Type: kind, Reason: reason, Message: message}
 }
 
+// installTime is how long a Service may lack its workload before that is worth a Warning. An ordinary
+// install makes the Service first.
+const installTime = time.Minute
+
 // warn does not repeat itself.
 func (d *decider) warn(s *service, reason Reason, cause error) {
+	if s.noTargets != nil && errors.Is(cause, s.noTargets) && d.before(s.memory.noTargetsSince.Add(installTime)) {
+		return
+	}
 	if s.memory.warned[reason] != cause.Error() {
 		s.memory.warned[reason] = cause.Error()
 		d.out.Events = append(d.out.Events, s.event(corev1.EventTypeWarning, reason, cause.Error()))

@@ -20,7 +20,7 @@ type sleptWorkload struct {
 func (d *decider) restoreOrphans() {
 	for _, r := range slices.SortedFunc(maps.Keys(d.slept), compareRefs) {
 		w := d.slept[r]
-		if slices.ContainsFunc(d.users[r], func(s *service) bool { return s.policy.Holds() }) {
+		if slices.ContainsFunc(d.users[r], func(s *service) bool { return s.policy.Holds() || s.policy.Paused }) {
 			if !d.knownAtZero(r) {
 				delete(d.slept, r)
 			}

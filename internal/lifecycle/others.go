@@ -12,7 +12,11 @@ import (
 const (
 	// othersIdleGrace is how long another tool may take from writing its state to scaling down.
 	othersIdleGrace = 30 * time.Second
-	// How long a Service is left awake after something else scaled it up, and after that happened twice running.
+	// A sleep is undone if something else scales it up within undoTime, with no new pod template. A deploy
+	// can look like that too, so it takes fightLength of them in a row to show a tool that restores replicas.
+	undoTime    = 15 * time.Minute
+	fightLength = 3
+	// How long a Service is then left awake, and how long if its next sleep is undone as well.
 	firstBackOff = time.Hour
 	laterBackOff = 24 * time.Hour
 )
@@ -22,15 +26,33 @@ func (d *decider) noticeOthersScaling() {
 	const cause = "something else scaled it up"
 	var scaledUp []*service
 	for _, s := range d.services {
-		if s.state() == Asleep && s.memory.wake == nil && d.scaledUpByOthers(s) {
+		if s.state() == Asleep && s.memory.wake == nil && s.pausedBy == nil && d.scaledUpByOthers(s) {
 			scaledUp = append(scaledUp, s)
 			d.startOneWake(s, cause)
 			s.memory.wake.byOthers = true
+			d.countUndoing(s)
 		}
 	}
 	for _, s := range scaledUp {
 		d.startWake(s, cause)
 	}
+}
+
+func (d *decider) countUndoing(s *service) {
+	m := s.memory
+	m.undone++
+	if d.now.Sub(s.stored.IdledAt) > undoTime || d.templatesOf(s) != m.templates {
+		m.undone = 0
+	}
+}
+
+func (v *view) templatesOf(s *service) (digest uint64) {
+	for _, r := range s.targets {
+		if w := v.workloads[r]; w != nil {
+			digest += w.Template
+		}
+	}
+	return digest
 }
 
 func (d *decider) scaledUpByOthers(s *service) bool {
@@ -65,21 +87,20 @@ func later(a, b time.Time) time.Time {
 	return b
 }
 
-// yield leaves a Service to whoever scaled it up. Scaling it down again would only start a fight.
+// yield leaves a Service to whoever scaled it up, for one idle period or, to end a fight, for longer.
 func (d *decider) yield(s *service, scaling scaling) {
 	t := toAwake(scaling.owed)
-	t[annotation.AwakeUntil] = ""
 	event := s.event(corev1.EventTypeNormal, WokeUp, "Awake, because something else scaled it up")
-	if s.policy.IdleAfter > 0 {
+	if s.policy.IdleAfter > 0 && s.memory.undone >= fightLength {
 		backOff := firstBackOff
-		if !s.stored.AwakeUntil.IsZero() {
+		if s.memory.undone > fightLength {
 			backOff = laterBackOff
 		}
-		until := d.now.Add(backOff).UTC().Format(time.RFC3339)
+		until := later(d.now.Add(backOff), s.stored.AwakeUntil).UTC().Format(time.RFC3339)
 		t[annotation.AwakeUntil] = until
 		event = s.event(corev1.EventTypeWarning, ScaledUpByOthers, fmt.Sprintf(
-			"Something else scaled it up while it slept, so it stays awake until %s. Have that tool leave replicas alone, and remove the annotation %s",
-			until, annotation.AwakeUntil))
+			"Something else has scaled it up soon after %d sleeps in a row, so it stays awake until %s. Have that tool leave replicas alone, and remove the annotation %s",
+			s.memory.undone, until, annotation.AwakeUntil))
 	}
 	d.move(s, t, Action{ForWake: true, events: []Event{event}})
 }

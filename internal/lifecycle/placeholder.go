@@ -13,14 +13,51 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// wantedPlaceholders returns, for a Service that sleeps, a slice for each of its cluster IPs with
+func (v *view) needsPlaceholder(s *service) bool {
+	switch {
+	case s.policy.NoPlaceholder || s.policy.Paused:
+		return false
+	case s.stored.Own:
+		return true
+	case !s.policy.OptedIn || s.ready:
+		return false
+	case len(s.placeholders) > 0:
+		// Pods may start more slowly than a wake's time-out. Their clients must be held, and counted, until then.
+		return true
+	}
+	// Something else has scaled it down, as far as can be seen.
+	someUp := slices.ContainsFunc(s.uses, func(r Ref) bool { return v.workloads[r] != nil && v.workloads[r].Replicas > 0 })
+	return s.atZero || !someUp && (len(s.targets) > 0 || s.policy.NoTargets)
+}
+
+// placeholderNode returns the node for a placeholder to name, or nil. Under the policy Local, MetalLB announces
+// an address only from a node that an endpoint names, so one of those that it may be using is best.
+func (d *decider) placeholderNode(s *service) *string {
+	var named []string
+	for _, slice := range s.placeholders {
+		for _, e := range slice.Endpoints {
+			if e.NodeName != nil {
+				named = append(named, *e.NodeName)
+			}
+		}
+	}
+	slices.Sort(named)
+	if node := d.fleet.ReadyNode(s.key(), slices.Concat(named, s.nodes)); node != "" {
+		return &node
+	}
+	if len(named) > 0 {
+		return &named[0]
+	}
+	return nil
+}
+
+// wantedPlaceholders returns, for a Service with no pods, a slice for each of its cluster IPs with
 // that IP as the one endpoint. An ingress controller dials endpoints, and is so led to the hold.
-func (s *service) wantedPlaceholders() (wanted []*discoveryv1.EndpointSlice) {
-	// Pods may start more slowly than a wake's time-out. Their clients must be held, and counted, until then.
-	awaitsPods := len(s.placeholders) > 0 && s.policy.OptedIn && !s.ready
-	if !s.stored.Own && !awaitsPods || s.policy.NoPlaceholder {
+func (d *decider) wantedPlaceholders(s *service) (wanted []*discoveryv1.EndpointSlice) {
+	if !d.needsPlaceholder(s) {
 		return nil
 	}
+	node := d.placeholderNode(s)
 	for _, text := range s.Spec.ClusterIPs {
 		ip, ok := apiaddr.ParseIP(text)
 		if !ok {
@@ -36,6 +73,7 @@ func (s *service) wantedPlaceholders() (wanted []*discoveryv1.EndpointSlice) {
 			AddressType: discoveryv1.AddressType(family),
 			Endpoints: []discoveryv1.Endpoint{{
 				Addresses:  []string{ip.String()},
+				NodeName:   node,
 				Conditions: discoveryv1.EndpointConditions{Ready: new(true), Serving: new(true), Terminating: new(false)},
 			}},
 		}
@@ -58,7 +96,7 @@ func (s *service) placeholderRequests(wanted []*discoveryv1.EndpointSlice) (requ
 		i := slices.IndexFunc(wanted, func(want *discoveryv1.EndpointSlice) bool { return want.Name == have.Name })
 		switch {
 		case i < 0:
-			requests = append(requests, DeletePlaceholder{have.Name, have.ResourceVersion})
+			requests = append(requests, DeletePlaceholder{have})
 		case samePlaceholder(have, wanted[i]):
 			wanted = slices.Delete(wanted, i, i+1)
 		default:
@@ -71,8 +109,8 @@ func (s *service) placeholderRequests(wanted []*discoveryv1.EndpointSlice) (requ
 	return requests
 }
 
-func (s *service) placeholdersAreCurrent() bool {
-	return len(s.placeholderRequests(s.wantedPlaceholders())) == 0
+func (d *decider) placeholdersAreCurrent(s *service) bool {
+	return len(s.placeholderRequests(d.wantedPlaceholders(s))) == 0
 }
 
 // setPlaceholders reports whether the Service has the wanted ones already.

@@ -22,7 +22,7 @@ func (d *decider) goals(s *service) (goals []goal, refused error) {
 	if s.policy.NoTargets && !s.stored.Own && !s.owesReplicas() { // what we scaled down is ours to restore
 		return nil, nil
 	}
-	for _, t := range s.stored.Targets {
+	for _, t := range d.countsToReturnWith(s) {
 		r, err := d.refOf(t)
 		if err != nil {
 			refused = err
@@ -33,10 +33,10 @@ func (d *decider) goals(s *service) (goals []goal, refused error) {
 	if len(goals) == 0 && refused == nil { // nothing is recorded, or what is has been deleted since
 		return d.presentGoals(s)
 	}
-	if s.owesReplicas() && !s.ready { // the rest was up, and may not be any more
+	if (s.owesReplicas() || s.state() == Down && refused == nil) && !s.ready { // the rest was up, and may not be any more
 		present, _ := d.presentGoals(s)
 		for _, g := range present {
-			if !slices.Contains(d.recordedRefs(s), g.Ref) {
+			if !slices.ContainsFunc(goals, func(known goal) bool { return known.Ref == g.Ref }) {
 				goals = append(goals, g)
 			}
 		}

@@ -28,7 +28,7 @@ const (
 func (d *decider) sleep() {
 	unconfirmed := map[*service]bool{}
 	for _, s := range d.services {
-		confirmed := s.standing == idle && s.stored.Phase == annotation.Settling && d.fleet.holds(s)
+		confirmed := s.standing == idle && s.stored.Phase == annotation.Settling && d.held(s)
 		unconfirmed[s] = s.standing != atRest && !confirmed
 	}
 	d.spread(func(s *service) bool { return unconfirmed[s] }, func(s *service, _ error) { unconfirmed[s] = true })
@@ -39,6 +39,9 @@ func (d *decider) sleep() {
 			d.warn(s, SleepRefused, s.whyAwake)
 		}
 		switch {
+		case s.pausedBy != nil && s.stored.Phase == annotation.Requested:
+			d.move(s, s.withoutRequest(), Action{events: []Event{s.event(corev1.EventTypeWarning, SleepRefused, s.whyPaused().Error())}})
+		case s.pausedBy != nil: // what it interrupts is taken up again after it
 		case s.state() == Awake && s.standing == idle:
 			d.beginSleep(s, annotation.Settling)
 		case s.state() != Settling || s.memory.wake != nil && s.memory.wake.endsSleep:
@@ -56,7 +59,7 @@ func (d *decider) sleep() {
 
 // settle scales an idle Service down once every node holds it, and has still seen no use.
 func (d *decider) settle(s *service, confirmed bool) {
-	inTime := d.before(s.memory.since.Add(settleTimeout + missedReports*d.fleet.longestInterval()))
+	inTime := d.before(s.memory.since.Add(settleTimeout + d.fleet.Patience))
 	switch {
 	case confirmed && inTime:
 		d.scaleDown(s, fmt.Sprintf("it was unused for %v", s.policy.IdleAfter))
@@ -91,7 +94,7 @@ func (d *decider) force(s *service) {
 			d.forceMember(s, member)
 			continue
 		}
-		if member.stored.Forced() && !d.fleet.holds(member) && d.before(member.memory.since.Add(forcedWait)) {
+		if member.stored.Forced() && !d.held(member) && d.before(member.memory.since.Add(forcedWait)) {
 			held = false
 		}
 	}
@@ -174,7 +177,7 @@ func (d *decider) countsToRecord(s *service, since time.Time) (counts []annotati
 			count.Replicas = d.recordedCount(r)
 		}
 		if count.Replicas > 0 {
-			counts = append(counts, annotation.Target{Kind: r.Kind.Kind, Group: r.Kind.Group, Name: r.Name, Replicas: count.Replicas})
+			counts = append(counts, r.withCount(count.Replicas))
 		}
 	}
 	// A count that an earlier step recorded is not lost because the targets have changed.
@@ -200,7 +203,7 @@ func (d *decider) failSleep(s *service, cause error) {
 // scaleDown is the last step of a sleep. Each target is scaled at the version whose count is recorded, and
 // which was found fit to sleep. So neither an autoscaler nor an edit can come between.
 func (d *decider) scaleDown(s *service, cause string) {
-	if !d.holdIsChosen(s) || !s.placeholdersAreCurrent() {
+	if !d.holdIsChosen(s) || !d.placeholdersAreCurrent(s) {
 		return
 	}
 	counts, known := d.countsToRecord(s, s.memory.since)

@@ -52,7 +52,7 @@ func toPhase(phase annotation.Phase) transition {
 
 // withoutRequest takes back a request to sleep. With no phase, what it interrupted would never be finished.
 func (s *service) withoutRequest() transition {
-	if s.stored.Idled() || len(s.stored.Targets) > 0 {
+	if s.stored.Idled() || len(s.stored.Targets) > 0 && !s.atZero {
 		return toPhase(annotation.Waking)
 	}
 	return toPhase(annotation.NoPhase)
@@ -61,6 +61,7 @@ func (s *service) withoutRequest() transition {
 // toSettling begins a sleep. From here on every node holds new connections.
 func toSettling(phase annotation.Phase, at time.Time, counts []annotation.Target) transition {
 	t := toPhase(phase).withCounts(counts)
+	t[annotation.AwakeUntil] = ""
 	t[annotation.IdledAt] = at.UTC().Format(time.RFC3339)
 	return t
 }
@@ -113,7 +114,7 @@ func (d *decider) countSaved() {
 		for _, g := range goals {
 			if !counted[g.Ref] {
 				counted[g.Ref] = true
-				d.out.SavedReplicas += g.replicas
+				s.savedReplicas += g.replicas
 			}
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"unicode"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/fleet"
 )
 
 // A PastEvent is one that a controller has written. A request that failed leaves no other trace.
@@ -48,31 +49,47 @@ func (s *service) failedToWake() bool { return s.state() == Asleep && s.lastWake
 type Status struct {
 	Name, Version string
 	State         State
-	// Reason says why it is still awake, settling or waking, or why it could not be woken.
+	// Reason says why it is still awake, settling or waking, or why it could not be woken. Only the command
+	// Describe gives it.
 	Reason string
 	// Held is set if its connections are held whenever it has no endpoints.
 	Held bool
+	// Paused is set if its workloads are to be left as they are, and Requested if a sleep by hand waits for the controller.
+	Paused, Requested bool
 	// NeedsWake is set if some workload of it is down, or is about to be, or it still has a placeholder.
-	NeedsWake        bool
-	IdledAt, LastUse time.Time
-	Targets          []Ref
+	NeedsWake bool
+	IdledAt   time.Time
+	LastUse   fleet.Use
+	Targets   []Ref
+	// SavedReplicas is how many do not run because it sleeps. A workload counts for one of its Services.
+	SavedReplicas int32
 	// Progress is that of the command Wake.
 	Progress Progress
 }
 
 func (d *decider) describe() {
 	for _, s := range d.services {
-		if s.annotated() || s.progress != NotAsked {
-			d.out.Services = append(d.out.Services, Status{
-				Name: s.Name, Version: s.ResourceVersion, State: s.state(), Reason: d.reason(s), Held: s.policy.Holds(),
-				NeedsWake: s.stored.Idled() || s.owesReplicas() || len(s.placeholders) > 0 || s.policy.OptedIn && s.atZero,
-				IdledAt:   s.stored.IdledAt, LastUse: s.lastUse, Targets: s.targets, Progress: s.progress,
-			})
+		if !s.annotated() && s.progress == NotAsked {
+			continue
 		}
+		awaitsPods := len(s.placeholders) > 0 && !s.policy.NoTargets
+		status := Status{
+			Name: s.Name, Version: s.ResourceVersion, State: s.state(), Held: s.policy.Holds(),
+			Paused: s.pausedBy != nil, Requested: s.stored.Phase == annotation.Requested,
+			NeedsWake: s.stored.Idled() || s.owesReplicas() || awaitsPods || s.policy.OptedIn && s.atZero,
+			IdledAt:   s.stored.IdledAt, LastUse: d.evidence(s).Last, Targets: s.targets, SavedReplicas: s.savedReplicas, Progress: s.progress,
+		}
+		if d.command == Describe {
+			status.Reason = d.reason(s)
+		}
+		d.out.Services = append(d.out.Services, status)
 	}
 }
 
 func (d *decider) reason(s *service) string {
+	if s.pausedBy != nil {
+		return s.whyPaused().Error()
+	}
 	switch s.state() {
 	case Awake:
 		reason := "idle, and waiting for the controller"
@@ -82,7 +99,8 @@ func (d *decider) reason(s *service) string {
 			reason += ", whose last refusal was: " + s.lastSleepFailure
 		}
 		if !s.ready && len(s.targets) > 0 {
-			return "no endpoint is ready; " + reason
+			pods, _ := d.podsOf(s)
+			return pods.withTrouble("no endpoint is ready") + "; " + reason
 		}
 		return reason
 	case Settling:
@@ -91,11 +109,15 @@ func (d *decider) reason(s *service) string {
 		}
 		return "waiting for every node to hold its connections"
 	case Waking:
-		return d.whyWaking(s).Error()
+		pods, _ := d.podsOf(s)
+		return pods.withTrouble(d.whyWaking(s).Error())
 	case Asleep, Down:
 	}
 	if s.failedToWake() {
 		return "its last wake failed: " + s.lastWakeFailure
+	}
+	if err := s.bypassingFrontEnd(); err != nil {
+		return err.Error()
 	}
 	return ""
 }

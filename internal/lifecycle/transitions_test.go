@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/fleet"
 	"github.com/wakeproxy/wakeproxy/internal/report"
 )
 
@@ -19,9 +19,10 @@ import (
 // take no time and whose caches are never behind.
 type bench struct {
 	*api
-	t   *testing.T
-	now time.Time
-	// used has the Services that the node sees in use. behind is set while it does not confirm that it holds.
+	t     *testing.T
+	now   time.Time
+	nodes map[string]*benchNode
+	// used is that of node1. behind is set while the nodes do not confirm that they hold.
 	used     map[string]bool
 	behind   bool
 	fleetErr error
@@ -32,13 +33,22 @@ type bench struct {
 
 	memory Memory
 	calls  []Call
+	until  time.Time
 	last   Decision
 	log    []string
 	events []PastEvent
 }
 
+type benchNode struct {
+	joined, restarted time.Time
+	silent            bool
+	// used has the Services that it sees in use.
+	used map[string]bool
+}
+
 func newBench(t *testing.T) *bench {
-	b := &bench{api: newAPI(), t: t, now: start, used: map[string]bool{}, slow: map[string]bool{}}
+	b := &bench{api: newAPI(), t: t, now: start, nodes: map[string]*benchNode{}, slow: map[string]bool{}}
+	b.used = b.join("node1", longAgo).used
 	b.addApp("web", 3)
 	return b
 }
@@ -49,21 +59,40 @@ func (b *bench) addApp(name string, replicas int32, annotations ...string) {
 	b.addService(name, name, append([]string{"idle-after=10m", "hold=relay"}, annotations...)...)
 }
 
-func (b *bench) fleet() Fleet {
-	r := &NodeReport{at: b.now, Report: report.Report{Interval: 10_000, Services: map[string]report.Service{}}}
-	for name := range b.services {
-		entry := report.Service{Quiet: report.MillisOf(24 * time.Hour)}
-		if b.used[name] {
-			entry = report.Service{Used: true}
+func (b *bench) fleet() fleet.View {
+	tally := fleet.NewTally()
+	for name, n := range b.nodes {
+		tally.SetNode(name, node(name, n.joined), b.now)
+		if !n.silent {
+			tally.SetReport(name, received(b.reportOf(name, n).Encode(), n.joined, b.now), b.now)
 		}
-		if !b.behind {
-			entry.IdledAt = b.stored(name).IdledAt.Unix()
-		}
-		r.Services[namespace+"/"+name] = entry
 	}
-	f := NewFleet([]*corev1.Node{node("node1")}, map[string]*NodeReport{"node1": r})
-	f.Err = b.fleetErr
-	return f
+	view := b.viewOf(tally, b.now)
+	view.Err = b.fleetErr
+	return view
+}
+
+// reportOf has a node list the Services with a pod on it, and those that it sees in use.
+func (b *bench) reportOf(name string, n *benchNode) report.Report {
+	watched := report.MillisOf(b.now.Sub(later(n.joined, n.restarted)))
+	r := report.Report{Interval: 10_000, Watched: watched, Services: map[string]report.Service{}}
+	if !b.behind {
+		r.Confirms = report.ServiceVersion(b.version)
+	}
+	for service := range b.services {
+		switch {
+		case n.used[service]:
+			r.Services[namespace+"/"+service] = report.Service{Used: true}
+		case b.nodeOf(service) == name && b.isReady(service):
+			r.Services[namespace+"/"+service] = report.Service{Quiet: watched}
+		}
+	}
+	return r
+}
+
+func (b *bench) join(name string, at time.Time) *benchNode {
+	b.nodes[name] = &benchNode{joined: at, used: map[string]bool{}}
+	return b.nodes[name]
 }
 
 // run decides and acts until there is nothing to do at this time.
@@ -76,7 +105,7 @@ func (b *bench) run(memory Memory, command Command, names ...string) Memory {
 		}
 		b.last = Decide(Input{
 			Objects: b.objects(), Limits: limits, Fleet: b.fleet(), Now: b.now,
-			Memory: memory, Results: results, Calls: b.calls, Command: command, Names: names,
+			Memory: memory, Results: results, Running: len(b.hanging), Calls: b.calls, Command: command, Names: names, Until: b.until,
 		})
 		memory = b.last.Memory
 		b.calls = nil
@@ -139,7 +168,7 @@ func (b *bench) call(name string) *bench {
 func (b *bench) land() *bench {
 	for _, a := range b.hanging {
 		count, err := b.send(a.Request)
-		b.landed = append(b.landed, Result{a, err, count})
+		b.landed = append(b.landed, Result{Action: a, Err: err, Count: count})
 		b.log = append(b.log, brief(a.Request))
 	}
 	b.hanging = nil
@@ -154,7 +183,11 @@ func (b *bench) did(want, wantStatus string) {
 	}
 	b.log = nil
 	status := "gone"
-	for _, s := range Decide(Input{Objects: b.objects(), Limits: limits, Fleet: b.fleet(), Now: b.now, Command: Describe, PastEvents: b.events}).Services {
+	in := Input{Objects: b.objects(), Limits: limits, Fleet: b.fleet(), Now: b.now, Command: Describe, PastEvents: b.events}
+	for _, read := range Decide(in).Actions {
+		in.Results = append(in.Results, b.do(read))
+	}
+	for _, s := range Decide(in).Services {
 		if s.Name == "web" {
 			status = fmt.Sprint(s.State, ": ", s.Reason)
 		}
@@ -190,6 +223,7 @@ const (
 	wakes   = "web to 3, web: waking, Waking"
 	clears  = "web: -idled-at -phase -unidle-targets"
 	isWoken = clears + ", Awake, -placeholder"
+	yields  = "web: -idled-at -unidle-targets, Awake, -placeholder"
 
 	withRefusedKind = `unidle-targets=[{"kind":"Deployment","name":"web","replicas":3},{"kind":"Other","name":"other","replicas":2}]`
 )
@@ -211,10 +245,10 @@ var transitions = map[string]func(*bench){
 	"awake to down to awake": func(b *bench) {
 		b.scale("web", 0)
 		b.ready["web"] = false
-		b.after(time.Hour).did("", "down")
+		b.after(time.Hour).did("+placeholder", "down")
 		b.call("web").did("web to 1, Waking", "awake: no endpoint is ready")
 		b.ready["web"] = true
-		b.after(9*time.Minute).did("", "awake")
+		b.after(9*time.Minute).did("-placeholder", "awake")
 	},
 	"awake with nothing to go by stays awake": func(b *bench) {
 		b.fleetErr = errors.New("no reports")
@@ -293,7 +327,7 @@ var transitions = map[string]func(*bench){
 	},
 	"asleep wakes while every other request hangs": func(b *bench) {
 		b.asleep()
-		for i := range 2 * maxRoutineActions {
+		for i := range 2 * MaxRoutineActions {
 			name := fmt.Sprint("a", i)
 			b.addApp(name, 1, "hold=")
 			b.slow[name+": relay"] = true
@@ -356,8 +390,8 @@ var transitions = map[string]func(*bench){
 		b.asleep()
 		b.scale("web", 2)
 		b.ready["web"] = true
-		b.after(59*time.Minute).did("web: +awake-until -idled-at -unidle-targets, ScaledUpByOthers, -placeholder", "awake: something else scaled it up")
-		b.after(2*time.Minute).did(settles+", "+sleeps, "asleep")
+		b.after(9*time.Minute).did(yields, "awake")
+		b.after(time.Minute).did(settles+", "+sleeps, "asleep")
 	},
 	"asleep by OpenShift's tools gets time to be scaled down": func(b *bench) {
 		b.annotate("web", "idle-after=", annotation.OpenShiftIdledAt+"="+start.Format(time.RFC3339))
@@ -375,7 +409,7 @@ var transitions = map[string]func(*bench){
 	"waking to awake when its pods never come, and to asleep after idle-after": func(b *bench) {
 		b.asleep()
 		b.call("web").after(119*time.Second).did(wakes, "waking: no endpoint is ready yet")
-		b.after(time.Second).did("WakeTimedOut, "+clears, "awake: no endpoint is ready")
+		b.after(time.Second).did(clears+", WakeTimedOut", "awake: no endpoint is ready")
 		b.after(10*time.Minute).did("web: +idled-at settling +unidle-targets, "+sleeps, "asleep")
 	},
 	"pods that start slowly keep their placeholder, and their clients keep them up": func(b *bench) {
@@ -383,7 +417,7 @@ var transitions = map[string]func(*bench){
 		for range 20 {
 			b.call("web").after(time.Minute)
 		}
-		b.did(wakes+", WakeTimedOut, "+clears, "awake: no endpoint is ready")
+		b.did(wakes+", "+clears+", WakeTimedOut", "awake: no endpoint is ready")
 		b.ready["web"] = true
 		b.after(0).did("-placeholder", "awake")
 	},
@@ -428,7 +462,7 @@ var transitions = map[string]func(*bench){
 		b.command(RequestSleep, "web").command(WithdrawSleep, "web").did("web: requested, web: waking", "awake: deployment/worker")
 		b.scale("web", 0)
 		b.ready["web"] = false
-		b.after(time.Minute).did("", "down")
+		b.after(time.Minute).did("+placeholder", "down")
 		b.call("web").did("web to 1, Waking", "awake")
 	},
 	"waking to asleep when nothing can be scaled, and on when it can": func(b *bench) {
@@ -507,7 +541,7 @@ var transitions = map[string]func(*bench){
 	"idle is answered for one that is at zero": func(b *bench) {
 		b.scale("web", 0)
 		b.ready["web"] = false
-		b.command(RequestSleep, "web").after(0).did("web: requested, web: +idled-at forced, +placeholder, web: -phase, Asleep", "asleep")
+		b.command(RequestSleep, "web").after(0).did("web: requested, +placeholder, web: +idled-at forced, web: -phase, Asleep", "asleep")
 	},
 	"idle ends a wake": func(b *bench) {
 		b.asleep()
@@ -585,7 +619,11 @@ var transitions = map[string]func(*bench){
 }
 
 func TestTransitions(t *testing.T) {
-	for name, test := range transitions {
+	runOnBench(t, transitions)
+}
+
+func runOnBench(t *testing.T, tests map[string]func(*bench)) {
+	for name, test := range tests {
 		t.Run(name, func(t *testing.T) { test(newBench(t)) })
 	}
 }

@@ -5,12 +5,10 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
-	"k8s.io/utils/ptr"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
 )
@@ -23,7 +21,9 @@ type view struct {
 	byName    map[string]*service
 	workloads map[Ref]*Workload
 	// users has the Services that select, target or have recorded each workload.
-	users    map[Ref][]*service
+	users map[Ref][]*service
+	// owned has the workloads that speak for each owner.
+	owned    map[Ref][]*Workload
 	policies []*networkingv1.NetworkPolicy
 	// volumeDeleters are the workloads that must never be scaled down, sorted.
 	volumeDeleters []*Workload
@@ -40,11 +40,17 @@ type service struct {
 	// targets are what it would put to sleep; if it has none, noTargets says why.
 	targets   []Ref
 	noTargets error
+	// targetsInDoubt is set if its selector found them, and none has a port that it sends to.
+	targetsInDoubt bool
+	// pausedBy is itself if it is paused, or else a Service with the same workload that is.
+	pausedBy *service
 	// atZero is set if every target is known to have no replicas.
 	atZero bool
 	// uses has targets, and whatever else it selects or has recorded.
-	uses         []Ref
-	ready        bool
+	uses  []Ref
+	ready bool
+	// nodes has those with an endpoint that can be in use.
+	nodes        []string
 	placeholders []*discoveryv1.EndpointSlice
 	dependents   []*service
 
@@ -52,7 +58,8 @@ type service struct {
 	memory   *serviceMemory
 	standing standing
 	whyAwake error
-	lastUse  time.Time
+	// savedReplicas is how many do not run because it sleeps, apart from those that another has counted.
+	savedReplicas int32
 	// failure is what keeps it from waking, or a command from being done.
 	failure error
 	// sleepFailure is why its sleep has just failed to begin.
@@ -69,27 +76,18 @@ func (s *service) annotated() bool { return Concerns(s.Service) }
 // Concerns reports whether a Service has any annotation that the lifecycle reads or writes.
 func Concerns(s *corev1.Service) bool { return annotation.Any(s.Annotations) }
 
-// IsPlaceholder reports whether a slice is one of ours.
-func IsPlaceholder(slice *discoveryv1.EndpointSlice) bool {
-	return slice.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager
-}
-
-// HasReadyEndpoint is all that the lifecycle reads of the endpoints of any other slice.
-func HasReadyEndpoint(slice *discoveryv1.EndpointSlice) bool {
-	return slices.ContainsFunc(slice.Endpoints, func(e discoveryv1.Endpoint) bool {
-		return ptr.Deref(e.Conditions.Ready, true) && !ptr.Deref(e.Conditions.Terminating, false)
-	})
-}
-
 func newView(o Objects, limits Limits) *view {
 	v := &view{
 		Limits: limits, namespace: o.Namespace, policies: o.Policies,
-		byName: map[string]*service{}, workloads: map[Ref]*Workload{}, users: map[Ref][]*service{},
+		byName: map[string]*service{}, workloads: map[Ref]*Workload{}, users: map[Ref][]*service{}, owned: map[Ref][]*Workload{},
 	}
 	index := labelIndex{all: o.Workloads, byLabel: map[label][]*Workload{}}
 	for _, w := range o.Workloads {
 		v.workloads[w.Ref()] = w
 		index.add(w)
+		if w.speaksForOwner() {
+			v.owned[w.Owner] = append(v.owned[w.Owner], w)
+		}
 		if w.DeletesVolumes {
 			v.volumeDeleters = append(v.volumeDeleters, w)
 		}
@@ -110,23 +108,66 @@ func newView(o Objects, limits Limits) *view {
 		}
 	}
 	for _, slice := range o.Slices {
-		switch s := v.byName[slice.Labels[discoveryv1.LabelServiceName]]; {
-		case s == nil:
-		case IsPlaceholder(slice):
-			s.placeholders = append(s.placeholders, slice)
-		case HasReadyEndpoint(slice):
-			s.ready = true
+		if s := v.byName[slice.Service]; s != nil {
+			s.addSlice(slice)
 		}
+	}
+	for _, s := range v.services {
+		slices.Sort(s.nodes)
+		s.nodes = slices.Compact(s.nodes)
+		s.pausedBy = v.pauserOf(s)
 	}
 	return v
 }
 
-func (v *view) findWorkloads(s *service, candidates []*Workload) {
-	var selected []Ref
-	for _, w := range candidates {
-		if w.selectedBy(s.Spec.Selector) {
-			selected = append(selected, w.Ref())
+func (s *service) addSlice(slice *Slice) {
+	if slice.Placeholder != nil {
+		s.placeholders = append(s.placeholders, slice.Placeholder)
+	}
+	s.ready = s.ready || slice.ready
+	for _, node := range slice.nodes {
+		s.nodes = append(s.nodes, node.Value())
+	}
+}
+
+func (v *view) pauserOf(s *service) *service {
+	if s.policy.Paused {
+		return s
+	}
+	for _, other := range v.siblings(s) {
+		if other.policy.Paused {
+			return other
 		}
+	}
+	return nil
+}
+
+// whyPaused returns nil unless the Service's workloads are to be left as they are.
+func (s *service) whyPaused() error {
+	switch s.pausedBy {
+	case nil:
+		return nil
+	case s:
+		return fmt.Errorf("it is paused by the annotation %s", annotation.Paused)
+	}
+	return fmt.Errorf("Service %s, which uses the same workload, is paused", s.pausedBy.Name)
+}
+
+func (v *view) findWorkloads(s *service, candidates []*Workload) {
+	// A pod with none of the named target ports is no endpoint, as a worker that has the web pods' labels.
+	var selected, portless []Ref
+	for _, w := range candidates {
+		switch {
+		case !w.selectedBy(s.Spec.Selector):
+		case w.canServe(s.Spec.Ports):
+			selected = append(selected, w.Ref())
+		default:
+			portless = append(portless, w.Ref())
+		}
+	}
+	if len(selected) == 0 { // the port may be that of a sidecar which is added to each pod
+		selected = portless
+		s.targetsInDoubt = len(portless) > 0 && len(s.policy.Targets) == 0
 	}
 	slices.SortFunc(selected, compareRefs)
 	s.targets, s.noTargets = v.targetsOf(s, selected)
@@ -198,7 +239,7 @@ func (v *view) wakesWith(first *service) []*service {
 	all := []*service{first}
 	for i := 0; i < len(all); i++ {
 		for _, next := range slices.Concat(v.siblings(all[i]), v.dependencies(all[i])) {
-			if next.policy.Holds() && !slices.Contains(all, next) {
+			if next.policy.Holds() && next.pausedBy == nil && !slices.Contains(all, next) {
 				all = append(all, next)
 			}
 		}

@@ -81,7 +81,7 @@ func (d *decider) startWakes(calls []Call) {
 	}
 	for _, s := range d.services {
 		switch {
-		case s.memory.wake != nil:
+		case s.memory.wake != nil || s.pausedBy != nil:
 		case s.owesReplicas():
 			d.startOneWake(s, "its last wake was not finished")
 		case s.stored.Phase == annotation.Waking:
@@ -95,6 +95,9 @@ func (d *decider) startWakes(calls []Call) {
 
 // startWake wakes a Service, and those that wake with it.
 func (d *decider) startWake(first *service, cause string) {
+	if first.pausedBy != nil {
+		return
+	}
 	d.startOneWake(first, cause)
 	for _, s := range d.wakesWith(first)[1:] {
 		if !s.ready || s.stored.Idled() {
@@ -134,7 +137,7 @@ func (d *decider) continueWakes() {
 func (d *decider) forcedSleepComesFirst(s *service) bool {
 	return d.command == NoCommand && slices.ContainsFunc(append(d.siblings(s), s), func(other *service) bool {
 		calledOff := other.memory.wake != nil && other.memory.wake.endsSleep
-		return (other.stored.Phase == annotation.Requested || other.stored.Forced()) && !calledOff
+		return (other.stored.Phase == annotation.Requested || other.stored.Forced()) && !calledOff && other.pausedBy == nil
 	})
 }
 
@@ -202,16 +205,15 @@ func (d *decider) showWaking(s *service, w *wake) {
 // and every workload is up.
 func (d *decider) release(s *service, scaling scaling, a Action) {
 	a.ForWake = true
-	t := toAwake(scaling.owed)
-	if s.stored.Idled() {
-		t[annotation.AwakeUntil] = ""
+	if s.stored.Idled() && !s.memory.wake.byOthers {
+		s.memory.undone = 0
 	}
 	hasState := s.stored.Idled() || s.owesReplicas()
-	if hasState && !d.move(s, t, a) || !scaling.finished() {
+	if hasState && !d.move(s, toAwake(scaling.owed), a) || !scaling.finished() {
 		return
 	}
 	s.memory.wake = nil
-	s.memory.awakeUntil = d.now.Add(s.policy.IdleAfter)
+	s.memory.idleSince = d.now
 	if s.ready {
 		clear(s.memory.warned)
 	}
@@ -228,7 +230,7 @@ func (d *decider) timeOut(s *service, w *wake, scaling scaling) {
 		case len(scaling.down) > 0:
 			d.warn(s, WakeTimedOut, fmt.Errorf("%s could not be scaled up within %v of a wake", scaling.down[0], s.policy.HoldTimeout))
 		case !s.ready:
-			d.warn(s, WakeTimedOut, fmt.Errorf("no endpoint became ready within %v of a wake", s.policy.HoldTimeout))
+			s.memory.timeoutUntold = true
 		}
 	}
 	optedOut := s.stored.Own && !s.policy.OptedIn

@@ -1,14 +1,18 @@
 package lifecycle
 
 import (
+	"cmp"
 	"fmt"
+	"hash/fnv"
 	"slices"
 	"strings"
 
 	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/utils/ptr"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
@@ -21,7 +25,7 @@ var (
 	watchedKinds = []schema.GroupKind{deployments, statefulSets, replicaSets}
 )
 
-// A Ref names a workload of an allowed kind. It has no namespace: that is always the Service's.
+// A Ref names a workload of an allowed kind, or in an Index a Service. It has no namespace: that is always the Service's.
 type Ref struct {
 	Kind schema.GroupKind
 	Name string
@@ -33,7 +37,13 @@ func (r Ref) String() string { return strings.ToLower(r.Kind.Kind) + "/" + r.Nam
 // be read.
 func (r Ref) Watched() bool { return slices.Contains(watchedKinds, r.Kind) }
 
-func compareRefs(a, b Ref) int { return strings.Compare(a.String(), b.String()) }
+func (r Ref) withCount(replicas int32) annotation.Target {
+	return annotation.Target{Kind: r.Kind.Kind, Group: r.Kind.Group, Name: r.Name, Replicas: replicas}
+}
+
+func compareRefs(a, b Ref) int {
+	return cmp.Or(strings.Compare(a.Kind.Kind, b.Kind.Kind), strings.Compare(a.Name, b.Name), strings.Compare(a.Kind.Group, b.Kind.Group))
+}
 
 // A Count is a workload's replicas, as of a version.
 type Count struct {
@@ -52,32 +62,69 @@ type Workload struct {
 	DeletesVolumes bool
 	// Owner is the workload's controller, if it has one.
 	Owner Ref
+	// Ports are the named ports of its pods.
+	Ports []NamedPort
+	// Template is a digest of its pod template.
+	Template uint64
+	Rollout  Rollout
+	// CannotCreate is why its pods are refused, as by a quota, or "".
+	CannotCreate string
+}
+
+// A NamedPort is one that a Service can name as its target.
+type NamedPort struct {
+	Name     string
+	Protocol corev1.Protocol
+}
+
+// speaksForOwner reports whether the workload says something of its owner that the owner itself does not.
+func (w *Workload) speaksForOwner() bool {
+	return w.Owner != Ref{} && (!w.Owner.Watched() || w.DeletesVolumes)
 }
 
 // Ref returns the workload's name.
 func (w *Workload) Ref() Ref { return Ref{w.Kind, w.Name} }
 
-func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, podLabels labels.Set, replicas *int32) *Workload {
+func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, template *corev1.PodTemplateSpec, replicas *int32) *Workload {
 	w := &Workload{
 		ObjectMeta: metav1.ObjectMeta{Namespace: m.Namespace, Name: m.Name, ResourceVersion: m.ResourceVersion},
 		Kind:       kind,
-		PodLabels:  podLabels,
+		PodLabels:  template.Labels,
 		Replicas:   ptr.Deref(replicas, 1),
 	}
 	if owner := metav1.GetControllerOf(m); owner != nil {
 		w.Owner = Ref{schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind(), owner.Name}
 	}
+	if kind == replicaSets && w.Owner != (Ref{}) {
+		w.PodLabels = nil
+		return w
+	}
+	for _, c := range slices.Concat(template.Spec.InitContainers, template.Spec.Containers) {
+		for _, p := range c.Ports {
+			if p.Name != "" {
+				w.Ports = append(w.Ports, NamedPort{p.Name, cmp.Or(p.Protocol, corev1.ProtocolTCP)})
+			}
+		}
+	}
+	encoded, _ := template.Marshal() // it has nothing that can fail
+	digest := fnv.New64a()
+	digest.Write(encoded)
+	w.Template = digest.Sum64()
 	return w
 }
 
 // OfDeployment converts a Deployment.
 func OfDeployment(o *appsv1.Deployment) *Workload {
-	return newWorkload(&o.ObjectMeta, deployments, o.Spec.Template.Labels, o.Spec.Replicas)
+	w := newWorkload(&o.ObjectMeta, deployments, &o.Spec.Template, o.Spec.Replicas)
+	w.Rollout = deploymentRollout(o)
+	w.CannotCreate = condition(o, appsv1.DeploymentReplicaFailure).Message
+	return w
 }
 
 // OfStatefulSet converts a StatefulSet.
 func OfStatefulSet(o *appsv1.StatefulSet) *Workload {
-	w := newWorkload(&o.ObjectMeta, statefulSets, o.Spec.Template.Labels, o.Spec.Replicas)
+	w := newWorkload(&o.ObjectMeta, statefulSets, &o.Spec.Template, o.Spec.Replicas)
+	w.Rollout = statefulSetRollout(o)
 	policy := o.Spec.PersistentVolumeClaimRetentionPolicy
 	w.DeletesVolumes = len(o.Spec.VolumeClaimTemplates) > 0 && policy != nil && policy.WhenScaled == appsv1.DeletePersistentVolumeClaimRetentionPolicyType
 	return w
@@ -85,11 +132,14 @@ func OfStatefulSet(o *appsv1.StatefulSet) *Workload {
 
 // OfReplicaSet converts a ReplicaSet.
 func OfReplicaSet(o *appsv1.ReplicaSet) *Workload {
-	w := newWorkload(&o.ObjectMeta, replicaSets, o.Spec.Template.Labels, o.Spec.Replicas)
-	if w.Owner != (Ref{}) {
-		w.PodLabels = nil
-	}
-	return w
+	return newWorkload(&o.ObjectMeta, replicaSets, &o.Spec.Template, o.Spec.Replicas)
+}
+
+// canServe reports whether the workload's pods would be endpoints for any of a Service's ports.
+func (w *Workload) canServe(ports []corev1.ServicePort) bool {
+	return len(ports) == 0 || slices.ContainsFunc(ports, func(p corev1.ServicePort) bool {
+		return p.TargetPort.Type == intstr.Int || slices.Contains(w.Ports, NamedPort{p.TargetPort.StrVal, cmp.Or(p.Protocol, corev1.ProtocolTCP)})
+	})
 }
 
 // selectedBy reports whether a Service's selector matches pods of the workload.

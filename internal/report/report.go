@@ -1,10 +1,12 @@
-// Package report is the format in which a node tells the controller how long each Service has gone
+// Package report is the format in which a node tells the controller how long Services have gone
 // unused, and calls for pods. Every time in it is an age, so the clocks of nodes and controller need not agree.
 package report
 
 import (
 	"encoding/json"
 	"fmt"
+	"net/netip"
+	"strconv"
 	"time"
 )
 
@@ -14,22 +16,45 @@ const (
 	Namespace = "wakeproxy-nodes"
 	// Annotation is where a Lease has its report.
 	Annotation = "wakeproxy.io/report"
-	// NeedPods is the reason of the Event by which a node calls for a wake. It is OpenShift's.
-	NeedPods = "NeedPods"
 	// MaxSize keeps a report within what the API server allows for annotations.
 	MaxSize = 250_000
+	// HeartbeatIntervals is how many intervals a node lets pass between reports while it has no news.
+	HeartbeatIntervals = 5
 
-	version = 1
+	// NeedPods is the reason of the Event by which a node calls for a wake. It is OpenShift's.
+	NeedPods = "NeedPods"
+	// ClientAnnotation is where such an Event has the address of the client that it is for.
+	ClientAnnotation = "wakeproxy.io/client"
+
+	// version is the one that is written. Version 1 is still read.
+	version = 2
 )
 
 // A Report is one node's view of the Services that have idle-after.
 type Report struct {
 	Version int `json:"version"`
-	// Interval is how often the node reports.
+	// Interval is how often the node reports if it has news.
 	Interval Millis `json:"intervalMs"`
-	// Services is keyed by namespace/name.
-	Services map[string]Service `json:"services"`
+	// Watched is how long the node has looked for use without a break.
+	Watched Millis `json:"watchedMs,omitempty"`
+	// ProxyName is the node's --service-proxy-name. It knows nothing of the other proxies' Services.
+	ProxyName string `json:"proxyName,omitempty"`
+	// CannotHold is set if the node would refuse connections to any Service once it sleeps.
+	CannotHold bool `json:"cannotHold,omitempty"`
+	// Confirms answers for every Service that settles at this version or an earlier one. The node had
+	// rules to hold it before it last looked for use, and has nothing against the sleep but what Services says.
+	Confirms ServiceVersion `json:"confirms,omitempty"`
+
+	// Services has those with a pod on the node, and those whose sleep it objects to, by namespace/name.
+	// The node reports again as soon as one of them falls idle or comes into use.
+	Services map[string]Service `json:"services,omitempty"`
+	// AlsoUsed has a few of the others, in turn. It only spares the start of a sleep that the node would object to.
+	AlsoUsed map[string]Service `json:"alsoUsed,omitempty"`
 }
+
+// ListsAll reports whether it is of version 1. Such a report comes in every interval, has every Service
+// that is awake in Services, and has no other field but Interval.
+func (r Report) ListsAll() bool { return r.Version == 1 }
 
 // Service is one node's view of one Service.
 type Service struct {
@@ -37,11 +62,26 @@ type Service struct {
 	Quiet Millis `json:"quietMs"`
 	// Used is set if Quiet counts from a use, and not from when the watch began.
 	Used bool `json:"used,omitempty"`
-	// IdledAt is the Service's idled-at, in Unix time, for which the node had rules in place before
-	// it looked for use.
+	// Client is the source of that use.
+	Client netip.Addr `json:"client,omitzero"`
+	// IdledAt is version 1's confirmation: the Service's idled-at, in Unix time, for which the node had
+	// rules in place before it looked for use.
 	IdledAt int64 `json:"idledAt,omitempty"`
 	// CannotHold is set if the node would refuse connections to the Service once it sleeps.
 	CannotHold bool `json:"cannotHold,omitempty"`
+}
+
+// A ServiceVersion is a Service's resourceVersion. Those of one kind of object are ordered, and a watch
+// delivers them in that order: a node that has one Service at a version has all earlier changes to Services.
+type ServiceVersion uint64
+
+// ServiceVersionOf returns 0 for one that is not a number, which nothing confirms.
+func ServiceVersionOf(resourceVersion string) ServiceVersion {
+	number, err := strconv.ParseUint(resourceVersion, 10, 64)
+	if err != nil {
+		return 0
+	}
+	return ServiceVersion(number)
 }
 
 // Millis is a duration in milliseconds.
@@ -52,7 +92,7 @@ func MillisOf(d time.Duration) Millis { return Millis(d.Milliseconds()) }
 
 // Duration converts back, and keeps a forged value from overflowing.
 func (m Millis) Duration() time.Duration {
-	return time.Duration(min(max(m, 0), 1<<40)) * time.Millisecond
+	return time.Duration(min(max(m, 0), 1<<39)) * time.Millisecond
 }
 
 // Encode returns the annotation's value.
@@ -67,8 +107,8 @@ func Decode(text string) (r Report, err error) {
 	if err := json.Unmarshal([]byte(text), &r); err != nil {
 		return Report{}, fmt.Errorf("its report is malformed: %w", err)
 	}
-	if r.Version != version {
-		return Report{}, fmt.Errorf("its report has version %d, and this program reads %d", r.Version, version)
+	if r.Version < 1 || r.Version > version {
+		return Report{}, fmt.Errorf("its report has version %d, and this program reads 1 to %d", r.Version, version)
 	}
 	return r, nil
 }

@@ -17,7 +17,13 @@ type sightings map[uint32]sighting
 type sighting struct {
 	expires     time.Time
 	established bool
+	// lastPacket is the last scan that found the entry new or renewed.
+	lastPacket time.Time
 }
+
+// tunnelPorts are where service meshes deliver to a pod, whatever the target port: Istio's ambient mode,
+// Linkerd's opaque ports, and Consul.
+var tunnelPorts = []uint16{15008, 4143, 20000}
 
 // maxSightings bounds memory. A flow that is not remembered looks new, which errs towards awake.
 const maxSightings = 200_000
@@ -31,9 +37,12 @@ type scan struct {
 	frontends map[rules.Address]*plan.Plan
 	targets   map[rules.Address][]*plan.Plan
 	members   map[member]bool
+	// pods says whose each pod is, for what comes through a tunnel.
+	pods map[netip.Addr][]*plan.Plan
 
 	before, sightings sightings
-	used              map[*plan.Plan]bool
+	// used has a client of each Service that is in use.
+	used map[*plan.Plan]netip.Addr
 }
 
 type member struct {
@@ -43,8 +52,9 @@ type member struct {
 
 func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sightings, now time.Time) *scan {
 	s := &scan{
-		node: node, local: local, now: now, before: before, sightings: sightings{}, used: map[*plan.Plan]bool{},
+		node: node, local: local, now: now, before: before, sightings: sightings{}, used: map[*plan.Plan]netip.Addr{},
 		frontends: map[rules.Address]*plan.Plan{}, targets: map[rules.Address][]*plan.Plan{}, members: map[member]bool{},
+		pods: map[netip.Addr][]*plan.Plan{},
 	}
 	for _, p := range plans {
 		for i, port := range p.Ports {
@@ -54,7 +64,10 @@ func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sig
 			for _, endpoint := range p.Serving[i] {
 				at := rules.AddressOf(port.Protocol, endpoint)
 				s.targets[at] = append(s.targets[at], p)
-				s.members[member{p, endpoint.Addr()}] = true
+				if m := (member{p, endpoint.Addr()}); !s.members[m] {
+					s.members[m] = true
+					s.pods[m.ip] = append(s.pods[m.ip], p)
+				}
 			}
 		}
 	}
@@ -67,6 +80,9 @@ func (s *scan) see(f conntrack.Flow) {
 		viaService = s.frontends[nodePort]
 	}
 	owners := s.targets[rules.AddressOf(f.Address.Protocol, f.Server)]
+	if f.Address.Protocol == rules.TCP && slices.Contains(tunnelPorts, f.Server.Port()) {
+		owners = s.pods[f.Server.Addr()]
+	}
 	toEndpoint := len(owners) > 0
 	if viaService != nil {
 		owners = []*plan.Plan{viaService}
@@ -75,11 +91,12 @@ func (s *scan) see(f conntrack.Flow) {
 	}
 
 	was, seen := s.before[f.ID]
-	is := sighting{s.now.Add(f.Timeout), f.Established}
+	is := sighting{expires: s.now.Add(f.Timeout), established: f.Established, lastPacket: s.now}
 	// The kernel gives whole seconds, so only a larger step is a renewal. Smaller ones add up.
 	renewed := is.expires.Sub(was.expires).Abs() > 1500*time.Millisecond
 	if seen && !renewed {
 		is.expires = was.expires
+		is.lastPacket = was.lastPacket
 	}
 	if len(s.sightings) < maxSightings {
 		s.sightings[f.ID] = is
@@ -96,8 +113,13 @@ func (s *scan) see(f conntrack.Flow) {
 	for _, p := range owners {
 		// A host-network endpoint has the node's address, which all of the node's clients share.
 		internal := s.members[member{p, client}] && !fromNode
-		if active && !internal && !rules.Contains(p.Sleep.IgnoredSources, client) {
-			s.used[p] = true
+		silent := p.Sleep.IgnoreSilent > 0 && s.now.Sub(is.lastPacket) >= p.Sleep.IgnoreSilent
+		if !active || internal || silent || rules.Contains(p.Sleep.IgnoredSources, client) {
+			continue
+		}
+		// A client that has just sent something says more than one that is merely connected.
+		if _, named := s.used[p]; !named || is.lastPacket.Equal(s.now) {
+			s.used[p] = client
 		}
 	}
 }

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
-	"github.com/wakeproxy/wakeproxy/internal/report"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -24,6 +23,7 @@ func TestWhatCountsAsUse(t *testing.T) {
 		Serving: [][]netip.AddrPort{{at(here + ":8080"), at(there + ":8080")}}, Here: []netip.Addr{netip.MustParseAddr(here)},
 		Sleep: &plan.Sleep{IgnoredSources: []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}},
 	}
+	const ignoringSilence = "the Service, with ignore-silent: 10s"
 	// A letter for each scan: open, half-closed or closed.
 	const open, closed = "ooo", "ccc"
 	// Each flow is seen in three scans, five seconds apart, with these timeouts left.
@@ -46,12 +46,23 @@ func TestWhatCountsAsUse(t *testing.T) {
 		{"that port on another machine", client, "192.168.0.2:30080", open, running, "[false false false]"},
 		{"straight to a pod", client, there + ":8080", closed, running, "[true false false]"},
 		{"another port of the pod", client, there + ":9090", open, running, "[false false false]"},
+		{"through Istio's tunnel", client, here + ":15008", open, running, "[true true true]"},
+		{"through Linkerd's", client, here + ":4143", closed, running, "[true false false]"},
+		{"a tunnel to another pod", client, "10.244.9.9:15008", open, running, "[false false false]"},
+		{"a tunnel among its own pods", here, there + ":15008", open, running, "[false false false]"},
+		{"one that falls silent", client, ignoringSilence, open, running, "[true true false]"},
+		{"one that speaks again", client, ignoringSilence, open, renewed, "[true true true]"},
 		{"among its own pods", here, there + ":8080", open, running, "[false false false]"},
 		{"an ignored source", "203.0.113.5", service, open, running, "[false false false]"},
 		{"a probe", node, here + ":8080", closed, running, "[false false false]"},
 		{"a long connection from the node", node, here + ":8080", open, running, "[false true true]"},
 		{"the node to another node's pod", node, there + ":8080", closed, running, "[true false false]"},
 	} {
+		p.Sleep.IgnoreSilent = 0
+		if c.to == ignoringSilence {
+			p.Sleep.IgnoreSilent = 10 * time.Second
+			c.to = service
+		}
 		var memory sightings
 		var used []bool
 		to, server, translated := strings.Cut(c.to, ">")
@@ -64,24 +75,10 @@ func TestWhatCountsAsUse(t *testing.T) {
 				ID: 1, Client: at(c.from + ":5000"), Address: rules.AddressOf(rules.TCP, at(to)), Server: at(cmp.Or(server, to)),
 				Established: c.states[i] == 'o', HalfClosed: c.states[i] == 'h', Timeout: time.Duration(timeout) * time.Second,
 			})
-			memory, used = s.sightings, append(used, s.used[p])
+			memory, used = s.sightings, append(used, s.used[p].IsValid())
 		}
 		if fmt.Sprint(used) != c.want {
 			t.Errorf("%s: got %v, want %s", c.name, used, c.want)
 		}
-	}
-}
-
-func TestAReportFitsItsLease(t *testing.T) {
-	r := report.Report{Services: map[string]report.Service{}}
-	for i := range 5000 {
-		r.Services[fmt.Sprint("a/", strings.Repeat("n", 120), i)] = report.Service{Quiet: 1 << 35, Used: true, IdledAt: 1 << 31, CannotHold: true}
-	}
-	r.Services["z/web"] = report.Service{Used: true}
-	if r = fit(r); !r.Services["z/web"].Used {
-		t.Error("one namespace crowded out another")
-	}
-	if size := len(r.Encode()); size > report.MaxSize || size < report.MaxSize*9/10 {
-		t.Errorf("it has %d bytes", size)
 	}
 }

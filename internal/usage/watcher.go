@@ -5,10 +5,12 @@ package usage
 
 import (
 	"context"
-	"maps"
+	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -20,58 +22,96 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// longestScanPeriod is half the time for which conntrack remembers a connection that was reset.
-const longestScanPeriod = 5 * time.Second
+const (
+	// shortestEntry is the time for which conntrack remembers a connection that was reset. One can come
+	// and go unseen between two scans that are further apart.
+	shortestEntry     = 10 * time.Second
+	longestScanPeriod = shortestEntry / 2
+	// earlyReportPause is the least time between two reports that come ahead of their interval.
+	earlyReportPause = time.Second
+)
+
+// Config is the parts and settings of a Watcher.
+type Config struct {
+	Interval  time.Duration
+	ProxyName string
+	// Write stores a report.
+	Write func(context.Context, report.Report) error
+	// CanHold reports whether the unidler has its port and its queue.
+	CanHold func() bool
+}
 
 // A Watcher follows the Services that have idle-after, and those being put to sleep by hand.
 type Watcher struct {
-	interval time.Duration
-	write    func(context.Context, report.Report)
-	canHold  func() bool
+	config Config
 	// reportNow asks for a report ahead of its time.
 	reportNow chan struct{}
+	// unwritten has the latest report, until the writer takes it. writeFailed is set by the writer.
+	unwritten   chan report.Report
+	writeFailed atomic.Bool
+
+	// Only Run touches these. lastScan is when the last one began, or zero if there was nothing to look for.
+	composer  *Composer
+	sightings sightings
+	lastScan  time.Time
 
 	mu       sync.Mutex
 	node     rules.Node
 	services map[rules.Name]*service
+	// watchingSince is the first commit, or else the last time at which use may have been missed.
+	watchingSince time.Time
 }
 
 type service struct {
 	plan *plan.Plan
-	// quietSince is its last use or, unless used is set, when the watch began.
+	// quietSince is its last use or, if client is invalid, when the watch began.
 	quietSince time.Time
-	used       bool
+	client     netip.Addr
 }
 
-// NewWatcher returns a Watcher that calls write once in each interval. canHold reports whether the
-// unidler has its port and its queue.
-func NewWatcher(interval time.Duration, write func(context.Context, report.Report), canHold func() bool) *Watcher {
-	return &Watcher{interval: interval, write: write, canHold: canHold, reportNow: make(chan struct{}, 1), services: map[rules.Name]*service{}}
+// NewWatcher returns a Watcher.
+func NewWatcher(c Config) *Watcher {
+	return &Watcher{
+		config:    c,
+		reportNow: make(chan struct{}, 1),
+		unwritten: make(chan report.Report, 1),
+		composer:  NewComposer(),
+		services:  map[rules.Name]*service{},
+	}
 }
 
 // Committed notes which Services to watch.
 func (w *Watcher) Committed(c plan.Commit) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	now := time.Now()
 	w.node = c.Node
+	if w.watchingSince.IsZero() {
+		w.watchingSince = now
+		w.askForReport() // a sleep may be waiting for this node
+	}
 	for _, change := range c.Changes {
 		p := change.New
 		s := w.services[change.Name]
 		if reporting(p) == plan.ReportAtOnce && reporting(change.Old) != plan.ReportAtOnce {
-			select {
-			case w.reportNow <- struct{}{}:
-			default:
-			}
+			w.askForReport()
 		}
 		switch {
 		case reporting(p) == plan.NeverReport:
 			delete(w.services, change.Name)
 		case s == nil || s.plan.UID != p.UID || !s.plan.Sleep.IdledAt.IsZero() && p.Sleep.IdledAt.IsZero():
 			// After a wake the Service gets a whole period, whoever woke it.
-			w.services[change.Name] = &service{plan: p, quietSince: time.Now()}
+			w.services[change.Name] = &service{plan: p, quietSince: now}
 		default:
 			s.plan = p
 		}
+	}
+}
+
+func (w *Watcher) askForReport() {
+	select {
+	case w.reportNow <- struct{}{}:
+	default:
 	}
 }
 
@@ -84,98 +124,130 @@ func reporting(p *plan.Plan) plan.Reporting {
 
 // Run scans and reports until ctx ends. It does neither while it follows no Service.
 func (w *Watcher) Run(ctx context.Context) error {
+	var writer sync.WaitGroup
+	defer writer.Wait()
+	writer.Go(func() { w.writeReports(ctx) })
+
 	// At least two scans to a report keep a sleep within three intervals of when it is due.
-	scans := max(2, int((w.interval+longestScanPeriod-1)/longestScanPeriod))
-	tick := time.NewTicker(w.interval / time.Duration(scans))
+	scans := max(2, int((w.config.Interval+longestScanPeriod-1)/longestScanPeriod))
+	tick := time.NewTicker(w.config.Interval / time.Duration(scans))
 	defer tick.Stop()
-	var memory sightings
-	for n := 1; ; n++ {
+	reportNow := w.reportNow
+	var pauseOver <-chan time.Time
+	for ticks := 0; ; {
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-tick.C:
-		case <-w.reportNow:
-			n = 0
+			ticks++
+			w.look(ticks%scans == 0)
+		case <-reportNow:
+			reportNow = nil
+			pauseOver = time.After(earlyReportPause)
+			w.look(true)
+		case <-pauseOver:
+			reportNow = w.reportNow
 		}
-		w.mu.Lock()
-		node := w.node
-		followed := len(w.services)
-		var plans []*plan.Plan
-		for _, s := range w.services {
-			// Every node's every report goes into etcd, so it leaves out what nobody reads.
-			if reporting(s.plan) != plan.ReportLater {
-				plans = append(plans, s.plan)
-			}
-		}
-		w.mu.Unlock()
-		if followed == 0 {
-			memory = nil
-			continue
-		}
+	}
+}
 
-		var err error
-		sc := newScan(node, plans, host.Addresses(), memory, time.Now())
-		if len(plans) > 0 {
-			err = conntrack.Walk(sc.see)
-		}
-		memory = sc.sightings
-		if err != nil {
-			klog.ErrorS(err, "Could not look for use; every Service counts as used")
-		}
-		r := w.note(plans, func(p *plan.Plan) bool { return err != nil || sc.used[p] }, sc.now)
-		if n%scans == 0 {
-			writeCtx, cancel := context.WithTimeout(ctx, w.interval)
-			w.write(writeCtx, r) // the next report is the retry
+// writeReports runs apart from the scans, which must not wait for the API server.
+func (w *Watcher) writeReports(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case r := <-w.unwritten:
+			writeCtx, cancel := context.WithTimeout(ctx, max(w.config.Interval, shortestEntry))
+			if w.config.Write(writeCtx, r) != nil {
+				w.writeFailed.Store(true)
+			}
 			cancel()
 		}
 	}
 }
 
-// note takes in a scan that began at a time, with the plans that were committed by then.
-func (w *Watcher) note(plans []*plan.Plan, used func(*plan.Plan) bool, began time.Time) report.Report {
+// look scans once, and if it may, passes a report to the writer.
+func (w *Watcher) look(mayReport bool) {
+	w.mu.Lock()
+	node := w.node
+	followed := len(w.services)
+	var plans []*plan.Plan
+	for _, s := range w.services {
+		if reporting(s.plan) != plan.ReportLater {
+			plans = append(plans, s.plan)
+		}
+	}
+	w.mu.Unlock()
+	if followed == 0 {
+		w.sightings = nil
+		w.lastScan = time.Time{}
+		return
+	}
+
+	var err error
+	sc := newScan(node, plans, host.Addresses(), w.sightings, time.Now())
+	if len(plans) > 0 {
+		err = conntrack.Walk(sc.see)
+	}
+	r, findings := w.note(sc, plans, err, time.Now())
+	if !mayReport {
+		return
+	}
+	if w.writeFailed.Swap(false) {
+		w.composer.Lost()
+	}
+	slices.SortFunc(findings, func(a, b Finding) int { return strings.Compare(a.Name, b.Name) })
+	if r, due := w.composer.Compose(r, findings, sc.now); due {
+		select {
+		case <-w.unwritten:
+		default:
+		}
+		w.unwritten <- r
+	}
+}
+
+// note takes in a scan, with the plans that were committed when it began. It returns the node's own
+// part of a report, and what it knows of those Services.
+func (w *Watcher) note(sc *scan, plans []*plan.Plan, failure error, ended time.Time) (report.Report, []Finding) {
+	if gap := ended.Sub(w.lastScan); failure == nil && !w.lastScan.IsZero() && gap > shortestEntry {
+		failure = fmt.Errorf("two scans of the conntrack table took %v from the start of one to the end of the next", gap.Round(time.Second))
+	}
+	w.sightings = sc.sightings
+	w.lastScan = sc.now
+
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	r := report.Report{Interval: report.MillisOf(w.interval), Services: map[string]report.Service{}}
+	if failure != nil {
+		klog.ErrorS(failure, "Use may have been missed, so the idle time starts again")
+		w.watchingSince = ended
+	}
+	age := func(t time.Time) report.Millis { return report.MillisOf(max(0, sc.now.Sub(t))) }
+	r := report.Report{
+		Interval:   report.MillisOf(w.config.Interval),
+		Watched:    age(w.watchingSince),
+		ProxyName:  w.config.ProxyName,
+		CannotHold: !w.config.CanHold(),
+	}
+	findings := make([]Finding, 0, len(plans))
 	for _, p := range plans {
 		s := w.services[p.Name]
 		if s == nil {
-			continue
+			s = &service{quietSince: ended} // it went during the scan, and the report is about when that began
 		}
-		if used(p) {
-			s.quietSince = time.Now()
-			s.used = true
+		client, used := sc.used[p]
+		if used || failure != nil {
+			s.quietSince = ended
+			s.client = client
 		}
-		entry := report.Service{Quiet: report.MillisOf(max(0, began.Sub(s.quietSince))), Used: s.used, CannotHold: p.Sleep.CannotHold || !w.canHold()}
-		if !p.Sleep.IdledAt.IsZero() {
-			entry.IdledAt = p.Sleep.IdledAt.Unix()
-		}
-		r.Services[p.String()] = entry
+		findings = append(findings, Finding{
+			Service:   report.Service{Quiet: age(s.quietSince), Used: s.client.IsValid(), Client: s.client, CannotHold: p.Sleep.CannotHold},
+			Name:      p.String(),
+			IdleAfter: p.Sleep.IdleAfter,
+			Hosted:    p.Hosted,
+			Settling:  report.ServiceVersionOf(p.Sleep.SettlingVersion),
+			Forced:    p.Sleep.Report == plan.ReportAtOnce,
+		})
 	}
-	return fit(r)
-}
-
-// fit leaves out Services of the namespaces that have most, until the report is small enough. They
-// then stay awake, and their status says that the node does not report them.
-func fit(r report.Report) report.Report {
-	const perService = len(`"":{"quietMs":99999999999,"used":true,"idledAt":9999999999},`)
-	names := slices.Sorted(maps.Keys(r.Services))
-	rank := map[string]int{}
-	counts := map[string]int{}
-	for _, name := range names {
-		namespace, _, _ := strings.Cut(name, "/")
-		counts[namespace]++
-		rank[name] = counts[namespace]
-	}
-	slices.SortStableFunc(names, func(a, b string) int { return rank[a] - rank[b] })
-	size := 100
-	for _, name := range names {
-		size += len(name) + perService
-		if r.Services[name].CannotHold {
-			size += len(`,"cannotHold":true`)
-		}
-		if size > report.MaxSize {
-			delete(r.Services, name)
-		}
-	}
-	return r
+	return r, findings
 }

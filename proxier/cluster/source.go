@@ -5,6 +5,7 @@ package cluster
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -22,6 +23,7 @@ import (
 
 // A Source lists and watches what one node needs.
 type Source struct {
+	pods  *localPods
 	kinds []interface {
 		follow(ctx context.Context, send func(plan.Update), listed func())
 		once(ctx context.Context, into plan.Update) error
@@ -40,7 +42,7 @@ func New(config *rest.Config, nodeName, proxyName string) (*Source, error) {
 	if proxyName != "" {
 		services = plan.ProxyNameLabel + "=" + proxyName
 	}
-	s := &Source{}
+	s := &Source{pods: &localPods{node: nodeName, bySlice: map[rules.Name]map[netip.Addr]string{}}}
 	s.kinds = append(s.kinds,
 		&kind[corev1.Service, *corev1.Service, plan.Service]{
 			client: client.CoreV1().RESTClient(), resource: "services", selector: metav1.ListOptions{LabelSelector: services},
@@ -48,7 +50,7 @@ func New(config *rest.Config, nodeName, proxyName string) (*Source, error) {
 		},
 		&kind[discoveryv1.EndpointSlice, *discoveryv1.EndpointSlice, plan.Slice]{
 			client: client.DiscoveryV1().RESTClient(), resource: "endpointslices", selector: metav1.ListOptions{LabelSelector: slices},
-			convert: plan.SliceOf, in: func(u plan.Update) map[rules.Name]*plan.Slice { return u.Slices },
+			convert: s.pods.convert, in: func(u plan.Update) map[rules.Name]*plan.Slice { return u.Slices },
 		},
 		&kind[corev1.Node, *corev1.Node, plan.Node]{
 			client: client.CoreV1().RESTClient(), resource: "nodes",
@@ -72,6 +74,7 @@ func (s *Source) Run(ctx context.Context, send func(plan.Update)) error {
 	for _, k := range s.kinds {
 		wg.Go(func() {
 			k.follow(ctx, func(u plan.Update) {
+				s.pods.update(u.Slices)
 				mu.Lock()
 				defer mu.Unlock()
 				if unlisted > 0 {

@@ -164,6 +164,9 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 	if len(f.Sources) > 0 && !c.IP.IsValid() {
 		x.Notes = append(x.Notes, fmt.Sprintf("clients outside %v are dropped", f.Sources))
 	}
+	if e.service.policy.Paused {
+		x.Notes = append(x.Notes, "the Service is paused, so no connection is held or wakes it")
+	}
 	if len(port.Ignore) > 0 {
 		x.Notes = append(x.Notes, fmt.Sprintf("clients in %v are not held", port.Ignore))
 	}

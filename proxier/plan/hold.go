@@ -63,6 +63,8 @@ func (e *entry) hasReadyEndpoint() bool {
 // distrust is the one decision of whether a Service's ready endpoints are to be used yet.
 func distrust(policy *annotation.Policy) time.Duration {
 	switch {
+	case policy.Paused:
+		return 0
 	case policy.State.Forced():
 		return max(shortDistrust, min(forcedDistrust, policy.HoldTimeout/2))
 	case policy.State.Own:
@@ -73,9 +75,11 @@ func distrust(policy *annotation.Policy) time.Duration {
 
 func reporting(policy *annotation.Policy) Reporting {
 	switch {
+	case policy.Paused:
+		return NeverReport
 	case policy.State.Forced():
 		return ReportAtOnce
-	case policy.IdleAfter == 0:
+	case policy.IdleAfter == 0 && !policy.State.AwaitsNodes():
 		return NeverReport
 	case policy.State.Asleep():
 		return ReportLater
@@ -83,14 +87,30 @@ func reporting(policy *annotation.Policy) Reporting {
 	return ReportRegularly
 }
 
-func sleepOf(policy *annotation.Policy) *Sleep {
+func sleepOf(s *Service) *Sleep {
+	policy := s.policy
 	return &Sleep{
-		IdledAt:        policy.State.IdledAt,
-		HoldTimeout:    policy.HoldTimeout,
-		Distrust:       distrust(policy),
-		Report:         reporting(policy),
-		IgnoredSources: policy.Ignore,
+		IdledAt: policy.State.IdledAt,
+		// To say nothing of a Service that settles is to agree, and this node has not watched one with no idle-after.
+		CannotHold:      policy.IdleAfter == 0 && policy.State.Phase == annotation.Settling,
+		SettlingVersion: s.settlingVersion,
+		IdleAfter:       policy.IdleAfter,
+		IgnoreSilent:    policy.IgnoreSilent,
+		HoldTimeout:     policy.HoldTimeout,
+		Distrust:        distrust(policy),
+		Report:          reporting(policy),
+		IgnoredSources:  policy.Ignore,
 	}
+}
+
+// cannotSleep is for a Service that this node never holds. The controller is told, so that it leaves it awake.
+func cannotSleep(s *Service) *Sleep {
+	if reporting(s.policy) == NeverReport {
+		return nil
+	}
+	sleep := sleepOf(s)
+	sleep.CannotHold = true
+	return sleep
 }
 
 // decideHolding decides whether the Service is held when it has no endpoints.
@@ -98,17 +118,14 @@ func (d *draft) decideHolding() {
 	e := d.entry
 	policy := d.entry.service.policy
 	if d.Unidle == UnidleOff {
-		if policy.IdleAfter > 0 { // the controller is told, so that it leaves the Service awake
-			d.out.Sleep = sleepOf(policy)
-			d.out.Sleep.CannotHold = true
-		}
+		d.out.Sleep = cannotSleep(e.service)
 		return
 	}
 	for _, err := range policy.Errors {
 		d.problem("InvalidAnnotation", "%v", err)
 	}
-	d.out.asleep = policy.State.Idled()
-	d.holding = policy.Holds() || d.Unidle == UnidleAll
+	d.out.asleep = policy.State.Idled() && !policy.Paused
+	d.holding = (policy.Holds() || d.Unidle == UnidleAll) && !policy.Paused
 	if e.graces == nil {
 		if !d.holding {
 			return
@@ -121,7 +138,7 @@ func (d *draft) decideHolding() {
 		g.holdUntil = d.now.Add(policy.HoldTimeout)
 	}
 	g.wasIdled = d.out.asleep
-	if e.hasReadyEndpoint() {
+	if e.hasReadyEndpoint() || policy.Paused {
 		g.holdUntil = time.Time{}
 	}
 	if d.before(g.holdUntil) {
@@ -135,7 +152,7 @@ func (d *draft) decideHolding() {
 		}
 	}
 	if d.holding || len(g.ports) > 0 {
-		d.out.Sleep = sleepOf(policy)
+		d.out.Sleep = sleepOf(e.service)
 	} else {
 		e.graces = nil
 	}

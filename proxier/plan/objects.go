@@ -37,6 +37,8 @@ type Service struct {
 	affinity   time.Duration
 	policy     *annotation.Policy
 	healthPort uint16
+	// settlingVersion is its resourceVersion, while a sleep waits for the nodes.
+	settlingVersion string
 
 	internalLocal, externalLocal bool
 }
@@ -90,6 +92,9 @@ func ServiceOf(s *corev1.Service) *Service {
 	if len(out.clusterIPs) == 0 || spec.Type == corev1.ServiceTypeExternalName {
 		return nil
 	}
+	if out.policy.State.AwaitsNodes() {
+		out.settlingVersion = s.ResourceVersion
+	}
 	if name, ok := s.Labels[ProxyNameLabel]; ok {
 		out.proxyName = &name
 	}
@@ -123,6 +128,8 @@ type Slice struct {
 	endpoints []endpoint
 	// Triggered is when the change that led to this version of the slice happened, if known.
 	Triggered time.Time
+	// LocalPods has the names of its pods on this node, if the source knows them. Planning does not read it.
+	LocalPods map[netip.Addr]string
 }
 
 type slicePort struct {

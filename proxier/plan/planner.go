@@ -23,6 +23,8 @@ type Plan struct {
 	Serving [][]netip.AddrPort `json:"-"`
 	// Here has the endpoints on this node, sorted, if the Service sleeps by itself.
 	Here []netip.Addr `json:"-"`
+	// Hosted is set if such a Service has an endpoint that is on this node, or names no node.
+	Hosted bool `json:"-"`
 	// Sleep is nil unless the Service is held, or may be, or just was.
 	Sleep *Sleep `json:"-"`
 	// Refused is set if the Service is past a limit, and so has no ports.
@@ -46,8 +48,13 @@ type Sleep struct {
 
 	// Report is what the controller is to be told of the Service's use.
 	Report Reporting
+	// SettlingVersion is the Service's resourceVersion while a sleep waits for this node's word, and otherwise "".
+	SettlingVersion string
+	IdleAfter       time.Duration
 	// IgnoredSources are neither use nor a reason to wake.
 	IgnoredSources []netip.Prefix
+	// IgnoreSilent, unless it is 0, is how long an open connection counts as use after its last packet.
+	IgnoreSilent time.Duration
 }
 
 // Reporting says whether a Service is in a node's reports.

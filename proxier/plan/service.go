@@ -51,7 +51,7 @@ func (d *draft) make() *Plan {
 	d.out.HealthPort = s.healthPort
 	d.decideHolding()
 	if err := d.planPorts(); err != nil {
-		d.out = &Plan{Service: rules.Service{Name: d.entry.name, ClusterIPs: d.out.ClusterIPs}, UID: s.uid, Refused: true}
+		d.out = &Plan{Service: rules.Service{Name: d.entry.name, ClusterIPs: d.out.ClusterIPs}, UID: s.uid, Refused: true, Sleep: cannotSleep(s)}
 		d.problem("ServiceTooLarge", "Connections are refused: %v", err)
 	}
 	d.out.Hairpins = distinctIPs(d.out.Hairpins)
@@ -105,6 +105,9 @@ func (d *draft) planPorts() error {
 				}
 				if s.policy.IdleAfter > 0 && c.node == d.self {
 					d.out.Here = append(d.out.Here, c.ip)
+				}
+				if s.policy.IdleAfter > 0 && (c.node == d.self || c.node.Value() == "") {
+					d.out.Hosted = true
 				}
 			}
 		}

@@ -15,8 +15,8 @@ import (
 )
 
 var (
-	only    = flag.String("only", "compare,shapes,churn,wake,repair,flows", "the parts to run")
-	named   = flag.String("shape", "", "of the other shapes, run only those whose name has this text")
+	only    = flag.String("only", "compare,shapes,churn,wake,fleets,repair,flows", "the parts to run")
+	named   = flag.String("shape", "", "of the other shapes and the fleets, run only those whose name has this text")
 	chart   = flag.String("chart", "", "write the comparison to this SVG file")
 	profile = flag.String("profile", "", "write a CPU profile of the agent under churn to this file")
 )
@@ -30,7 +30,7 @@ func main() {
 		for _, part := range []struct {
 			name string
 			run  func(*lab.Script)
-		}{{"compare", compare}, {"shapes", shapes}, {"churn", churn}, {"wake", wake}, {"repair", repair}, {"flows", flows}} {
+		}{{"compare", compare}, {"shapes", shapes}, {"churn", churn}, {"wake", wake}, {"fleets", fleets}, {"repair", repair}, {"flows", flows}} {
 			if slices.Contains(strings.Split(*only, ","), part.name) {
 				t.Scope(part.run)
 			}

@@ -130,7 +130,9 @@ func (w waker) scaling() {
 	deployments := w.cluster.AppsV1().Deployments("kube-public")
 	add := func(i int, replicas int32, annotations ...string) lab.Service {
 		s := w.sleeper(i, annotations...)
-		_, err := deployments.Create(w.ctx, lab.Deployment(s.Name, replicas, nil), lab.Create)
+		d, err := deployments.Create(w.ctx, lab.Deployment(s.Name, replicas, nil), lab.Create)
+		lab.Must(w.t, err)
+		_, err = deployments.UpdateStatus(w.ctx, rolledOut(d), lab.Update)
 		lab.Must(w.t, err)
 		w.cluster.PutService(w.t, s.Selecting(s.Name).Object())
 		return s

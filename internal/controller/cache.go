@@ -1,0 +1,96 @@
+package controller
+
+import (
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/wakeproxy/wakeproxy/internal/fleet"
+	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
+)
+
+// serviceIndex finds the slices of namespace/name.
+const serviceIndex = "service"
+
+func serviceOfSlice(object any) ([]string, error) {
+	s := object.(*lifecycle.Slice)
+	return []string{s.Namespace + "/" + s.Service}, nil
+}
+
+type caches struct {
+	services, slices, policies cache.Indexer
+	workloads                  []cache.Indexer
+}
+
+// strip keeps what the lifecycle reads of an object.
+func (s Settings) strip(object any) (any, error) {
+	if m, ok := object.(metav1.Object); ok {
+		m.SetManagedFields(nil)
+	}
+	switch o := object.(type) {
+	case *appsv1.Deployment:
+		return lifecycle.OfDeployment(o), nil
+	case *appsv1.StatefulSet:
+		return lifecycle.OfStatefulSet(o), nil
+	case *appsv1.ReplicaSet:
+		return lifecycle.OfReplicaSet(o), nil
+	case *discoveryv1.EndpointSlice:
+		return lifecycle.OfSlice(o), nil
+	case *corev1.Node:
+		return fleet.NodeOf(o, s.NodesWithoutAgent), nil
+	}
+	return object, nil
+}
+
+func byIndex[T any](index cache.Indexer, name, key string) (found []T) {
+	objects, _ := index.ByIndex(name, key) // the index exists
+	for _, o := range objects {
+		found = append(found, o.(T))
+	}
+	return found
+}
+
+// get returns nil for an object that has gone.
+func get[T any](index cache.Indexer, m member) *T {
+	object, _, _ := index.GetByKey(m.namespace + "/" + m.Name) // it cannot fail
+	found, _ := object.(*T)
+	return found
+}
+
+// members returns a namespace's workloads, and then its Services.
+func (c caches) members(namespace string) (refs []lifecycle.Ref) {
+	for _, index := range c.workloads {
+		for _, w := range byIndex[*lifecycle.Workload](index, cache.NamespaceIndex, namespace) {
+			refs = append(refs, w.Ref())
+		}
+	}
+	for _, s := range byIndex[*corev1.Service](c.services, cache.NamespaceIndex, namespace) {
+		refs = append(refs, lifecycle.ServiceRef(s.Name))
+	}
+	return refs
+}
+
+// update gives an index a member as it is now.
+func (c caches) update(index *lifecycle.Index, m member) (loosened []lifecycle.Ref) {
+	if m.IsService() {
+		return index.SetService(m.Ref, get[corev1.Service](c.services, m))
+	}
+	for _, kind := range c.workloads {
+		if w := get[lifecycle.Workload](kind, m); w != nil && w.Kind == m.Kind {
+			return index.SetWorkload(m.Ref, w)
+		}
+	}
+	return index.SetWorkload(m.Ref, nil)
+}
+
+// complete adds the slices and the policies to a group's objects.
+func (c caches) complete(o lifecycle.Objects) lifecycle.Objects {
+	for _, key := range keysOf(o.Services) {
+		o.Slices = append(o.Slices, byIndex[*lifecycle.Slice](c.slices, serviceIndex, key)...)
+	}
+	o.Policies = byIndex[*networkingv1.NetworkPolicy](c.policies, cache.NamespaceIndex, o.Namespace)
+	return o
+}

@@ -1,0 +1,336 @@
+package lifecycle
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+)
+
+func (b *bench) editService(name string, edit func(*corev1.Service)) {
+	b.services[name] = b.services[name].DeepCopy()
+	edit(b.services[name])
+	b.annotate(name)
+}
+
+func (b *bench) rollout(r Rollout) { b.editWorkload("web", func(w *Workload) { w.Rollout = r }) }
+
+// sendsToNamedPort gives web's Service the target port http, and a second workload with its labels.
+func (b *bench) sendsToNamedPort() {
+	b.editService("web", func(s *corev1.Service) {
+		s.Spec.Ports = []corev1.ServicePort{{Port: 80, Protocol: corev1.ProtocolTCP, TargetPort: intstr.FromString("http")}}
+	})
+	b.editWorkload("jobs", func(w *Workload) {
+		w.Replicas = 2
+		w.PodLabels = b.workloads["web"].PodLabels
+		w.Ports = []NamedPort{{"http", corev1.ProtocolUDP}, {"metrics", corev1.ProtocolTCP}}
+	})
+}
+
+const goesToSleep = settles + ", " + sleeps
+
+func TestWhatMustStayUp(t *testing.T) {
+	runOnBench(t, map[string]func(*bench){
+		"a rollout, and for idle-after from its end": func(b *bench) {
+			b.rollout(Rollout{Phase: RollingOut})
+			b.after(time.Hour+time.Second).did("", "awake: deployment/web is in mid-rollout")
+			b.rollout(Rollout{})
+			b.after(10*time.Minute-time.Second).did("", "awake")
+			b.after(time.Second).did(goesToSleep, "asleep")
+		},
+		"a rollout that ended before the controller started": func(b *bench) {
+			b.rollout(Rollout{Ended: start.Add(-time.Minute)})
+			b.after(8*time.Minute).did("", "awake: it woke, was used or was rolled out within 10m0s")
+			b.after(time.Minute).did(goesToSleep, "asleep")
+		},
+		"a rollout that begins while it settles": func(b *bench) {
+			b.settling()
+			b.rollout(Rollout{Phase: Unobserved})
+			b.behind = false
+			b.after(0).did(isWoken, "awake: deployment/web has changed")
+		},
+		"a failed rollout whose old pods serve": func(b *bench) {
+			b.rollout(Rollout{Phase: Stuck})
+			b.after(time.Hour).did("SleepRefused", "awake: the rollout of deployment/web has failed")
+		},
+		"the rollout of a kind that is not watched": func(b *bench) {
+			b.scale("rollout", 4)
+			b.annotate("web", "targets=rollout/rollout")
+			for _, name := range []string{"stable", "canary"} {
+				b.editWorkload(name, func(w *Workload) {
+					w.Kind = replicaSets
+					w.Replicas = 2
+					w.Owner = Ref{rollouts, "rollout"}
+				})
+			}
+			b.after(time.Hour).did("", "awake: rollout/rollout is in mid-rollout")
+			b.scale("stable", 0)
+			b.after(10*time.Minute).did(settles+", rollout to 0, web: -phase, Asleep", "asleep")
+		},
+		"an init container that runs at a wake": func(b *bench) {
+			b.annotate("web", "idle-after=1m")
+			b.asleep()
+			b.pods = Pods{Trouble: "pod web-1 is still in its init container migrate", InitSince: b.now}
+			b.call("web").after(9*time.Minute).did(wakes+", "+clears+", WakeTimedOut", "awake: no endpoint is ready: pod web-1 is still in its init container")
+			b.after(time.Minute).did("web: +idled-at settling +unidle-targets, "+sleeps, "asleep")
+		},
+		"a worker with the web pods' labels, and not their port": func(b *bench) {
+			b.sendsToNamedPort()
+			b.editWorkload("web", func(w *Workload) { w.Ports = []NamedPort{{"http", corev1.ProtocolTCP}} })
+			b.after(0).did(goesToSleep, "asleep")
+		},
+		"such a worker when it is all that the selector matches, though it wakes": func(b *bench) {
+			b.sendsToNamedPort()
+			delete(b.workloads, "web")
+			b.after(time.Hour).did("SleepRefused", "awake: deployment/jobs has no port that the Service names")
+			b.scale("jobs", 0)
+			b.ready["web"] = false
+			b.call("web").did("jobs to 2, web: +unidle-targets, +placeholder, Waking", "awake")
+		},
+		"a pod where no agent runs": func(b *bench) {
+			b.placed["web"] = "windows"
+			b.after(time.Hour).did("", "awake: it has a pod on node windows, where no agent sees its use")
+		},
+		"a pod that comes to such a node while it settles": func(b *bench) {
+			b.settling()
+			b.placed["web"] = "windows"
+			b.behind = false
+			b.after(0).did(isWoken, "awake")
+		},
+		"a pod on a node that has yet to report": func(b *bench) {
+			b.join("node2", b.now).silent = true
+			b.placed["web"] = "node2"
+			b.after(30*time.Second).did("", "awake: node node2 has a pod of it, and has not reported it yet")
+			b.after(30*time.Second).did("", "awake: node node2 has never reported; if it cannot run the agent, select it with the controller's --nodes-without-agent")
+		},
+		"one whose pods are all on a new node": func(b *bench) {
+			b.join("node2", b.now)
+			b.placed["web"] = "node2"
+			b.after(9*time.Minute).did("", "awake: node node2 has watched it for less than 10m0s")
+			b.after(time.Minute).did(goesToSleep, "asleep")
+		},
+		"one whose pod's node may have missed a use": func(b *bench) {
+			b.annotate("web", "idle-after=1h")
+			b.nodes["node1"].restarted = b.now
+			b.after(59*time.Minute).did("", "awake: node node1 has watched it for less than 1h0m0s")
+			b.after(time.Minute).did(goesToSleep, "asleep")
+		},
+		"one that another node may have missed the use of, for a time": func(b *bench) {
+			b.annotate("web", "idle-after=1h")
+			b.join("node2", longAgo).restarted = b.now
+			b.after(9*time.Minute).did("", "awake: node node2 has watched it for less than 10m0s")
+			b.after(time.Minute).did(goesToSleep, "asleep")
+		},
+		"one whose use only a client's node has seen": func(b *bench) {
+			client := b.join("node2", longAgo)
+			b.settling()
+			client.used["web"] = true
+			b.behind = false
+			b.after(0).did(isWoken, "awake: used on node node2")
+		},
+		"one with no pod, until the controller has watched it": func(b *bench) {
+			b.ready["web"] = false
+			b.after(9*time.Minute).did("", "awake: no endpoint is ready; no node has a pod of it")
+			b.after(time.Minute).did(goesToSleep, "asleep")
+		},
+		"another proxy's": func(b *bench) {
+			b.editService("web", func(s *corev1.Service) { s.Labels = map[string]string{plan.ProxyNameLabel: "other"} })
+			b.after(time.Hour).did("", "awake: its label service-proxy-name")
+		},
+		"one that is kept awake by hand, through a wake": func(b *bench) {
+			b.asleep()
+			b.until = b.now.Add(2 * time.Hour)
+			b.command(KeepAwake, "web").call("web").did("web: +awake-until, "+wakes, "waking")
+			b.ready["web"] = true
+			b.after(119*time.Minute).did(isWoken, "awake: it is kept awake until 2026-01-01T02:01:00Z")
+			b.after(time.Minute).did("web: -awake-until +idled-at settling +unidle-targets, +placeholder, "+sleeps, "asleep")
+		},
+	})
+}
+
+func TestPaused(t *testing.T) {
+	const paused = "it is paused by the annotation wakeproxy.io/paused"
+	runOnBench(t, map[string]func(*bench){
+		"it does not sleep, and then gets a whole period": func(b *bench) {
+			b.annotate("web", "paused=true")
+			b.after(time.Hour).command(RequestSleep, "web").did("Service shop/web cannot sleep: "+paused, "awake: "+paused)
+			b.annotate("web", "phase=requested")
+			b.after(0).did("web: -phase, SleepRefused", "awake")
+			b.annotate("web", "paused=")
+			b.after(9*time.Minute).did("", "awake")
+			b.after(time.Minute).did(goesToSleep, "asleep")
+		},
+		"it does not wake, and keeps its count": func(b *bench) {
+			b.asleep()
+			b.annotate("web", "paused=true")
+			b.call("web").command(Wake, "web").did("-placeholder, Service shop/web cannot wake: "+paused, "asleep: "+paused)
+			b.annotate("web", "paused=false")
+			b.call("web").did("web to 3, web: waking, +placeholder, Waking", "waking")
+		},
+		"it does not wake with one that depends on it": func(b *bench) {
+			b.addApp("shop", 1, "depends-on=web", "placeholder=false")
+			b.asleep()
+			b.annotate("web", "paused=true")
+			b.call("shop").did("shop to 1, shop: waking, -placeholder, Waking", "asleep")
+		},
+		"no other Service scales its workload": func(b *bench) {
+			b.addService("admin", "web", "idle-after=10m", "hold=relay")
+			b.asleep()
+			b.annotate("admin", "paused=true")
+			b.call("web").after(time.Hour).did("-placeholder", "asleep: Service admin, which uses the same workload, is paused")
+		},
+		"it stops a sleep, which is then called off": func(b *bench) {
+			b.settling()
+			b.annotate("web", "paused=true")
+			b.behind = false
+			b.after(time.Hour).did("-placeholder", "settling: "+paused)
+			b.annotate("web", "paused=")
+			b.after(0).did("+placeholder, "+isWoken, "awake")
+		},
+		"it stops a wake, which then goes on": func(b *bench) {
+			b.asleep()
+			b.call("web").did(wakes, "waking")
+			b.annotate("web", "paused=true")
+			b.scale("web", 0)
+			b.memory = Memory{}
+			b.after(time.Hour).did("-placeholder", "waking: "+paused)
+			b.annotate("web", "paused=")
+			b.after(0).did("web to 3, +placeholder, Waking", "waking")
+		},
+	})
+}
+
+// undo has something else scale web up as soon as it sleeps.
+func (b *bench) undo() *bench {
+	b.after(10 * time.Minute)
+	b.asleep()
+	b.scale("web", 3)
+	b.ready["web"] = true
+	return b.after(0)
+}
+
+func (b *bench) goDown(workloads ...string) *bench {
+	b.after(0)
+	for _, name := range workloads {
+		b.scale(name, 0)
+	}
+	b.ready["web"] = false
+	return b.after(0)
+}
+
+func (b *bench) placeholderIsOn(want string) {
+	b.t.Helper()
+	if got := *b.placeholders["web-wakeproxy-ipv4"].Endpoints[0].NodeName; got != want {
+		b.t.Errorf("the placeholder names %s, want %s", got, want)
+	}
+}
+
+func TestWhatMustSleepOrWake(t *testing.T) {
+	const backsOff = "web: +awake-until -idled-at -unidle-targets, ScaledUpByOthers, -placeholder"
+	runOnBench(t, map[string]func(*bench){
+		"a failed wake says why": func(b *bench) {
+			b.asleep()
+			b.pods = Pods{Trouble: "pod web-1 cannot\nbe scheduled"}
+			b.call("web").did(wakes, "waking: no endpoint is ready yet: pod web-1 cannot be scheduled")
+			b.after(2*time.Minute).did(clears+", WakeTimedOut", "awake: no endpoint is ready: pod web-1 cannot be scheduled")
+			if got := b.events[len(b.events)-1].Message; got != "no endpoint became ready within 2m0s of a wake: pod web-1 cannot be scheduled" {
+				b.t.Errorf("the Event says %q", got)
+			}
+		},
+		"a fight is backed off from for an hour, and then a day": func(b *bench) {
+			b.undo().did(yields, "awake")
+			b.undo().did(yields, "awake")
+			b.undo().did(backsOff, "awake: it is kept awake until 2026-01-01T01:33:00Z")
+			b.after(59*time.Minute).did("", "awake")
+			b.undo().did(backsOff, "awake: it is kept awake until 2026-01-02T01:43:00Z")
+		},
+		"deploys are no fight": func(b *bench) {
+			for range 2 * fightLength {
+				b.after(10 * time.Minute)
+				b.asleep()
+				b.editWorkload("web", func(w *Workload) { w.Template++ })
+				b.undo().did(yields, "awake")
+			}
+		},
+		"nor is a count that is restored now and then": func(b *bench) {
+			for range 2 * fightLength {
+				b.after(10 * time.Minute)
+				b.asleep()
+				b.after(undoTime).undo().did(yields, "awake")
+			}
+		},
+		"a sleep that lasts until its call ends a run of undone ones": func(b *bench) {
+			b.undo().undo().after(10 * time.Minute)
+			b.asleep()
+			b.call("web").ready["web"] = true
+			b.undo().did(yields, "awake")
+		},
+		"one that others scaled down returns with its count, under the next controller too": func(b *bench) {
+			b.annotate("web", "idle-after=", "unidle=true")
+			b.goDown("web").did("web: +unidle-targets, +placeholder", "down")
+			b.memory = Memory{}
+			b.call("web").did("web to 3, Waking", "awake")
+			b.ready["web"] = true
+			b.after(0).did("web: -unidle-targets, -placeholder", "awake")
+		},
+		"of two that its selector matches, only the one that was in use returns": func(b *bench) {
+			b.annotate("web", "idle-after=", "unidle=true")
+			for _, name := range []string{"blue", "canary"} {
+				b.editWorkload(name, func(w *Workload) {
+					w.Replicas = 2
+					w.PodLabels = b.workloads["web"].PodLabels
+				})
+			}
+			b.after(0).scale("blue", 0)
+			b.after(time.Hour).scale("canary", 0)
+			b.goDown("web").log = nil
+			b.call("web").did("canary to 2, web to 3, Waking", "awake")
+		},
+		"one that others scale up too has a placeholder": func(b *bench) {
+			b.annotate("web", "idle-after=", "unidle=true", "targets=none")
+			b.goDown("web").call("web").did("+placeholder", "awake")
+		},
+		"the placeholder names its pod's node, and then another that is ready": func(b *bench) {
+			b.join("node2", longAgo)
+			b.placed["web"] = "node2"
+			b.asleep()
+			b.placeholderIsOn("node2")
+			delete(b.nodes, "node2")
+			b.after(0).did("+placeholder", "asleep")
+			b.placeholderIsOn("node1")
+			b.fleetErr = errDenied
+			clear(b.nodes)
+			b.after(time.Hour).did("", "asleep")
+		},
+		"a front end that cannot wake it is warned of": func(b *bench) {
+			b.annotate("web", `cloud.google.com/neg={"ingress":true}`)
+			b.asleep()
+			b.did("", "asleep")
+			b.annotate("web", "cloud.google.com/neg-status={}")
+			b.after(time.Hour).did("FrontEndCannotWake", "asleep: a GKE network endpoint group sends only to pods")
+			b.annotate("web", "service.beta.kubernetes.io/aws-load-balancer-nlb-target-type=ip")
+			b.after(time.Hour).did("FrontEndCannotWake", "asleep: an AWS load balancer with IP targets")
+		},
+		"nodes that keep joining delay a sleep only until those before it have reported": func(b *bench) {
+			early := b.join("early", b.now.Add(-time.Second))
+			early.silent = true
+			for i := range 3 {
+				b.after(10 * time.Second)
+				b.join(fmt.Sprint("late", i), b.now).silent = true
+			}
+			b.after(0).did(settles, "settling")
+			early.silent = false
+			b.after(0).did(sleeps, "asleep")
+		},
+		"a Service that comes before its workload gets no Warning, unless that lasts": func(b *bench) {
+			delete(b.workloads, "web")
+			b.ready["web"] = false
+			b.call("web").after(59*time.Second).did("", "awake")
+			b.after(2*time.Minute).did("WakeRefused, SleepRefused, WakeTimedOut", "awake: its selector matches no Deployment")
+		},
+	})
+}

@@ -1,0 +1,46 @@
+package lifecycle
+
+import (
+	"slices"
+	"unique"
+
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+)
+
+// A Slice is what the lifecycle reads of an EndpointSlice.
+type Slice struct {
+	metav1.ObjectMeta
+	Service string
+	// Placeholder is the whole slice if it is one of ours. The fields below are then empty.
+	Placeholder *discoveryv1.EndpointSlice
+	// ready is set if some endpoint is, and nodes has those with an endpoint that can be in use.
+	ready bool
+	nodes []unique.Handle[string]
+}
+
+// OfSlice converts an EndpointSlice.
+func OfSlice(o *discoveryv1.EndpointSlice) *Slice {
+	s := &Slice{
+		ObjectMeta: metav1.ObjectMeta{Namespace: o.Namespace, Name: o.Name, ResourceVersion: o.ResourceVersion},
+		Service:    o.Labels[discoveryv1.LabelServiceName],
+	}
+	if o.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager {
+		s.Placeholder = o
+		return s
+	}
+	for _, e := range o.Endpoints {
+		ready := ptr.Deref(e.Conditions.Ready, true)
+		s.ready = s.ready || ready && !ptr.Deref(e.Conditions.Terminating, false)
+		if e.NodeName == nil || !ready && !ptr.Deref(e.Conditions.Serving, true) {
+			continue
+		}
+		if node := unique.Make(*e.NodeName); !slices.Contains(s.nodes, node) {
+			s.nodes = append(s.nodes, node)
+		}
+	}
+	return s
+}

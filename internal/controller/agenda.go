@@ -19,6 +19,9 @@ const (
 	// slow, for reportCost times what the last one took.
 	reportDelay = 100 * time.Millisecond
 	reportCost  = 30
+	// Decisions that can wait are put off to the next multiple of batchPeriod. Waking up for each by itself
+	// would cost more than the decision.
+	batchPeriod = 200 * time.Millisecond
 )
 
 // A member is a Service or a workload. It stands for its whole group.
@@ -104,10 +107,13 @@ func (a *agenda) find(name string) *namespace {
 // put needs the lock.
 func (a *agenda) put(n *namespace, r lifecycle.Ref, p priority, delay time.Duration) {
 	at := time.Now().Add(delay)
+	if delay >= reportDelay {
+		at = at.Add(batchPeriod - time.Duration(at.UnixNano())%batchPeriod)
+	}
 	if due, found := n.due[r]; !found || at.Before(due) {
 		n.due[r] = at
 	}
-	a.queues[p].AddAfter(member{n.name, r}, delay)
+	a.queues[p].AddAfter(member{n.name, r}, time.Until(at))
 }
 
 // schedule has a group decided, unless nothing in its namespace concerns the lifecycle.

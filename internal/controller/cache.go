@@ -26,23 +26,21 @@ type caches struct {
 }
 
 // strip keeps what the lifecycle reads of an object.
-func (s Settings) strip(object any) (any, error) {
-	if m, ok := object.(metav1.Object); ok {
-		m.SetManagedFields(nil)
-	}
+func (s Settings) strip(object metav1.Object) metav1.Object {
+	object.SetManagedFields(nil)
 	switch o := object.(type) {
 	case *appsv1.Deployment:
-		return lifecycle.OfDeployment(o), nil
+		return lifecycle.OfDeployment(o)
 	case *appsv1.StatefulSet:
-		return lifecycle.OfStatefulSet(o), nil
+		return lifecycle.OfStatefulSet(o)
 	case *appsv1.ReplicaSet:
-		return lifecycle.OfReplicaSet(o), nil
+		return lifecycle.OfReplicaSet(o)
 	case *discoveryv1.EndpointSlice:
-		return lifecycle.OfSlice(o), nil
+		return lifecycle.OfSlice(o)
 	case *corev1.Node:
-		return fleet.NodeOf(o, s.NodesWithoutAgent), nil
+		return fleet.NodeOf(o, s.NodesWithoutAgent)
 	}
-	return object, nil
+	return object
 }
 
 func byIndex[T any](index cache.Indexer, name, key string) (found []T) {

@@ -39,7 +39,7 @@ func (u User) String() string {
 
 // lastCalls returns the latest call for each Service's pods. One who may not list Events is told less.
 func (c *Client) lastCalls(ctx context.Context, namespace string) map[rules.Name]fleet.Use {
-	list, err := c.api.CoreV1().Events(namespace).List(ctx, metav1.ListOptions{FieldSelector: callSelector})
+	list, err := c.api.CoreV1().Events(namespace).List(ctx, metav1.ListOptions{FieldSelector: callSelector.String()})
 	if err != nil {
 		return nil
 	}

@@ -16,10 +16,12 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/report"
 )
 
-// The nodes are summed up every sumPeriod. After a sum that has led to many decisions, the next waits
-// pausePerDecision longer for each.
+// The nodes are summed up every sumPeriod, and less often in a large cluster: the pause grows by sumCost times
+// what the sum took, and by pausePerDecision for each decision that it led to.
 const (
+	sumCost          = 200
 	sumPeriod        = 250 * time.Millisecond
+	longestSumPause  = 2 * time.Second
 	pausePerDecision = time.Millisecond
 )
 
@@ -67,7 +69,9 @@ func (n *nodes) leaseChanged(object metav1.Object, how change) {
 func (n *nodes) sum(ctx context.Context) {
 	for {
 		n.mu.Lock()
-		news := n.tally.Sum(time.Now())
+		began := time.Now()
+		news := n.tally.Sum(began)
+		pause := min(sumPeriod+sumCost*time.Since(began), longestSumPause)
 		if !n.listed {
 			n.listed = true
 			news = fleet.ForAll
@@ -80,7 +84,7 @@ func (n *nodes) sum(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(sumPeriod + time.Duration(decisions)*pausePerDecision):
+		case <-time.After(pause + time.Duration(decisions)*pausePerDecision):
 		}
 	}
 }

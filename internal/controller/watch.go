@@ -4,14 +4,14 @@ import (
 	"context"
 	"errors"
 
+	appsv1 "k8s.io/api/apps/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	appsinformers "k8s.io/client-go/informers/apps/v1"
-	coordinationinformers "k8s.io/client-go/informers/coordination/v1"
-	coreinformers "k8s.io/client-go/informers/core/v1"
-	discoveryinformers "k8s.io/client-go/informers/discovery/v1"
-	networkinginformers "k8s.io/client-go/informers/networking/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
@@ -19,76 +19,37 @@ import (
 )
 
 // callSelector finds the Events that call for pods.
-const callSelector = "reason=" + report.NeedPods + ",involvedObject.kind=Service"
+var callSelector = fields.SelectorFromSet(fields.Set{"reason": report.NeedPods, "involvedObject.kind": "Service"})
 
-// A change is how an informer came to tell of an object.
-type change int
-
-const (
-	listed change = iota
-	written
-	deleted
-)
-
-// A batch is some informers that are waited for together.
-type batch struct {
-	strip  cache.TransformFunc
-	synced []cache.DoneChecker
-	err    error
-}
-
-func (b *batch) follow(ctx context.Context, informer cache.SharedIndexInformer, changed func(metav1.Object, change)) cache.Indexer {
-	registration, err := informer.AddEventHandler(cache.ResourceEventHandlerDetailedFuncs{
-		AddFunc: func(object any, inFirstList bool) {
-			how := written
-			if inFirstList {
-				how = listed
-			}
-			changed(object.(metav1.Object), how)
-		},
-		UpdateFunc: func(old, object any) {
-			// A new list repeats every object, and must not make an old report or Event new.
-			if old.(metav1.Object).GetResourceVersion() != object.(metav1.Object).GetResourceVersion() {
-				changed(object.(metav1.Object), written)
-			}
-		},
-		DeleteFunc: func(object any) {
-			if tombstone, ok := object.(cache.DeletedFinalStateUnknown); ok {
-				object = tombstone.Obj
-			}
-			if m, ok := object.(metav1.Object); ok {
-				changed(m, deleted)
-			}
-		},
-	})
-	b.err = errors.Join(b.err, err, informer.SetTransform(b.strip))
-	if b.err == nil {
-		b.synced = append(b.synced, registration.HasSyncedChecker())
-		go informer.RunWithContext(ctx)
-	}
-	return informer.GetIndexer()
+func every(client rest.Interface, resource string) *cache.ListWatch {
+	return cache.NewListWatchFromClient(client, resource, metav1.NamespaceAll, fields.Everything())
 }
 
 // watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the nodes.
 func (c *Controller) watch(ctx context.Context) error {
-	const all = metav1.NamespaceAll
 	api := c.routine.api
+	core := api.CoreV1().RESTClient()
+	apps := api.AppsV1().RESTClient()
 	byNamespace := func() cache.Indexers { return cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc} }
+	byService := cache.Indexers{serviceIndex: serviceOfSlice}
+
 	needed := batch{strip: c.settings.strip}
-	nodes := batch{strip: c.settings.strip}
 	c.cache = caches{
-		services: needed.follow(ctx, coreinformers.NewServiceInformer(api, all, 0, byNamespace()), c.objectChanged),
-		slices:   needed.follow(ctx, discoveryinformers.NewEndpointSliceInformer(api, all, 0, cache.Indexers{serviceIndex: serviceOfSlice}), c.objectChanged),
-		policies: needed.follow(ctx, networkinginformers.NewNetworkPolicyInformer(api, all, 0, byNamespace()), c.objectChanged),
+		services: needed.follow(ctx, every(core, "services"), &corev1.Service{}, byNamespace(), c.objectChanged),
+		slices:   needed.follow(ctx, every(api.DiscoveryV1().RESTClient(), "endpointslices"), &discoveryv1.EndpointSlice{}, byService, c.objectChanged),
+		policies: needed.follow(ctx, every(api.NetworkingV1().RESTClient(), "networkpolicies"), &networkingv1.NetworkPolicy{}, byNamespace(), c.objectChanged),
 		workloads: []cache.Indexer{
-			needed.follow(ctx, appsinformers.NewDeploymentInformer(api, all, 0, byNamespace()), c.objectChanged),
-			needed.follow(ctx, appsinformers.NewStatefulSetInformer(api, all, 0, byNamespace()), c.objectChanged),
-			needed.follow(ctx, appsinformers.NewReplicaSetInformer(api, all, 0, byNamespace()), c.objectChanged),
+			needed.follow(ctx, every(apps, "deployments"), &appsv1.Deployment{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, every(apps, "statefulsets"), &appsv1.StatefulSet{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, every(apps, "replicasets"), &appsv1.ReplicaSet{}, byNamespace(), c.objectChanged),
 		},
 	}
-	needed.follow(ctx, coreinformers.NewFilteredEventInformer(api, all, 0, nil, func(o *metav1.ListOptions) { o.FieldSelector = callSelector }), c.eventChanged)
-	nodes.follow(ctx, coreinformers.NewNodeInformer(api, 0, nil), c.nodes.nodeChanged)
-	nodes.follow(ctx, coordinationinformers.NewLeaseInformer(api, report.Namespace, 0, nil), c.nodes.leaseChanged)
+	needed.follow(ctx, cache.NewListWatchFromClient(core, "events", metav1.NamespaceAll, callSelector), &corev1.Event{}, nil, c.eventChanged)
+
+	nodes := batch{strip: c.settings.strip}
+	leases := cache.NewListWatchFromClient(api.CoordinationV1().RESTClient(), "leases", report.Namespace, fields.Everything())
+	nodes.follow(ctx, every(core, "nodes"), &corev1.Node{}, nil, c.nodes.nodeChanged)
+	nodes.follow(ctx, leases, &coordinationv1.Lease{}, nil, c.nodes.leaseChanged)
 	if err := errors.Join(needed.err, nodes.err); err != nil {
 		return err
 	}

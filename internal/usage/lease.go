@@ -3,6 +3,7 @@ package usage
 import (
 	"context"
 	"encoding/json"
+	"errors"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -20,7 +21,7 @@ func LeaseWriter(client coordinationclient.LeasesGetter, node string, nodeUID fu
 	failing := false
 	return func(ctx context.Context, r report.Report) error {
 		err := writeLease(ctx, client.Leases(report.Namespace), leaseOf(node, nodeUID(), r))
-		if err != nil && !failing {
+		if err != nil && !failing && !errors.Is(err, context.Canceled) {
 			message := "Could not report use, so no Service will sleep by itself"
 			if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) {
 				message += "; the agent needs the right to create and patch Leases"

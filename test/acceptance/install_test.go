@@ -27,11 +27,13 @@ func TestFreshInstall(t *testing.T) {
 	lab.Must(t, lab.Has(s.follow(installing, "Try it"), "hello", "awake"))
 
 	s.together(map[string]func(*site){
-		"dns":      testDNSAndAPI,
-		"paths":    testPathsThroughNodes,
-		"policy":   testNetworkPolicy,
-		"ingress":  testNginxBehindTraefik,
-		"postgres": testPostgreSQL,
+		"dns":       testDNSAndAPI,
+		"paths":     testPathsThroughNodes,
+		"policy":    testNetworkPolicy,
+		"ingress":   testNginxBehindTraefik,
+		"postgres":  testPostgreSQL,
+		"migration": testMigration,
+		"failures":  testFailedWakes,
 	})
 
 	// The example has had no client, and has only its own annotation to go by.

@@ -73,21 +73,23 @@ func TestUpgradeFromTheRelease(t *testing.T) {
 	s.eventually(func() error { return lab.Equal("the phase", s.state("settling").Phase, annotation.Settling) })
 	sleptAt := s.state("asleep").IdledAt
 
-	// In each mixed state, a Service is woken through one node, and falls asleep by the reports of both.
-	wakeAndSleep := func(c lab.Client) {
-		s.wake(c, "mixed", addresses["mixed"])
-		s.awaitAsleep("mixed")
-	}
+	// In each mixed state, a Service is woken through one node. The released controller cannot read today's
+	// reports, and keeps it awake. Today's puts it to sleep by one report of each version.
 	s.operator.Run(t, `
 		kubectl -n kube-system patch daemonset/wakeproxy --type=merge -p '{"spec":{"updateStrategy":{"type":"OnDelete"}}}'
 		kubectl -n kube-system set image daemonset/wakeproxy "*=$IMAGE"
 		kubectl -n kube-system delete pods -l app.kubernetes.io/name=wakeproxy --field-selector=spec.nodeName=node1`)
 	s.checkImages(nodes.Image, releasedImage, releasedImage)
-	wakeAndSleep(clients[0])
+	s.wake(clients[0], "mixed", addresses["mixed"])
+	s.eventually(func() error {
+		return lab.Has(s.operator.Run(t, lab.Released(t)+" status"), "node node1: its report has version 2")
+	})
 
 	s.follow(migrating, "Add the controller")
 	s.checkImages(nodes.Image, releasedImage, nodes.Image)
-	wakeAndSleep(clients[1])
+	s.awaitAsleep("mixed")
+	s.wake(clients[1], "mixed", addresses["mixed"])
+	s.awaitAsleep("mixed")
 
 	s.operator.Run(t, `kubectl -n kube-system patch daemonset/wakeproxy --type=merge -p '{"spec":{"updateStrategy":{"type":"RollingUpdate"}}}'`)
 	s.follow(installing, "Deploy")

@@ -135,7 +135,7 @@ func (a *agents) report(ctx context.Context, agent *simulatedAgent) {
 	}
 	go func() {
 		defer agent.writing.Store(false)
-		if agent.write(context.WithoutCancel(ctx), r) != nil {
+		if agent.write(ctx, r) != nil {
 			agent.lost.Store(true)
 		}
 	}()

@@ -32,7 +32,7 @@ type fleet struct {
 }
 
 func (f fleet) String() string {
-	return fmt.Sprintf("%d nodes, %d Services, %d namespaces", f.nodes, max(f.services, 1), f.namespaces)
+	return fmt.Sprintf("%d nodes × %d Services, namespaces: %d", f.nodes, max(f.services, 1), f.namespaces)
 }
 
 func (f fleet) namespace(service int) string { return fmt.Sprint("team-", service%f.namespaces) }

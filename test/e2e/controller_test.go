@@ -23,7 +23,7 @@ var sleepTests = map[string]func(*tenant){
 		address := n.app("web", 3, sleepsAlone...)
 		before := time.Now()
 		lab.Must(n.t, n.Pod().Patient().Try(lab.TCP, lab.At(address)).Is(lab.Answered))
-		n.awaitStatus("web", "awake", "deployment/web", "used on node node1")
+		n.awaitStatus("web", "awake", "deployment/web", "used on node node", n.Pod().IP.String())
 		lab.Eventually(n.t, func() error { return lab.Equal("whether it has begun to sleep", n.state("web").Idled(), true) })
 		if early := idleAfter - time.Since(before); early > 0 {
 			n.t.Errorf("it slept %v early", early)
@@ -148,6 +148,12 @@ var sleepTests = map[string]func(*tenant){
 	},
 	"a tool that restores replicas is not fought": func(n *tenant) {
 		n.app("web", 2, sleepsAlone...)
+		for range 2 { // these could be deploys
+			n.run("idle", "web")
+			n.scale("web", 2)
+			n.awaitAwake("web")
+		}
+		n.checkNoWarning()
 		restored := 0
 		gitOps := lab.NewTraffic(n.t).Add(200*time.Millisecond, func() error {
 			if n.replicas("web") == 0 {
@@ -173,7 +179,7 @@ var sleepTests = map[string]func(*tenant){
 		n.annotate("web", annotation.IdledAt+"-", annotation.UnidleTargets+"-")
 		n.awaitStatus("down")
 		n.connect(address)
-		lab.Must(n.t, lab.Equal("replicas", n.replicas("web"), 1))
+		lab.Must(n.t, lab.Equal("replicas", n.replicas("web"), 3))
 	},
 	"forgeries scale nothing": func(n *tenant) {
 		victim := n.tenant(n.t)
@@ -258,7 +264,7 @@ func TestController(t *testing.T) {
 	_, standby := w.StartController(t, w.Config.Host, "--max-wake-replicas=5")
 	// They mostly wait, so they run all at once whatever -parallel says.
 	var wg sync.WaitGroup
-	for _, tests := range []map[string]func(*tenant){sleepTests, mishapTests} {
+	for _, tests := range []map[string]func(*tenant){sleepTests, mishapTests, judgingTests} {
 		for name, test := range tests {
 			wg.Go(func() { t.Run(name, func(t *testing.T) { test(w.tenant(t)) }) })
 		}

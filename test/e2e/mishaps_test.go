@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/report"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -114,9 +113,7 @@ var mishapTests = map[string]func(*tenant){
 		lab.Throughout(n.t, 2*time.Second, func() error { return lab.Equal("replicas", n.replicas("web"), 0) })
 	},
 	"pods that call their own Service let it sleep": func(n *tenant) {
-		n.deploy(lab.Deployment("web", 1, map[string]string{lab.OnNode: "node1"}))
-		n.awaitPods("web", 1)
-		pod := lab.Client{Host: n.Nodes[0].Endpoints, From: netip.MustParseAddr(n.pods("web")[0].Status.PodIP)}
+		pod := lab.Client{Host: n.Nodes[0].Endpoints, From: netip.MustParseAddr(n.podOnNode1("web").Status.PodIP)}
 		address, answers := n.service("web", "web", sleepsAlone...), 0
 		calls := lab.NewTraffic(n.t).Add(100*time.Millisecond, func() error {
 			if pod.Try(lab.TCP, lab.At(address)).Outcome == lab.Answered {
@@ -129,15 +126,14 @@ var mishapTests = map[string]func(*tenant){
 		lab.Must(n.t, lab.Equal("whether its calls were answered", answers > 5, true))
 	},
 	"nodes stop reporting one that sleeps": func(n *tenant) {
-		n.app("web", 1, sleepsAlone...)
+		n.podOnNode1("web")
+		n.service("web", "web", sleepsAlone...)
 		for _, want := range []bool{true, false} {
 			lab.Eventually(n.t, func() error {
-				lease, err := n.CoordinationV1().Leases(report.Namespace).Get(n.ctx, "node1", lab.Get)
+				r, err := reportOf(n.Cluster, "node1")
 				if err != nil {
 					return err
 				}
-				r, err := report.Decode(lease.Annotations[report.Annotation])
-				lab.Must(n.t, err)
 				_, reported := r.Services[fmt.Sprint(n.namespace, "/web")]
 				return lab.Equal("whether it is reported", reported, want)
 			})

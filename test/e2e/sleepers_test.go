@@ -52,11 +52,16 @@ func (w *world) tenant(t *testing.T) *tenant {
 	return n
 }
 
+func (n *tenant) newService(name, workload string, annotations ...string) *corev1.Service {
+	s := lab.Service{Name: name, Namespace: n.namespace, IP: lab.Bulk(lab.ServiceCIDR, 256+int(n.counter.Add(1)))}
+	return s.Selecting(workload).Annotated(annotations...).Object()
+}
+
 // service makes a Service that selects a workload, and returns its address.
 func (n *tenant) service(name, workload string, annotations ...string) string {
-	s := lab.Service{Name: name, Namespace: n.namespace, IP: lab.Bulk(lab.ServiceCIDR, 256+int(n.counter.Add(1)))}.Selecting(workload).Annotated(annotations...)
-	n.PutService(n.t, s.Object())
-	return s.IP + ":80"
+	s := n.newService(name, workload, annotations...)
+	n.PutService(n.t, s)
+	return s.Spec.ClusterIP + ":80"
 }
 
 func (n *tenant) deploy(d *appsv1.Deployment) {

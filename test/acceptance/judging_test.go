@@ -1,0 +1,51 @@
+package acceptance
+
+import (
+	"fmt"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+// The migration takes longer than idle-after and three report intervals.
+func testMigration(s *site) {
+	d := echoDeployment("web", 1, "")
+	d.Spec.Template.Spec.InitContainers = []corev1.Container{{Name: "migrate", Image: "echo:lab", Command: []string{"sleep", "45"}}}
+	s.expose(lab.Service{Name: "web", IP: "10.96.4.1"}.Annotated(annotation.IdleAfter, "10s"))
+	s.create(d)
+	s.eventually(func() error { return lab.Has(s.wakeproxy("status"), "init container migrate", "mid-rollout") })
+	s.awaitPods("web", 1)
+	s.awaitAsleep("web")
+	lab.Must(s.t, lab.Equal("the Warnings", s.kubectl("get", "events", "--field-selector=type=Warning,involvedObject.kind=Service", "-o", "name"), ""))
+}
+
+func testFailedWakes(s *site) {
+	faults := []struct {
+		name, why string
+		edit      func(*corev1.PodSpec)
+	}{
+		{"crashes", "CrashLoopBackOff", func(p *corev1.PodSpec) { p.Containers[0].Command = []string{"false"} }},
+		{"homeless", "cannot be scheduled", func(p *corev1.PodSpec) { p.NodeSelector = map[string]string{"no": "node"} }},
+		{"imageless", "cannot pull", func(p *corev1.PodSpec) { p.Containers[0].Image = "missing:lab" }},
+	}
+	node := lab.Client{Host: s.Nodes[0].Host}.Waiting(time.Second)
+	for i, f := range faults {
+		d := echoDeployment(f.name, 0, "")
+		f.edit(&d.Spec.Template.Spec)
+		s.create(d)
+		s.AwaitRollout(s.t, s.namespace, "deployment/"+f.name)
+		address := s.expose(lab.Service{Name: f.name, IP: fmt.Sprint("10.96.5.", 1+i)}.Annotated(annotation.IdleAfter, "20s", annotation.HoldTimeout, "30s"))
+		s.eventually(func() error {
+			node.Try(lab.TCP, lab.At(address))
+			return lab.Equal("whether it has called for pods", len(s.Events(s.t, s.namespace, f.name, "NeedPods")) > 0, true)
+		})
+	}
+	s.eventually(func() error { return lab.Has(s.wakeproxy("status"), faults[0].why, faults[1].why, faults[2].why) })
+	for _, f := range faults {
+		s.AwaitEvent(s.t, s.namespace, f.name, "WakeTimedOut", f.why)
+		s.awaitAsleep(f.name)
+	}
+}

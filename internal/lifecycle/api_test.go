@@ -142,6 +142,7 @@ func (a *api) objects() Objects {
 		if a.isReady(s.Name) {
 			o.Slices = append(o.Slices, OfSlice(&discoveryv1.EndpointSlice{
 				ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: s.Name}},
+				Ports:      []discoveryv1.EndpointPort{{}},
 				Endpoints:  []discoveryv1.Endpoint{{NodeName: new(a.nodeOf(s.Name))}},
 			}))
 		}

@@ -44,8 +44,8 @@ func (v *view) unfit(s *service) error {
 		return refuse("it has no cluster IP, so no connection could wake it")
 	case s.noTargets != nil:
 		return refusal{s.noTargets}
-	case s.targetsInDoubt:
-		return refuse("%s has no port that the Service names; if it serves it all the same, name it in %s", s.targets[0], annotation.Targets)
+	case s.targetsInDoubt != nil:
+		return s.targetsInDoubt
 	}
 	for _, r := range s.targets {
 		if w := v.workloads[r]; w != nil && w.Replicas > v.MaxWakeReplicas {

@@ -86,10 +86,22 @@ func TestWhatMustStayUp(t *testing.T) {
 		"such a worker when it is all that the selector matches, though it wakes": func(b *bench) {
 			b.sendsToNamedPort()
 			delete(b.workloads, "web")
-			b.after(time.Hour).did("SleepRefused", "awake: deployment/jobs has no port that the Service names")
+			b.after(time.Hour).did("SleepRefused", "awake: deployment/jobs lacks a port that the Service names")
 			b.scale("jobs", 0)
 			b.ready["web"] = false
 			b.call("web").did("jobs to 2, web: +unidle-targets, +placeholder, Waking", "awake")
+		},
+		"such a worker with one of several ports": func(b *bench) {
+			b.sendsToNamedPort()
+			b.editService("web", func(s *corev1.Service) {
+				s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{Port: 90, TargetPort: intstr.FromString("metrics")})
+			})
+			b.editWorkload("web", func(w *Workload) {
+				w.Ports = []NamedPort{{"http", corev1.ProtocolTCP}, {"metrics", corev1.ProtocolTCP}}
+			})
+			b.after(time.Hour).did("SleepRefused", "awake: deployment/jobs lacks a port that the Service names")
+			b.annotate("web", "targets=deployment/web")
+			b.after(0).did(goesToSleep, "asleep")
 		},
 		"a pod where no agent runs": func(b *bench) {
 			b.placed["web"] = "windows"

@@ -32,6 +32,9 @@ func OfSlice(o *discoveryv1.EndpointSlice) *Slice {
 		s.Placeholder = o
 		return s
 	}
+	if len(o.Ports) == 0 { // Kubernetes puts here the pods that have none of the named target ports
+		return s
+	}
 	for _, e := range o.Endpoints {
 		ready := ptr.Deref(e.Conditions.Ready, true)
 		s.ready = s.ready || ready && !ptr.Deref(e.Conditions.Terminating, false)

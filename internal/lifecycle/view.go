@@ -40,8 +40,8 @@ type service struct {
 	// targets are what it would put to sleep; if it has none, noTargets says why.
 	targets   []Ref
 	noTargets error
-	// targetsInDoubt is set if its selector found them, and none has a port that it sends to.
-	targetsInDoubt bool
+	// targetsInDoubt, unless it is nil, says why they may be woken but not put to sleep.
+	targetsInDoubt error
 	// pausedBy is itself if it is paused, or else a Service with the same workload that is.
 	pausedBy *service
 	// atZero is set if every target is known to have no replicas.
@@ -153,23 +153,34 @@ func (s *service) whyPaused() error {
 	return fmt.Errorf("Service %s, which uses the same workload, is paused", s.pausedBy.Name)
 }
 
-func (v *view) findWorkloads(s *service, candidates []*Workload) {
-	// A pod with none of the named target ports is no endpoint, as a worker that has the web pods' labels.
-	var selected, portless []Ref
-	for _, w := range candidates {
-		switch {
-		case !w.selectedBy(s.Spec.Selector):
-		case w.canServe(s.Spec.Ports):
-			selected = append(selected, w.Ref())
-		default:
-			portless = append(portless, w.Ref())
+// selected returns the workloads whose pods are a Service's endpoints. A pod with none of the named target
+// ports is not, as a worker that has the web pods' labels. doubt names one that may be such a worker all the same.
+func (s *service) selected(candidates []*Workload) (refs []Ref, doubt error) {
+	matched := slices.DeleteFunc(slices.Clone(candidates), func(w *Workload) bool { return !w.selectedBy(s.Spec.Selector) })
+	slices.SortFunc(matched, func(a, b *Workload) int { return compareRefs(a.Ref(), b.Ref()) })
+	most := 0
+	for _, w := range matched {
+		most = max(most, w.portsServed(s.Spec.Ports))
+	}
+	for _, w := range matched {
+		served := w.portsServed(s.Spec.Ports)
+		// If none has a port, it may be that of a sidecar which is added to each pod.
+		if served == 0 && most > 0 {
+			continue
+		}
+		refs = append(refs, w.Ref())
+		if served < most || served == 0 && len(s.Spec.Ports) > 0 {
+			doubt = refuse("%s lacks a port that the Service names; say which workloads are to sleep in %s", w.Ref(), annotation.Targets)
 		}
 	}
-	if len(selected) == 0 { // the port may be that of a sidecar which is added to each pod
-		selected = portless
-		s.targetsInDoubt = len(portless) > 0 && len(s.policy.Targets) == 0
+	return refs, doubt
+}
+
+func (v *view) findWorkloads(s *service, candidates []*Workload) {
+	selected, doubt := s.selected(candidates)
+	if len(s.policy.Targets) == 0 {
+		s.targetsInDoubt = doubt
 	}
-	slices.SortFunc(selected, compareRefs)
 	s.targets, s.noTargets = v.targetsOf(s, selected)
 	s.atZero = len(s.targets) > 0 && !slices.ContainsFunc(s.targets, func(r Ref) bool { return !v.knownAtZero(r) })
 	s.uses = slices.Concat(selected, s.targets, v.recordedRefs(s))

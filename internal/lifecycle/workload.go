@@ -135,11 +135,14 @@ func OfReplicaSet(o *appsv1.ReplicaSet) *Workload {
 	return newWorkload(&o.ObjectMeta, replicaSets, &o.Spec.Template, o.Spec.Replicas)
 }
 
-// canServe reports whether the workload's pods would be endpoints for any of a Service's ports.
-func (w *Workload) canServe(ports []corev1.ServicePort) bool {
-	return len(ports) == 0 || slices.ContainsFunc(ports, func(p corev1.ServicePort) bool {
-		return p.TargetPort.Type == intstr.Int || slices.Contains(w.Ports, NamedPort{p.TargetPort.StrVal, cmp.Or(p.Protocol, corev1.ProtocolTCP)})
-	})
+// portsServed returns for how many of a Service's ports the workload's pods would be endpoints.
+func (w *Workload) portsServed(ports []corev1.ServicePort) (count int) {
+	for _, p := range ports {
+		if p.TargetPort.Type == intstr.Int || slices.Contains(w.Ports, NamedPort{p.TargetPort.StrVal, cmp.Or(p.Protocol, corev1.ProtocolTCP)}) {
+			count++
+		}
+	}
+	return count
 }
 
 // selectedBy reports whether a Service's selector matches pods of the workload.

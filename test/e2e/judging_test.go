@@ -72,10 +72,13 @@ var judgingTests = map[string]func(*tenant){
 		n.PutService(n.t, s)
 		n.awaitAsleep("web", "web")
 		lab.Must(n.t, lab.Equal("the replicas of jobs", n.replicas("jobs"), 2))
+		n.connect(s.Spec.ClusterIP + ":80")
 	},
 	"traffic through a mesh's tunnel keeps it awake": func(n *tenant) {
 		tunnel := n.podOnNode1("web").Status.PodIP + ":15008"
-		go lab.Echo(n.Nodes[0].Endpoints.Listen(n.t, tunnel))
+		for _, at := range lab.Twins(tunnel) {
+			go lab.Echo(n.Nodes[0].Endpoints.Listen(n.t, at.String()))
+		}
 		traffic := lab.NewTraffic(n.t).Connections(lab.Client{Host: n.Nodes[1].Pod}.Patient(), tunnel, idleAfter/2)
 		n.service("web", "web", sleepsAlone...)
 		n.staysUp("web")

@@ -37,7 +37,8 @@ spec:
             capabilities:
               drop: [ALL]
           resources:
-            requests: {cpu: 20m, memory: 64Mi}
+            # These fit 5,000 nodes and 2,000 Services that sleep.
+            requests: {cpu: 100m, memory: 200Mi}
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2

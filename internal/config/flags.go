@@ -80,7 +80,7 @@ func (f *Flags) AddAgentFlags(fs *pflag.FlagSet) {
 	fs.IntVar(&hold.PerService, "max-held-per-service", hold.PerService, "the most connections and datagrams that wait for one Service")
 	fs.IntVar(&hold.PerNode, "max-held", 0, "the most for the whole node; if 0, as many as the descriptor limit allows, up to 100000")
 	fs.DurationVar(&hold.Drain, "drain-timeout", hold.Drain, "how long held and relayed connections get to finish after SIGTERM")
-	fs.DurationVar(&hold.ReportInterval, "report-interval", hold.ReportInterval, "how often the node reports the use of Services that have idle-after")
+	fs.DurationVar(&hold.ReportInterval, "report-interval", hold.ReportInterval, "how often the node reports news of the use of Services that have idle-after")
 
 	duration(&p.IPTables.SyncPeriod, "iptables-sync-period", "syncPeriod", "/livez fails once a change has waited twice this long, in either mode")
 	duration(&p.IPTables.MinSyncPeriod, "iptables-min-sync-period", "minSyncPeriod", "the least time between commits, in either mode; it never delays a wake")

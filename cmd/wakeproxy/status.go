@@ -16,7 +16,7 @@ import (
 )
 
 const noController = "Warning: no controller is running, so nothing sleeps and no connection wakes anything. " +
-	"None holds the Lease kube-system/wakeproxy-controller."
+	"None holds the Lease kube-system/wakeproxy-controller; one with --leader-elect=false cannot be seen."
 
 func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -54,7 +54,7 @@ func statusCommand() *cobra.Command {
 			}
 			fmt.Fprintln(w, strings.Join(cells, "\t"))
 		}
-		line("NAMESPACE", "NAME", "STATE", "LAST USE", "CLIENT", "TARGETS", "REASON")
+		line("NAMESPACE", "NAME", "STATE", "LAST USE", "TARGETS", "CLIENT", "REASON")
 		for _, r := range rows {
 			lastUse := "<none>"
 			if !r.LastUse.IsZero() {
@@ -66,7 +66,7 @@ func statusCommand() *cobra.Command {
 			if r.LastClient != nil {
 				client = r.LastClient.String()
 			}
-			line(r.Namespace, r.Name.Name, string(r.State), lastUse, client, cmp.Or(strings.Join(r.Targets, ","), "<none>"), r.Reason)
+			line(r.Namespace, r.Name.Name, string(r.State), lastUse, cmp.Or(strings.Join(r.Targets, ","), "<none>"), client, r.Reason)
 		}
 		return w.Flush()
 	})

@@ -27,7 +27,7 @@ func wakeCommand() *cobra.Command {
   wakeproxy wake web db --for 2h
   wakeproxy wake --all -n shop`,
 	}
-	all := addAllFlag(cmd, "wake every sleeping Service in the cluster, or with -n in that namespace")
+	all := addAllFlag(cmd, "wake every sleeping Service that is not paused, in the cluster or with -n in that namespace")
 	wait := cmd.Flags().Bool("wait", false, "wait until each has a ready endpoint")
 	keep := cmd.Flags().Duration("for", 0, "keep each awake for this long, used or not, as for kubectl port-forward")
 	withCluster(cmd, 5*time.Minute, func(ctx context.Context, s *session, args []string) (err error) {
@@ -36,7 +36,7 @@ func wakeCommand() *cobra.Command {
 		}
 		names := s.services(args)
 		if *all {
-			names, err = s.Find(ctx, s.named, func(s lifecycle.Status) bool { return s.NeedsWake || *keep > 0 && s.Held && !s.Paused })
+			names, err = s.Find(ctx, s.named, func(s lifecycle.Status) bool { return !s.Paused && (s.NeedsWake || *keep > 0 && s.Held) })
 			if err != nil {
 				return err
 			}

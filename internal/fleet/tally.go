@@ -65,8 +65,9 @@ func (t *Tally) SetReport(node string, r *Report, now time.Time) (services []str
 	if r != nil {
 		t.add(node, r, now)
 		services = slices.AppendSeq(services, maps.Keys(r.Services))
+		// One that has gone waits for the next Sum, by when its Node has most likely gone too.
+		t.summary.add(t.nodes[node], r, now)
 	}
-	t.summary.add(t.nodes[node], r, now)
 	return services
 }
 

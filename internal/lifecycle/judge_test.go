@@ -106,6 +106,12 @@ func TestWhatMustStayUp(t *testing.T) {
 		"a pod where no agent runs": func(b *bench) {
 			b.placed["web"] = "windows"
 			b.after(time.Hour).did("", "awake: it has a pod on node windows, where no agent sees its use")
+			b.ready["web"] = false
+			b.after(time.Minute).did("", "awake")
+			b.placed["web"] = "node1"
+			b.ready["web"] = true
+			b.after(8*time.Minute).did("", "awake")
+			b.after(time.Minute).did(goesToSleep, "asleep")
 		},
 		"a pod that comes to such a node while it settles": func(b *bench) {
 			b.settling()
@@ -337,6 +343,20 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			b.after(0).did(settles, "settling")
 			early.silent = false
 			b.after(0).did(sleeps, "asleep")
+		},
+		"a node that is slow to report calls a sleep off, and the idle time is kept": func(b *bench) {
+			slow := b.join("slow", b.now.Add(-time.Second))
+			slow.silent = true
+			b.after(0).did(settles, "settling")
+			b.after(2*time.Minute).did(isWoken, "awake: node slow has never reported")
+			slow.silent = false
+			b.after(0).did(goesToSleep, "asleep")
+		},
+		"one that others scaled down twice returns with its later count, though no pod was ready": func(b *bench) {
+			b.annotate("web", "idle-after=", "unidle=true")
+			b.goDown("web").scale("web", 5)
+			b.goDown("web").log = nil
+			b.call("web").did("web to 5, Waking", "awake")
 		},
 		"a Service that comes before its workload gets no Warning, unless that lasts": func(b *bench) {
 			delete(b.workloads, "web")

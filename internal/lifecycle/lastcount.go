@@ -56,7 +56,7 @@ func (d *decider) keepCounts(s *service, t transition) transition {
 	case s.stored.Idled() || s.stored.Phase != annotation.NoPhase:
 	case s.state() == Down && len(s.stored.Targets) == 0:
 		return t.withCounts(d.countsToReturnWith(s))
-	case recorded && s.state() == Awake && s.ready && s.memory.wake == nil:
+	case recorded && s.state() == Awake && s.memory.wake == nil && (s.ready || len(d.stillDown(s)) == 0):
 		return t.withCounts(nil)
 	}
 	return t

@@ -12,7 +12,8 @@ import (
 )
 
 // Memory is what passes from one decision to the next. Losing it delays a sleep, repeats an Event or
-// starts a time-out or a back-off again, and forgets the counts that no Service has recorded.
+// starts a time-out or a back-off again. It forgets the counts that no Service has recorded, and when a pause
+// or a rollout with no end time in its status ended: the idle time then goes by the nodes' reports alone.
 type Memory struct {
 	memories map[string]*serviceMemory
 	attempts map[subject]attempt

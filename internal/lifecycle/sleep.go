@@ -67,11 +67,25 @@ func (d *decider) settle(s *service, confirmed bool) {
 		d.callOff(s, errors.New("its placeholder and its workloads could not be written in time"))
 	case d.fleet.Err != nil && d.before(s.memory.since.Add(reportsWait)):
 	case s.standing == needed:
-		d.startWake(s, fmt.Sprint("its sleep was called off: ", s.whyAwake))
-		d.lookAgain(d.now)
+		d.putOff(s)
 	case !inTime:
 		d.callOff(s, errors.New("the nodes did not confirm in time that they hold its connections"))
 	}
+}
+
+// putOff ends a sleep because the Service is needed after all. Use restarts the idle time by itself. Any
+// other reason, such as a node that is slow to report, must not: it may come more often than idle-after.
+func (d *decider) putOff(s *service) {
+	settling := slices.DeleteFunc(d.wakesWith(s), func(other *service) bool {
+		return other.memory.wake != nil || other.stored.Phase != annotation.Settling
+	})
+	d.startWake(s, fmt.Sprint("its sleep was called off: ", s.whyAwake))
+	for _, other := range settling {
+		if w := other.memory.wake; w != nil {
+			w.keepsIdleTime = true
+		}
+	}
+	d.lookAgain(d.now)
 }
 
 // force carries out a request by hand. Services that share a workload go with it.

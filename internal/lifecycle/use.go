@@ -46,7 +46,7 @@ func (d *decider) noteUse(s *service) {
 
 	rollout, _ := d.rolloutOf(s)
 	m.idleSince = later(m.idleSince, rollout.Ended)
-	stopped := s.state() == Down || s.pausedBy != nil || rollout.Phase >= RollingOut
+	stopped := s.state() == Down || s.pausedBy != nil || rollout.Phase >= RollingOut || d.blindNode(s) != ""
 	if stopped || m.stopped {
 		m.idleSince = d.now
 	}
@@ -55,6 +55,19 @@ func (d *decider) noteUse(s *service) {
 
 func isWitness(e fleet.Evidence, node string) bool {
 	return slices.ContainsFunc(e.Witnesses, func(w fleet.Witness) bool { return w.Node == node })
+}
+
+// blindNode returns a node where a Service has a pod and no agent is expected, or "".
+func (d *decider) blindNode(s *service) string {
+	if d.fleet.Err != nil {
+		return ""
+	}
+	for _, node := range s.nodes {
+		if !d.fleet.MustReport(node) && !isWitness(d.evidence(s), node) {
+			return node
+		}
+	}
+	return ""
 }
 
 // inUse says why a Service cannot be taken for idle, or returns nil.
@@ -86,12 +99,14 @@ func (d *decider) unseen(s *service) error {
 	if evidence.Omits != "" {
 		return fmt.Errorf("node %s does not report this Service", evidence.Omits)
 	}
+	if node := d.blindNode(s); node != "" {
+		return fmt.Errorf("it has a pod on node %s, where no agent sees its use", node)
+	}
+	if s.state() == Settling {
+		return nil // each node's confirmation is awaited, and its pod may just have gone
+	}
 	for _, node := range s.nodes {
-		switch {
-		case isWitness(evidence, node):
-		case !d.fleet.MustReport(node):
-			return fmt.Errorf("it has a pod on node %s, where no agent sees its use", node)
-		case s.state() != Settling: // then the node's confirmation is awaited, and its pod may just have gone
+		if !isWitness(evidence, node) {
 			return fmt.Errorf("node %s has a pod of it, and has not reported it yet", node)
 		}
 	}

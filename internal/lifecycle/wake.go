@@ -58,6 +58,8 @@ type wake struct {
 	endsSleep bool
 	// interruptsSleep is set if it began before a sleep was known to have taken the pods away.
 	interruptsSleep bool
+	// keepsIdleTime is set if it only calls off a sleep, for a reason that may pass with no use.
+	keepsIdleTime bool
 }
 
 func (w *wake) restart(now time.Time) {
@@ -69,6 +71,7 @@ func (w *wake) restart(now time.Time) {
 
 func (w *wake) noteScaled(g goal, now time.Time) {
 	w.scaled = append(w.scaled, g)
+	w.keepsIdleTime = false
 	w.lastScaled = now
 	w.timedOut = false
 }
@@ -212,8 +215,10 @@ func (d *decider) release(s *service, scaling scaling, a Action) {
 	if hasState && !d.move(s, toAwake(scaling.owed), a) || !scaling.finished() {
 		return
 	}
+	if !s.memory.wake.keepsIdleTime {
+		s.memory.idleSince = d.now
+	}
 	s.memory.wake = nil
-	s.memory.idleSince = d.now
 	if s.ready {
 		clear(s.memory.warned)
 	}

@@ -142,3 +142,25 @@ func TestABreakInTheScansEndsTheQuiet(t *testing.T) {
 		}
 	}
 }
+
+func TestAWakeEndsTheQuiet(t *testing.T) {
+	name := rules.Name{Namespace: "shop", Name: "web"}
+	for phase, c := range map[string]struct {
+		was      plan.Sleep
+		restarts bool
+	}{
+		"awake":    {plan.Sleep{Report: plan.ReportRegularly}, false},
+		"settling": {plan.Sleep{Report: plan.ReportRegularly, IdledAt: start, SettlingVersion: "7"}, false},
+		"forced":   {plan.Sleep{Report: plan.ReportAtOnce, IdledAt: start, SettlingVersion: "7"}, true},
+		"asleep":   {plan.Sleep{Report: plan.ReportLater, IdledAt: start}, true},
+		"waking":   {plan.Sleep{Report: plan.ReportRegularly, IdledAt: start}, true},
+	} {
+		w := NewWatcher(Config{})
+		w.services[name] = &service{plan: &plan.Plan{Sleep: &c.was}, quietSince: start}
+		awake := &plan.Plan{Sleep: &plan.Sleep{Report: plan.ReportRegularly}}
+		w.Committed(plan.Commit{Changes: []plan.Change{{Name: name, New: awake}}})
+		if restarted := !w.services[name].quietSince.Equal(start); restarted != c.restarts {
+			t.Errorf("from %s to awake, the quiet starts again: %v, want %v", phase, restarted, c.restarts)
+		}
+	}
+}

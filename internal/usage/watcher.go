@@ -99,13 +99,19 @@ func (w *Watcher) Committed(c plan.Commit) {
 		switch {
 		case reporting(p) == plan.NeverReport:
 			delete(w.services, change.Name)
-		case s == nil || s.plan.UID != p.UID || !s.plan.Sleep.IdledAt.IsZero() && p.Sleep.IdledAt.IsZero():
+		case s == nil || s.plan.UID != p.UID || hasWoken(s.plan.Sleep, p.Sleep):
 			// After a wake the Service gets a whole period, whoever woke it.
 			w.services[change.Name] = &service{plan: p, quietSince: now}
 		default:
 			s.plan = p
 		}
 	}
+}
+
+// hasWoken leaves out a sleep that was called off while it settled, as the watch went on through that.
+func hasWoken(was, is *plan.Sleep) bool {
+	wasSettling := was.SettlingVersion != "" && was.Report == plan.ReportRegularly
+	return !was.IdledAt.IsZero() && is.IdledAt.IsZero() && !wasSettling
 }
 
 func (w *Watcher) askForReport() {

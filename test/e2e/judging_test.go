@@ -121,6 +121,7 @@ var judgingTests = map[string]func(*tenant){
 		}
 		lab.Must(n.t, n.needPods(n.namespace, "web"))
 		fails(n.t, lab.Self(), lab.Command{Args: n.command("wake", "web")}, "is paused")
+		n.run("wake", "--all")
 		lab.Must(n.t, lab.Has(lab.Self().Run(n.t, wakeproxy("explain", n.namespace+"/web", "--node=node1", "--kubeconfig", n.Admin)...), "the Service is paused"))
 		n.awaitStatus("asleep", "is paused")
 		lab.Throughout(n.t, 2*time.Second, func() error { return lab.Equal("replicas", n.replicas("web"), 0) })

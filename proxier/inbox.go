@@ -1,10 +1,12 @@
 package proxier
 
 import (
+	"net/netip"
 	"sync"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // An inbox collects what other goroutines have for the sync loop. The bell has one slot: a burst
@@ -19,10 +21,18 @@ type inbox struct {
 type news struct {
 	// objects is nil if none have come.
 	objects *plan.Update
+	// passes are in the order in which they came.
+	passes []pass
 	// damage is why the rules must be written anew, if they must.
 	damage string
 	// since is when the oldest of the news came.
 	since time.Time
+}
+
+type pass struct {
+	service rules.Name
+	ip      netip.Addr
+	passed  []rules.Address
 }
 
 func (b *inbox) post(write func(*news)) {

@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -95,6 +96,11 @@ func New(c Config) *Loop {
 // Status returns the loop's status, which any goroutine may read.
 func (l *Loop) Status() *Status { return &l.status }
 
+// SetPassed says which addresses of a plan.Trial pass now. Any goroutine may call it.
+func (l *Loop) SetPassed(service rules.Name, ip netip.Addr, passed []rules.Address) {
+	l.inbox.post(func(n *news) { n.passes = append(n.passes, pass{service, ip, passed}) })
+}
+
 // Run syncs until ctx ends, and leaves the rules in place.
 func (l *Loop) Run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
@@ -157,6 +163,9 @@ func (l *Loop) receive(now time.Time) {
 		l.status.setNode(l.planner.Node())
 		l.metrics.received(*n.objects, n.since)
 	}
+	for _, p := range n.passes {
+		l.planner.SetPassed(p.service, p.ip, p.passed)
+	}
 	if n.damage != "" && !l.rewrite {
 		klog.InfoS("Repairing the rules", "reason", n.damage)
 		l.metrics.repairs.Inc()
@@ -183,6 +192,9 @@ func (l *Loop) ready(waitedForNode bool) bool {
 }
 
 func (l *Loop) plan(now time.Time) {
+	if len(l.pending) > 0 {
+		l.planner.RestartGraces(l.lastCommit, now)
+	}
 	for _, c := range l.planner.Plan(now) {
 		if earlier, ok := l.pending[c.Name]; ok {
 			c.Old = earlier.Old

@@ -33,6 +33,8 @@ type Node struct {
 	Mark uint32 `json:"masqueradeMark"`
 	// Queue is the netfilter queue in which held packets wait, or 0 if none are held.
 	Queue uint16 `json:"queue"`
+	// LogGroup is the netfilter log group that hears of each connection sent to the unidler's port, or 0.
+	LogGroup uint16 `json:"logGroup,omitempty"`
 	// DropInvalid drops forwarded packets that conntrack calls invalid.
 	DropInvalid bool `json:"dropInvalid"`
 	// Guest is set beside another proxy, whose connections are not ours to accept (iptables only).
@@ -114,8 +116,8 @@ type Port struct {
 	// Hold takes new connections ahead of their route, except those from Ignore.
 	Hold   Hold           `json:"hold,omitempty"`
 	Ignore []netip.Prefix `json:"ignoreSources,omitempty"`
-	// MayQueue keeps the queue's hooks in place. Removing any hook drops every queued packet, so
-	// it stays true from before a packet is held until well after its release.
+	// MayQueue keeps the queue's hooks in place, in every family. Removing any hook drops every queued
+	// packet, so it stays true from before a packet is held until well after its release.
 	MayQueue bool `json:"mayQueue,omitempty"`
 }
 
@@ -179,8 +181,9 @@ type Backend interface {
 // Abilities are what back ends differ in.
 type Abilities struct {
 	Families []Family
-	// Queue is set if it can hold packets.
+	// Queue is set if it can hold packets, and Log if it acts on Node.LogGroup.
 	Queue bool
+	Log   bool
 	// RefuseUnknownPorts is set if it acts on Service.ClusterIPs, and DropUnallocated on Stack.ServiceCIDRs.
 	RefuseUnknownPorts bool
 	DropUnallocated    bool

@@ -13,14 +13,21 @@ const (
 	timedOut
 	refused
 	abandoned
+	// blocked is a connection that never reached the unidler, and whose next SYN goes to a pod.
+	blocked
+	// resent is a packet that the kernel no longer had, and was given a copy of. lost is one with no copy.
+	resent
+	lost
 )
 
-var outcomeNames = [...]string{"released", "timed_out", "refused", "abandoned"}
+var outcomeNames = [...]string{"released", "timed_out", "refused", "abandoned", "blocked", "resent", "lost"}
 
 type metrics struct {
 	waiting  *prometheus.GaugeVec
 	held     *prometheus.HistogramVec
 	outcomes *prometheus.CounterVec
+	// overflows cannot name a Service: nothing is known of those packets but their number.
+	overflows prometheus.Counter
 }
 
 func newMetrics(registerer prometheus.Registerer) metrics {
@@ -34,8 +41,11 @@ func newMetrics(registerer prometheus.Registerer) metrics {
 			Buckets: []float64{0.01, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120},
 		}, []string{"namespace", "service"}),
 		outcomes: factory.NewCounterVec(prometheus.CounterOpts{
-			Name: "wakeproxy_hold_outcomes_total", Help: "Holds that ended: released, timed_out, refused or abandoned.",
+			Name: "wakeproxy_hold_outcomes_total", Help: "Holds that ended: released, timed_out, refused, abandoned, blocked, resent or lost.",
 		}, []string{"namespace", "service", "outcome"}),
+		overflows: factory.NewCounter(prometheus.CounterOpts{
+			Name: "wakeproxy_hold_overflows_total", Help: "Packets that the kernel dropped because the agent did not read them in time.",
+		}),
 	}
 }
 
@@ -44,6 +54,8 @@ type serviceMetrics struct {
 	held     prometheus.Observer
 	outcomes [len(outcomeNames)]prometheus.Counter
 }
+
+func (m *serviceMetrics) count(o outcome) { m.outcomes[o].Inc() }
 
 // measure makes a Service's series, at zero, so that an autoscaler finds them before any connection.
 func (m metrics) measure(s *service) {

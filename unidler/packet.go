@@ -9,6 +9,9 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
+// headersLength is as much of a packet as parsePacket needs.
+const headersLength = 256
+
 // A flow is the addresses of a packet.
 type flow struct {
 	client netip.AddrPort
@@ -17,33 +20,37 @@ type flow struct {
 
 // parsePacket reads the start of an IP packet.
 func parsePacket(b []byte) (f flow, ok bool) {
-	var source, destination netip.Addr
+	protocol, at := transportOf(b)
+	if at < 20 || at+4 > len(b) {
+		return f, false
+	}
+	source := netip.AddrFrom4([4]byte(b[12:]))
+	destination := netip.AddrFrom4([4]byte(b[16:]))
+	if b[0]>>4 == 6 {
+		source = netip.AddrFrom16([16]byte(b[8:]))
+		destination = netip.AddrFrom16([16]byte(b[24:]))
+	}
+	f.client = netip.AddrPortFrom(source, binary.BigEndian.Uint16(b[at:]))
+	f.to = rules.Address{IP: destination, Protocol: protocol, Port: binary.BigEndian.Uint16(b[at+2:])}
+	return f, true
+}
+
+// transportOf returns an IP packet's protocol, and where that header begins. It returns zeros for anything else.
+func transportOf(b []byte) (_ rules.Protocol, at int) {
 	var protocol byte
-	var at int
 	switch {
 	case len(b) >= 20 && b[0]>>4 == 4:
-		source = netip.AddrFrom4([4]byte(b[12:]))
-		destination = netip.AddrFrom4([4]byte(b[16:]))
 		protocol = b[9]
 		at = int(b[0]&0xf) * 4
 	case len(b) >= 40 && b[0]>>4 == 6:
-		source = netip.AddrFrom16([16]byte(b[8:]))
-		destination = netip.AddrFrom16([16]byte(b[24:]))
 		protocol = b[6]
 		at = 40
 		for at+2 <= len(b) && isExtensionHeader(protocol) {
 			protocol = b[at]
 			at += 8 + 8*int(b[at+1]) // a fragment header has a zero there
 		}
-	default:
-		return f, false
 	}
-	if at < 20 || at+4 > len(b) {
-		return f, false
-	}
-	f.client = netip.AddrPortFrom(source, binary.BigEndian.Uint16(b[at:]))
-	f.to = rules.Address{IP: destination, Protocol: rules.Protocol(protocol), Port: binary.BigEndian.Uint16(b[at+2:])}
-	return f, true
+	return rules.Protocol(protocol), at
 }
 
 func isExtensionHeader(protocol byte) bool {

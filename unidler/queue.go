@@ -1,18 +1,20 @@
 package unidler
 
 import (
-	"context"
-	"errors"
-	"fmt"
+	"net/netip"
 	"sync"
-	"time"
-
-	"github.com/florianl/go-nfqueue/v2"
-	"github.com/mdlayher/netlink"
-	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/resend"
 	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+const (
+	// inFlight is more packets than the socket has room for, so that each one dropped leaves a gap in the IDs.
+	inFlight = 1 << 18
+	// senderMemory is the most that is held of one socket on this machine. Those packets count against its send
+	// buffer, by default 208 KiB, and once that is full it can send to nobody.
+	senderMemory = 96 << 10
 )
 
 // A Queue holds packets in the kernel.
@@ -21,59 +23,52 @@ import (
 // and refuse one that has timed out or found no room.
 type Queue struct {
 	unidler *Unidler
-	kernel  *nfqueue.Nfqueue
-	stop    context.CancelFunc
-	// bell tells the sender of each batch of verdicts.
-	bell   chan struct{}
-	sender sync.WaitGroup
+	kernel  *netfilter.Queue
+	// bell tells the sender of each batch of verdicts, and receipts what the kernel made of them.
+	bell              chan struct{}
+	receipts          chan netfilter.Receipt
+	closing           chan struct{}
+	resender          resender
+	senders, listener sync.WaitGroup
+	// lastID is that of the last packet. Only the listener touches it.
+	lastID uint32
 
 	// The Unidler's lock guards the rest. opening has the TCP and SCTP flows whose first packet is held.
-	opening map[flow]bool
-	unsent  *verdicts
-	closed  bool
+	opening map[flow]*packet
+	// bySender has the memory that is held of each socket on this machine.
+	bySender map[netip.AddrPort]int
+	unsent   *verdicts
+	closed   bool
+}
+
+// A packet is one that is held.
+type packet struct {
+	waiter
+	id   uint32
+	copy *resend.Packet
 }
 
 // OpenQueue starts to hold the packets that the rules send to a queue. The caller must close it.
 func (u *Unidler) OpenQueue(number uint16) (*Queue, error) {
-	const headers, inFlight = 256, 4096
-	kernel, err := nfqueue.Open(&nfqueue.Config{
-		NfQueue: number, MaxQueueLen: uint32(u.config.PerNode + inFlight),
-		Copymode: nfqueue.NfQnlCopyPacket, MaxPacketLen: headers, Flags: nfqueue.NfQaCfgFlagGSO,
+	kernel, err := netfilter.OpenQueue(number, uint32(u.config.PerNode+inFlight), resend.MaxLength)
+	if err != nil {
+		return nil, err
+	}
+	q := &Queue{
+		unidler: u, kernel: kernel,
+		bell: make(chan struct{}, 1), receipts: make(chan netfilter.Receipt, 4*verdictsAtOnce), closing: make(chan struct{}),
+		opening: map[flow]*packet{}, bySender: map[netip.AddrPort]int{},
+	}
+	q.resender.bell = make(chan struct{}, 1)
+	q.senders.Go(q.sendVerdicts)
+	q.senders.Go(q.resender.run)
+	q.listener.Go(func() {
+		select {
+		case <-q.closing:
+		case <-u.synced:
+			kernel.Listen(q.receive, q.passReceipt)
+		}
 	})
-	if err != nil {
-		return nil, fmt.Errorf("opening netfilter queue %d: %w", number, err)
-	}
-	ctx, stop := context.WithCancel(context.Background())
-	q := &Queue{unidler: u, kernel: kernel, stop: stop, bell: make(chan struct{}, 1), opening: map[flow]bool{}}
-	q.sender.Go(q.sendVerdicts)
-	if raw, err := kernel.Con.SyscallConn(); err == nil {
-		netfilter.Reserve(raw, 16<<20)
-	}
-	// The kernel drops a packet that it cannot tell us of, so there is nothing to recover.
-	err = kernel.SetOption(netlink.NoENOBUFS, true)
-	if err == nil {
-		err = kernel.RegisterWithErrorFunc(ctx, func(p nfqueue.Attribute) int {
-			select {
-			case <-ctx.Done():
-			case <-u.synced:
-				q.receive(p)
-			}
-			return 0
-		}, func(err error) int {
-			// Most often it is a verdict for a packet that the kernel has dropped with its hook or link.
-			if _, refusal := errors.AsType[*netlink.OpError](err); ctx.Err() == nil {
-				klog.V(2).InfoS("The netfilter queue reported an error", "err", err)
-				if !refusal {
-					time.Sleep(10 * time.Millisecond)
-				}
-			}
-			return 0
-		})
-	}
-	if err != nil {
-		q.Close()
-		return nil, fmt.Errorf("binding netfilter queue %d, which another program may have: %w", number, err)
-	}
 	return q, nil
 }
 
@@ -84,42 +79,71 @@ func (q *Queue) Close() {
 	if !q.closed {
 		q.closed = true
 		close(q.bell)
+		close(q.closing)
 	}
 	q.unidler.mu.Unlock()
-	q.sender.Wait()
-	q.stop()
+	q.senders.Wait()
 	_ = q.kernel.Close()
+	q.listener.Wait()
 }
 
-func (q *Queue) receive(p nfqueue.Attribute) {
-	if p.PacketID == nil || p.Payload == nil {
-		return
-	}
-	f, ok := parsePacket(*p.Payload)
-	accept := verdict{packet: *p.PacketID, flow: f}
-	w := &waiter{client: f.client.Addr()}
+func (q *Queue) receive(p netfilter.Packet) {
 	u := q.unidler
+	u.metrics.overflows.Add(float64(p.ID - q.lastID - 1))
+	q.lastID = p.ID
+	f, ok := parsePacket(p.Start)
+	// The queue comes before conntrack, so its rules cannot tell a reply to a port that masquerading chose.
+	if ok && f.to.Protocol == rules.UDP && u.flows.IsReply(f.client, f.to) {
+		ok = false
+	}
+
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if ok {
-		w.service, w.address = u.lookUp(f.to)
-	}
-	switch s := w.service; {
-	case q.opening[f]:
-		q.give(nil, verdict{packet: accept.packet, drop: true}) // a retransmission; the first is still here
-	case s == nil || !s.lacksPods(s.targets[w.address]) && len(s.destinations(w.address)) > 0:
-		q.give(s, accept) // it is awake
+	s, address := u.lookUp(f.to)
+	switch held := q.opening[f]; {
+	case !ok || s == nil:
+		q.give(nil, verdict{id: p.ID})
+	case held != nil:
+		// A retransmission takes the place of the packet before it, which the kernel may have dropped.
+		q.give(nil, verdict{id: held.id, drop: true})
+		held.id = p.ID
+		held.copy = copyOf(p)
+	case !s.lacksPods(s.targets[address]) && len(s.destinations(address)) > 0:
+		q.give(s, verdict{id: p.ID, flow: f}) // it is awake
 	default:
-		if f.to.Protocol != rules.UDP {
-			q.opening[f] = true
-		}
-		w.mayGo = func() { u.finish(w, released) }
-		w.ended = func(outcome) {
-			delete(q.opening, f)
-			q.give(s, accept)
-		}
-		if !u.admit(w) {
-			w.ended(refused)
-		}
+		q.hold(p, f, waiter{service: s, address: address, client: f.client.Addr(), cost: packetCost(p.Length)})
+	}
+}
+
+func (q *Queue) hold(p netfilter.Packet, f flow, w waiter) {
+	u := q.unidler
+	s := w.service
+	held := &packet{waiter: w, id: p.ID, copy: copyOf(p)}
+	charged := 0
+	if p.Owned {
+		charged = w.cost[memory]
+	}
+	before := q.bySender[f.client]
+	q.chargeSender(f.client, charged)
+	if f.to.Protocol != rules.UDP {
+		q.opening[f] = held
+	}
+	held.mayGo = func() { u.finish(&held.waiter, released) }
+	held.ended = func(o outcome) {
+		delete(q.opening, f)
+		q.chargeSender(f.client, -charged)
+		q.give(s, verdict{id: held.id, flow: f, outcome: o, metrics: s.metrics, copy: held.copy})
+	}
+	if before > 0 && before+charged > senderMemory {
+		u.turnAway(&held.waiter)
+		return
+	}
+	u.admit(&held.waiter)
+}
+
+func (q *Queue) chargeSender(sender netip.AddrPort, bytes int) {
+	q.bySender[sender] += bytes
+	if q.bySender[sender] == 0 {
+		delete(q.bySender, sender)
 	}
 }

@@ -1,75 +1,112 @@
 package unidler
 
 import (
-	"context"
 	"errors"
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// relay copies both ways until both ends have closed. Each learns of the other's half-close or
-// reset. There is no age limit; TCP keep-alive finds an end that has vanished.
-func relay(ctx context.Context, client, server *net.TCPConn) {
-	abort := func() {
-		reset(client)
-		reset(server)
-	}
-	defer context.AfterFunc(ctx, abort)()
+const (
+	// spliceFrom is the size from which a splice is worth its pipe.
+	spliceFrom = 4 << 10
+	// maxSplices bounds the pipes, whose descriptors no connection has set aside.
+	maxSplices = 64
+	bufferSize = 16 << 10
+	// lastWords is how long one direction gets once the other has broken off, to deliver what was sent
+	// before that, such as the reason for refusing an upload.
+	lastWords = time.Second
+)
+
+var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+
+// A side is one of a relay's two sockets.
+type side struct {
+	*net.TCPConn
+	// shut is set once the end of the stream has been passed on to it.
+	shut atomic.Bool
+}
+
+// A relay copies both ways until both sides have closed. Each learns of the other's half-close or reset.
+// There is no age limit; TCP keep-alive finds a side that has vanished.
+type relay struct {
+	client, server side
+	splices        slots
+}
+
+func (r *relay) run() {
 	var broke [2]bool
 	var wg sync.WaitGroup
-	wg.Go(func() { broke[0] = forward(server, client, abort) })
-	broke[1] = forward(client, server, abort)
+	wg.Go(func() { broke[0] = r.forward(&r.server, &r.client) })
+	broke[1] = r.forward(&r.client, &r.server)
 	wg.Wait()
 	if broke[0] || broke[1] {
-		abort()
-	} else {
-		_, _ = client.Close(), server.Close()
+		r.abort()
+		return
+	}
+	closeCleanly(r.client.TCPConn)
+	closeCleanly(r.server.TCPConn)
+}
+
+func (r *relay) abort() {
+	_ = r.client.Close()
+	_ = r.server.Close()
+}
+
+// forward copies one way, and reports whether that broke off.
+func (r *relay) forward(to, from *side) (broke bool) {
+	for {
+		n, err := from.readable()
+		if err != nil {
+			r.abort()
+			return true
+		}
+		if n == 0 {
+			to.shut.Store(true)
+			err = to.CloseWrite()
+		} else {
+			err = r.move(to.TCPConn, from.TCPConn, n)
+		}
+		if err != nil {
+			// The other direction may be waiting to read, or to write to a side that reads only once it has sent all.
+			_ = to.SetReadDeadline(time.Now().Add(lastWords))
+			_ = from.SetWriteDeadline(time.Now().Add(lastWords))
+			return true
+		}
+		if n == 0 {
+			return false
+		}
 	}
 }
 
-// spliceFrom is the size from which a splice is worth its pipe.
-const spliceFrom = 4 << 10
-
-var buffers = sync.Pool{New: func() any { return new([spliceFrom]byte) }}
-
-// forward copies one way, and reports whether that broke off. It takes a pipe or a buffer only
-// while there are bytes to move: io.Copy would keep two descriptors for each idle direction.
-func forward(to, from *net.TCPConn, abort func()) (broke bool) {
-	for {
-		n, err := readable(from)
-		if err != nil {
-			abort()
-			return false
-		}
-		if n == 0 {
-			return to.CloseWrite() != nil
-		}
-		if n >= spliceFrom {
-			_, err = to.ReadFrom(&io.LimitedReader{R: from, N: int64(n)})
-		} else {
-			buffer := buffers.Get().(*[spliceFrom]byte)
-			n, err = from.Read(buffer[:])
-			if err == nil {
-				_, err = to.Write(buffer[:n])
-			}
-			buffers.Put(buffer)
-		}
-		if err != nil {
-			// Either end may have gone. The other direction gets a moment to deliver what was sent
-			// before that, such as the reason for refusing an upload.
-			_ = to.SetReadDeadline(time.Now().Add(time.Second))
-			return true
+// move takes a pipe or a buffer only while there are bytes to move: io.Copy would keep two descriptors
+// for each idle direction.
+func (r *relay) move(to, from *net.TCPConn, n int) error {
+	if n >= spliceFrom {
+		select {
+		case r.splices <- struct{}{}:
+			defer func() { <-r.splices }()
+			_, err := to.ReadFrom(&io.LimitedReader{R: from, N: int64(n)})
+			return err
+		default:
 		}
 	}
+	buffer := buffers.Get().(*[bufferSize]byte)
+	defer buffers.Put(buffer)
+	n, err := from.Read(buffer[:])
+	if err == nil {
+		_, err = to.Write(buffer[:n])
+	}
+	return err
 }
 
 // readable waits for bytes, and returns how many there are, or 0 at the end of the stream.
-func readable(conn *net.TCPConn) (n int, err error) {
-	raw, err := conn.SyscallConn()
+func (s *side) readable() (n int, err error) {
+	raw, err := s.SyscallConn()
 	if err != nil {
 		return 0, err
 	}
@@ -77,11 +114,29 @@ func readable(conn *net.TCPConn) (n int, err error) {
 	err = raw.Read(func(fd uintptr) bool {
 		var one [1]byte
 		n, _, failure = unix.Recvfrom(int(fd), one[:], unix.MSG_PEEK)
-		if failure == nil && n > 0 {
+		switch {
+		case failure != nil:
+		case n > 0:
 			n, failure = unix.IoctlGetInt(int(fd), unix.SIOCINQ)
 			n = max(n, 1)
+		case isClosed(int(fd)) && !s.shut.Load():
+			// The kernel tells of a reset once, and it has told a write. To a read it then looks like a clean end.
+			failure = unix.ECONNRESET
 		}
 		return !errors.Is(failure, unix.EAGAIN)
 	})
 	return n, errors.Join(err, failure)
+}
+
+func isClosed(fd int) bool {
+	info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_TCP, unix.TCP_INFO)
+	return err != nil || info.State == unix.BPF_TCP_CLOSE
+}
+
+// resetOnClose also holds when the process is killed, so that no peer takes a cut for a clean end.
+func resetOnClose(conn *net.TCPConn) { _ = conn.SetLinger(0) }
+
+func closeCleanly(conn *net.TCPConn) {
+	_ = conn.SetLinger(-1)
+	_ = conn.Close()
 }

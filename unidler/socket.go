@@ -15,18 +15,13 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-const (
-	// maxDials is how many connections to one Service's pods are being made at a time. All at once
-	// would overflow the backlog of a pod that has just started.
-	maxDials = 64
-	// dialTimeout allows for one lost SYN before another endpoint is tried.
-	dialTimeout   = 2500 * time.Millisecond
-	firstRedial   = 10 * time.Millisecond
-	longestRedial = 500 * time.Millisecond
-)
+// heldBuffer is asked for as a held socket's receive buffer, which the kernel doubles. It grows once the relay reads.
+const heldBuffer = 8 << 10
 
-// ServePort holds the connections that the rules send to a listener, until ctx ends.
+// ServePort holds the connections that the rules send to a listener, until ctx ends. The listener must be
+// plain TCP: a Multipath TCP socket cannot be asked what its client connected to.
 func (u *Unidler) ServePort(ctx context.Context, l *net.TCPListener) {
+	shrinkBuffers(l)
 	defer l.Close()
 	defer context.AfterFunc(ctx, func() { _ = l.Close() })()
 	select {
@@ -49,36 +44,56 @@ func (u *Unidler) ServePort(ctx context.Context, l *net.TCPListener) {
 	}
 }
 
+// shrinkBuffers makes the window that a client is first offered small. Setting the size alone would fix it,
+// and the window's scale, for good. So before Linux 5.14, which can undo that, it is left alone.
+func shrinkBuffers(l *net.TCPListener) {
+	raw, err := l.SyscallConn()
+	if err != nil {
+		return
+	}
+	_ = raw.Control(func(fd uintptr) {
+		unlock := func() error { return unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0) }
+		if unlock() == nil && unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF, heldBuffer) == nil {
+			_ = unlock()
+		}
+	})
+}
+
 // A socket is a held TCP connection.
 type socket struct {
 	waiter
 	conn *net.TCPConn
 	// ctx ends when the waiter has its outcome.
 	ctx context.Context
+	// turn says which endpoint it last tried, and is 0 before the first.
+	turn uint64
 }
 
 func (u *Unidler) accept(conn *net.TCPConn) {
+	resetOnClose(conn)
 	to, err := originalDestination(conn)
 	// A connection made straight to this port was not translated, and is not ours to pass on.
 	if err != nil || to == addrPort(conn.LocalAddr()) {
-		reset(conn)
+		_ = conn.Close()
 		return
 	}
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	k := &socket{conn: conn}
-	k.client = addrPort(conn.RemoteAddr()).Addr()
-	k.service, k.address = u.lookUp(rules.AddressOf(rules.TCP, to))
-	var cancel context.CancelFunc
-	k.ctx, cancel = context.WithCancel(context.Background())
-	k.mayGo = k.interrupt
-	k.ended = func(outcome) {
+	s, address := u.lookUp(rules.AddressOf(rules.TCP, to))
+	if s == nil {
+		_ = conn.Close()
+		return
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	k := &socket{conn: conn, ctx: ctx}
+	k.waiter = waiter{service: s, address: address, client: addrPort(conn.RemoteAddr()).Addr(), cost: socketCost, mayGo: k.interrupt}
+	k.ended = func(o outcome) {
+		s.metrics.count(o)
 		cancel()
 		k.interrupt()
 	}
-	if k.service == nil || !u.admit(&k.waiter) {
-		cancel()
-		reset(conn)
+	if !u.admit(&k.waiter) {
+		_ = conn.Close()
 		return
 	}
 	u.tasks.Go(func() { u.hold(k) })
@@ -92,12 +107,13 @@ func (u *Unidler) hold(k *socket) {
 		if !u.await(k) {
 			continue
 		}
-		if server := u.dial(k); server != nil {
-			relay(u.ctx, k.conn, server)
-			u.mu.Lock()
-			u.addLoad(k.service, -2)
-			u.mu.Unlock()
+		server, busy := u.dial(k)
+		if server != nil {
+			u.relay(k, server)
 			return
+		}
+		if busy {
+			continue
 		}
 		// A pod can be ready before it listens.
 		select {
@@ -106,7 +122,16 @@ func (u *Unidler) hold(k *socket) {
 		}
 		pause = min(2*pause, longestRedial)
 	}
-	reset(k.conn)
+	_ = k.conn.Close()
+}
+
+func (u *Unidler) relay(k *socket, server *net.TCPConn) {
+	r := &relay{client: side{TCPConn: k.conn}, server: side{TCPConn: server}, splices: u.splices}
+	defer context.AfterFunc(u.ctx, r.abort)()
+	r.run()
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.take(k.service, relayCost.negated())
 }
 
 // await reports whether the connection may go now. If not, it waits for that to change. It reads
@@ -117,92 +142,37 @@ func (u *Unidler) await(k *socket) bool {
 	over := k.place == nil
 	mayGo := len(k.service.destinations(k.address)) > 0
 	u.mu.Unlock()
-	if over {
+	raw, err := k.conn.SyscallConn()
+	if over || err != nil {
 		return false
 	}
-	if wasReset(k.conn, !mayGo) {
-		u.mu.Lock()
-		defer u.mu.Unlock()
-		u.finish(&k.waiter, abandoned)
-		return false
-	}
-	return mayGo
-}
-
-// wasReset reports whether the client has reset the connection. If asked to, it waits for that, or
-// for the read deadline. A client that has only closed its side may still want its answer.
-func wasReset(conn *net.TCPConn, wait bool) (gone bool) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return true
-	}
+	// The function is called at once, and again whenever something comes, until the read deadline.
 	_ = raw.Read(func(fd uintptr) bool {
-		pending, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ERROR)
-		gone = err != nil || pending != 0
-		return gone || !wait
+		over = !u.stillWaits(k, int(fd), mayGo)
+		return over || mayGo
 	})
-	return gone
+	return mayGo && !over
 }
 
-// dial tries one endpoint. On success the waiter is released, and the two sockets count as load.
-func (u *Unidler) dial(k *socket) *net.TCPConn {
-	s := k.service
-	select {
-	case <-k.ctx.Done():
-		return nil
-	case s.dials <- struct{}{}:
-		defer func() { <-s.dials }()
-	}
-	endpoint, ok := u.choose(k)
-	if !ok {
-		return nil
-	}
-	dialer := net.Dialer{Timeout: dialTimeout}
-	server, err := dialer.DialTCP(k.ctx, "tcp", netip.AddrPort{}, endpoint)
-
+// stillWaits ends a connection that its client has reset, or that has sent more than there is room for. A
+// client that has only closed its side may still want its answer.
+func (u *Unidler) stillWaits(k *socket, fd int, mayGo bool) bool {
+	failure, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR)
+	received, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MEMINFO) // the first of its numbers
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if err != nil || k.place == nil {
-		klog.V(4).InfoS("Could not reach an endpoint", "service", s.name, "endpoint", endpoint, "err", err)
-		u.addLoad(s, -1)
-		if err == nil {
-			reset(server)
-		}
-		return nil
+	more := amount{memory: received - k.cost[memory]}
+	switch {
+	case k.place == nil:
+	case err != nil || failure != 0:
+		u.finish(&k.waiter, abandoned)
+	case more[memory] > 0 && !mayGo && !u.hasRoom(k.service, more):
+		u.finish(&k.waiter, refused)
+	default:
+		k.cost = k.cost.plus(more)
+		u.take(k.service, more)
 	}
-	u.addLoad(s, 1)
-	u.finish(&k.waiter, released)
-	_ = k.conn.SetReadDeadline(time.Time{})
-	return server
-}
-
-// choose picks the next endpoint in turn, and counts the socket that will dial it.
-func (u *Unidler) choose(k *socket) (endpoint netip.AddrPort, ok bool) {
-	u.mu.Lock()
-	s := k.service
-	pool := s.destinations(k.address)
-	port := s.targets[k.address].port
-	name := s.name
-	ok = len(pool) > 0 && u.load < u.config.Descriptors
-	if ok {
-		s.turn++
-		endpoint = pool[s.turn%uint(len(pool))]
-		u.addLoad(s, 1)
-	}
-	u.mu.Unlock()
-	if ok && port.Affinity > 0 && u.config.Stick != nil {
-		if bound, err := u.config.Stick(name, port, k.client, endpoint); err != nil {
-			klog.ErrorS(err, "Could not bind a client to its endpoint", "service", name)
-		} else if rules.InPool(pool, bound) {
-			endpoint = bound
-		}
-	}
-	return endpoint, ok
-}
-
-func reset(conn *net.TCPConn) {
-	_ = conn.SetLinger(0)
-	_ = conn.Close()
+	return k.place != nil
 }
 
 func addrPort(a net.Addr) netip.AddrPort {

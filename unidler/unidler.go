@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/clock"
 
+	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -26,12 +27,16 @@ type Config struct {
 	PerService int
 	// PerNode bounds those for all Services. One that is being relayed counts twice.
 	PerNode int
-	// Descriptors is how many sockets the unidler may have open. It must exceed PerNode, so that
-	// held connections can be given their second.
+	// Descriptors is how many sockets the unidler may have open. A held connection takes two, as it will when
+	// it is relayed.
 	Descriptors int
+	// BytesPerService and BytesPerNode, unless they are 0, bound the kernel's memory for what waiting clients have sent.
+	BytesPerService, BytesPerNode int
 
 	// Call tells the cluster that a Service needs pods.
 	Call func(context.Context, Call) error
+	// Blocked is told, once for each Service, of a client that cannot reach the unidler's port.
+	Blocked func(service rules.Name, uid types.UID, client netip.Addr)
 	// Stick returns the endpoint that a client of a port with affinity is bound to, binding it to
 	// candidate if it has none.
 	Stick func(service rules.Name, port *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error)
@@ -80,13 +85,18 @@ type Unidler struct {
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
 	// synced is closed at the first commit. Until then the rules are an earlier agent's.
-	synced chan struct{}
+	synced  chan struct{}
+	flows   conntrack.Finder
+	splices slots
 
 	mu        sync.Mutex
 	services  map[rules.Name]*service
 	addresses map[rules.Address]*service
-	// load counts held connections and packets, and each socket of a relay.
-	load int
+	// attempts has the blocked connections that have a waiter.
+	attempts map[flow]bool
+	taken    amount
+	// takenBy is keyed by namespace.
+	takenBy map[string]amount
 }
 
 type service struct {
@@ -95,11 +105,15 @@ type service struct {
 	*Service
 	targets map[rules.Address]target
 	waiting list.List // of *waiter, oldest first
-	load    int
-	turn    uint
-	dials   chan struct{}
+	taken   amount
 	metrics *serviceMetrics
 	caller  caller
+	// turn is that of the last connection to begin dialling.
+	turn  uint64
+	dials map[netip.AddrPort]slots
+	// sticking is held, without the Unidler's lock, around Config.Stick.
+	sticking      sync.Mutex
+	warnedOfBlock bool
 	// lastVerdicts is the latest batch that has a verdict on a packet of this Service, or nil.
 	lastVerdicts *verdicts
 
@@ -125,6 +139,9 @@ func New(c Config) *Unidler {
 		synced:    make(chan struct{}),
 		services:  map[rules.Name]*service{},
 		addresses: map[rules.Address]*service{},
+		attempts:  map[flow]bool{},
+		takenBy:   map[string]amount{},
+		splices:   make(slots, maxSplices),
 	}
 	u.ctx, u.cancel = context.WithCancel(context.Background())
 	return u
@@ -177,7 +194,7 @@ func targetsOf(s *Service) map[rules.Address]target {
 func (u *Unidler) service(name rules.Name, initial *Service) *service {
 	s := u.services[name]
 	if s == nil {
-		s = &service{name: name, Service: initial, targets: map[rules.Address]target{}, turn: uint(rand.Uint32()), dials: make(chan struct{}, maxDials)}
+		s = &service{name: name, Service: initial, targets: map[rules.Address]target{}, turn: uint64(rand.Uint32()), dials: map[netip.AddrPort]slots{}}
 		u.services[name] = s
 	}
 	return s
@@ -209,6 +226,7 @@ func (u *Unidler) update(s *service, now *Service) {
 	}
 	old := s.Service
 	s.targets = nil
+	s.forgetIdleSlots()
 	if now == nil {
 		delete(u.services, s.name)
 		defer u.metrics.forget(s)
@@ -247,11 +265,19 @@ func (s *service) restartDistrust() {
 	s.distrustOver = false
 }
 
+// Waits reports whether anything waits for a Service's pods.
+func (u *Unidler) Waits(name rules.Name) bool {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	s := u.services[name]
+	return s != nil && s.waiting.Len() > 0
+}
+
 // Drain waits until nothing is held or relayed, or ctx ends, and returns how much is left.
 func (u *Unidler) Drain(ctx context.Context) (left int) {
 	for {
 		u.mu.Lock()
-		left = u.load
+		left = u.taken[places]
 		u.mu.Unlock()
 		if left == 0 || ctx.Err() != nil {
 			return left
@@ -269,4 +295,5 @@ func (u *Unidler) Close() {
 	}
 	u.mu.Unlock()
 	u.tasks.Wait()
+	u.flows.Close()
 }

@@ -1,18 +1,34 @@
 package unidler
 
 import (
-	"github.com/florianl/go-nfqueue/v2"
+	"slices"
+	"time"
+
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/resend"
 	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+const (
+	// verdictsAtOnce bounds the receipts that wait in the socket, where they take room from packets.
+	verdictsAtOnce = 256
+	// receiptWait ends the wait for a receipt for which the socket had no room.
+	receiptWait = 5 * time.Second
 )
 
 // A verdict is what becomes of one queued packet.
 type verdict struct {
-	packet uint32
-	drop   bool
-	// flow is zero for a packet that could not be read.
+	id   uint32
+	drop bool
+	// flow is zero for a packet that is none of a Service's.
 	flow flow
+	// metrics, unless it is nil, gets the outcome once the kernel has said that it still had the packet.
+	metrics *serviceMetrics
+	outcome outcome
+	// copy may be nil.
+	copy *resend.Packet
 }
 
 // verdicts are a batch that is sent in order. They are decided under the Unidler's lock, which keeps
@@ -27,6 +43,9 @@ type verdicts struct {
 // give adds a verdict to the next batch. It needs the lock. s is the packet's Service, or nil.
 func (q *Queue) give(s *service, v verdict) {
 	if q.closed {
+		if v.metrics != nil {
+			v.metrics.count(lost)
+		}
 		return
 	}
 	if q.unsent == nil {
@@ -42,29 +61,80 @@ func (q *Queue) give(s *service, v verdict) {
 
 // sendVerdicts runs until the bell is closed.
 func (q *Queue) sendVerdicts() {
+	defer close(q.resender.bell)
 	for range q.bell {
 		q.unidler.mu.Lock()
 		batch := q.unsent
 		q.unsent = nil
 		q.unidler.mu.Unlock()
-		q.send(batch.list)
+		refreshed := map[flow]bool{}
+		for some := range slices.Chunk(batch.list, verdictsAtOnce) {
+			q.refresh(some, refreshed)
+			q.send(some)
+		}
 		close(batch.sent)
 	}
 }
 
-func (q *Queue) send(list []verdict) {
+func (q *Queue) refresh(list []verdict, refreshed map[flow]bool) {
 	refresh := q.unidler.config.Refresh
-	refreshed := map[flow]bool{}
 	for _, v := range list {
-		decision := nfqueue.NfAccept
-		if v.drop {
-			decision = nfqueue.NfDrop
-		} else if refresh != nil && v.flow != (flow{}) && v.flow.to.Protocol != rules.TCP && !refreshed[v.flow] {
+		if refresh != nil && v.flow != (flow{}) && v.flow.to.Protocol != rules.TCP && !refreshed[v.flow] {
 			refreshed[v.flow] = true
 			refresh(v.flow.client, v.flow.to)
 		}
-		if err := q.kernel.SetVerdict(v.packet, decision); err != nil {
-			klog.V(2).InfoS("Could not give a verdict", "err", err)
+	}
+}
+
+func (q *Queue) send(list []verdict) {
+	for len(q.receipts) > 0 {
+		<-q.receipts // nothing waits for these
+	}
+	awaited := map[uint32]verdict{}
+	encoded := make([]netfilter.Verdict, len(list))
+	for i, v := range list {
+		encoded[i] = netfilter.Verdict{ID: v.id, Drop: v.drop, WantsReceipt: v.metrics != nil}
+		if v.metrics != nil {
+			awaited[v.id] = v
 		}
+	}
+	if err := q.kernel.Give(encoded); err != nil {
+		klog.ErrorS(err, "Could not give verdicts on held packets")
+	} else {
+		q.awaitReceipts(awaited)
+	}
+	for _, v := range awaited {
+		v.metrics.count(lost)
+	}
+}
+
+// awaitReceipts takes out each verdict whose receipt comes, and counts its outcome.
+func (q *Queue) awaitReceipts(awaited map[uint32]verdict) {
+	giveUp := time.After(receiptWait)
+	for len(awaited) > 0 {
+		select {
+		case <-giveUp:
+			return
+		case r := <-q.receipts:
+			v, isAwaited := awaited[r.ID]
+			delete(awaited, r.ID)
+			switch {
+			case !isAwaited:
+			case r.Found:
+				v.metrics.count(v.outcome)
+			case v.outcome == released && v.copy != nil:
+				q.resender.add(v)
+			default:
+				v.metrics.count(lost)
+			}
+		}
+	}
+}
+
+// passReceipt never waits: a verdict that asked for no receipt gets one too, if its packet has gone.
+func (q *Queue) passReceipt(r netfilter.Receipt) {
+	select {
+	case q.receipts <- r:
+	default:
 	}
 }

@@ -10,17 +10,18 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A waiter is one held connection, or one held packet. The Unidler's lock guards it.
+// A waiter is one held connection, packet or blocked attempt. The Unidler's lock guards it.
 type waiter struct {
 	service *service
 	address rules.Address
 	client  netip.Addr
+	cost    amount
 	since   time.Time
 	timer   clock.Timer
 	// place is nil once the waiter has its outcome.
 	place *list.Element
 	// mayGo is called when there is somewhere to go, perhaps more than once. The waiter keeps its
-	// place until it is finished. ended is called once, when it is.
+	// place until it is finished. ended is called once, when it is or is turned away, and sees to counting the outcome.
 	mayGo func()
 	ended func(outcome)
 }
@@ -33,31 +34,27 @@ func (u *Unidler) lookUp(to rules.Address) (*service, rules.Address) {
 	return u.addresses[to.AsNodePort()], to.AsNodePort()
 }
 
-// hasRoom keeps the last tenth of the node's bound for Services that have little, so that a few
-// flooded ones cannot starve the rest.
-func (u *Unidler) hasRoom(s *service) bool {
-	if s.waiting.Len() >= u.config.PerService || u.load >= u.config.PerNode {
-		return false
-	}
-	return u.load < u.config.PerNode-u.config.PerNode/10 || s.load <= u.config.PerNode/1000
-}
-
-// admit gives a waiter a place and a deadline, or reports that there is no room.
+// admit gives a waiter a place and a deadline, or else ends it and reports that there is no room.
 func (u *Unidler) admit(w *waiter) bool {
 	s := w.service
-	u.metrics.measure(s)
-	if !u.hasRoom(s) {
-		s.metrics.outcomes[refused].Inc()
-		u.callForPods(w)
+	if !u.hasRoom(s, w.cost) {
+		u.turnAway(w)
 		return false
 	}
+	u.metrics.measure(s)
 	w.since = u.config.Clock.Now()
 	w.place = s.waiting.PushBack(w)
-	u.addLoad(s, 1)
+	u.take(s, w.cost)
 	s.metrics.waiting.Inc()
 	w.timer = u.after(s.HoldTimeout, func() { u.finish(w, timedOut) })
 	u.consider(w)
 	return true
+}
+
+func (u *Unidler) turnAway(w *waiter) {
+	u.metrics.measure(w.service)
+	u.callForPods(w)
+	w.ended(refused)
 }
 
 // after calls do with the lock held. It is never called from within the clock, which may have a
@@ -72,11 +69,6 @@ func (u *Unidler) after(d time.Duration, do func()) clock.Timer {
 	})
 }
 
-func (u *Unidler) addLoad(s *service, n int) {
-	s.load += n
-	u.load += n
-}
-
 // finish gives a waiter its outcome, unless it has one.
 func (u *Unidler) finish(w *waiter, o outcome) {
 	if w.place == nil {
@@ -86,9 +78,8 @@ func (u *Unidler) finish(w *waiter, o outcome) {
 	s.waiting.Remove(w.place)
 	w.place = nil
 	w.timer.Stop()
-	u.addLoad(s, -1)
+	u.take(s, w.cost.negated())
 	s.metrics.waiting.Dec()
-	s.metrics.outcomes[o].Inc()
 	s.metrics.held.Observe(u.config.Clock.Since(w.since).Seconds())
 	w.ended(o)
 }

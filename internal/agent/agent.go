@@ -15,6 +15,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
@@ -23,6 +24,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/prober"
 	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/internal/usage"
 	"github.com/wakeproxy/wakeproxy/proxier"
@@ -47,6 +49,7 @@ type agent struct {
 	loop    *proxier.Loop
 	events  *notifier
 	unidler *unidler.Unidler
+	prober  *prober.Prober
 	cleaner *conntrack.Cleaner
 	ports   *healthcheck.Ports
 
@@ -104,6 +107,7 @@ func Run(stop context.Context, c *config.Config) error {
 	}
 	defer lock.Close()
 	defer a.unidler.Close()
+	defer a.prober.Close()
 	klog.InfoS("Starting", "version", process.ThisBuild().Version)
 	a.run = func(part func(context.Context) error) { group.Go(func() error { return part(ctx) }) }
 	a.start()
@@ -152,11 +156,15 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 	a.cleaner = conntrack.NewCleaner(a.registry)
 	a.ports = healthcheck.NewPorts(a.health, a.events.healthPortIsBusy)
 	hold.Registerer = a.registry
+	hold.Blocked = func(service rules.Name, uid types.UID, client netip.Addr) {
+		a.events.portIsBlocked(service, uid, client, c.Settings.UnidlerPort)
+	}
 	hold.Refresh = a.cleaner.Refresh
 	hold.Stick = func(s rules.Name, p *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error) {
 		return a.backend.Load().Stick(s, p, client, candidate)
 	}
 	a.unidler = unidler.New(hold)
+	a.prober = prober.New(prober.Config{Waits: a.unidler.Waits, Passed: a.loop.SetPassed})
 	return a, nil
 }
 
@@ -186,6 +194,7 @@ func (a *agent) open(ctx context.Context) (rules.Backend, error) {
 		a.unbound.Add(2)
 		a.run(a.holdConnections)
 		a.run(a.holdPackets)
+		a.run(a.followAttempts)
 	}
 	return b, nil
 }

@@ -18,6 +18,7 @@ func (a *agent) Committed(c plan.Commit) {
 	// A packet that the unidler releases asks the cleaner whether its flow is stale, so that must know first.
 	a.cleaner.Committed(ForCleaner(c))
 	a.unidler.Committed(ForUnidler(c))
+	a.prober.Committed(c)
 	if c.Full {
 		a.ports.SetStacks(c.Node.Stacks)
 	}

@@ -18,6 +18,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/healthcheck"
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/host"
 	"github.com/wakeproxy/wakeproxy/internal/report"
 	"github.com/wakeproxy/wakeproxy/proxier/cluster"
@@ -57,6 +58,12 @@ func (n *notifier) node(reason string, err error) {
 func (n *notifier) healthPortIsBusy(s healthcheck.Service, err error) {
 	message := fmt.Sprintf("The health check port is not open, and will be tried again: %v", err)
 	n.service(s.Name, s.UID, plan.Problem{Reason: "FailedToStartServiceHealthcheck", Message: message})
+}
+
+func (n *notifier) portIsBlocked(name rules.Name, uid types.UID, client netip.Addr, port uint16) {
+	message := fmt.Sprintf("A connection from %s did not reach port %d of node %s, where it would have been held. Its retry after the wake goes to a pod, "+
+		"which is slower. Open that port in the node's firewall or, if a policy binds the client, set %s: packet", client, port, n.nodeName, annotation.Hold)
+	n.service(name, uid, plan.Problem{Reason: "UnidlerPortBlocked", Message: message})
 }
 
 // Committing implements proxier.Observer.

@@ -49,7 +49,10 @@ func holdBounds(h config.Hold) (unidler.Config, error) {
 	}
 	const defaultPerNode = 100_000
 	all := int(min(limit.Cur, 1<<30))
-	c := unidler.Config{PerService: h.PerService, PerNode: h.PerNode, Descriptors: all - min(all/2, max(all/10, 1024))}
+	c := unidler.Config{
+		PerService: h.PerService, PerNode: h.PerNode, Descriptors: all - min(all/2, max(all/10, 1024)),
+		BytesPerService: int(h.BytesPerService.Value()), BytesPerNode: int(h.BytesPerNode.Value()),
+	}
 	most := c.Descriptors * 3 / 4
 	if c.PerNode == 0 {
 		c.PerNode = min(most, defaultPerNode)

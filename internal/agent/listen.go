@@ -64,3 +64,18 @@ func (a *agent) holdPackets(ctx context.Context) error {
 	}
 	return nil
 }
+
+func (a *agent) followAttempts(ctx context.Context) error {
+	if !a.backend.Load().Abilities().Log {
+		klog.InfoS("Warning: this kernel cannot log packets to a group, so a connection that cannot reach the unidler's port wakes nothing")
+		return nil
+	}
+	busy := a.busy("FailedToStartUnidler", false)
+	for ctx.Err() == nil {
+		if err := a.unidler.ServeLog(ctx, a.config.Settings.UnidlerPort); err != nil {
+			_ = busy(err)
+			pause(ctx, httpserver.RetryPeriod)
+		}
+	}
+	return nil
+}

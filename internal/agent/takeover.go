@@ -7,6 +7,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/resend"
 	"github.com/wakeproxy/wakeproxy/rules/iptables"
 	"github.com/wakeproxy/wakeproxy/rules/nftables"
 )
@@ -20,6 +21,7 @@ type removal struct {
 var (
 	ourTables       = removal{"wakeproxy's nftables tables", func(context.Context) (bool, error) { return nftables.Remove() }}
 	ourChains       = removal{"wakeproxy's iptables chains", iptables.Remove}
+	ourLink         = removal{"wakeproxy's link", func(context.Context) (bool, error) { return resend.Remove() }}
 	kubeProxyTables = removal{"kube-proxy's nftables tables", func(context.Context) (bool, error) { return nftables.RemoveKubeProxy() }}
 	kubeProxyChains = removal{"kube-proxy's iptables chains", iptables.RemoveKubeProxy}
 )
@@ -62,5 +64,5 @@ func CleanUp(ctx context.Context) error {
 	if err := remove(ctx, ourTables); err != nil {
 		return err
 	}
-	return remove(ctx, ourChains)
+	return remove(ctx, ourChains, ourLink)
 }

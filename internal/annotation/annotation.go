@@ -23,6 +23,7 @@ const (
 	Unidle        = prefix + "unidle"
 	HoldTimeout   = prefix + "hold-timeout"
 	Hold          = prefix + "hold"
+	Release       = prefix + "release"
 	IgnoreSources = prefix + "ignore-sources"
 	IgnoreSilent  = prefix + "ignore-silent"
 	Paused        = prefix + "paused"
@@ -50,6 +51,9 @@ type Policy struct {
 	// Hold is how TCP is held. OwnerChoseHold is set if that is not the controller's to choose.
 	Hold           rules.Hold
 	OwnerChoseHold bool
+	// ReleaseOnProbe is set if nodes are to try starting pods themselves, by Probes and by their ports.
+	ReleaseOnProbe bool
+	Probes         []Probe
 	Ignore         []netip.Prefix
 	// IgnoreSilent, unless it is 0, is how long an open connection counts as use after its last packet.
 	IgnoreSilent time.Duration
@@ -95,6 +99,7 @@ func Parse(annotations map[string]string) *Policy {
 	}
 	if len(p.Errors) > 0 {
 		p.IdleAfter = 0
+		p.ReleaseOnProbe = false // the bad one may be its probes
 	}
 	return &p
 }
@@ -121,6 +126,13 @@ func (p *Policy) set(key, value string) (err error) {
 			p.Hold = hold
 			p.OwnerChoseHold = key == Hold
 		}
+	case Release:
+		if value != "ready" && value != "probe" {
+			return errors.New("want ready or probe")
+		}
+		p.ReleaseOnProbe = value == "probe"
+	case ReadinessProbes:
+		p.Probes, err = parseProbes(value)
 	case IgnoreSources:
 		p.Ignore, err = list(value, source)
 	case IgnoreSilent:

@@ -11,7 +11,7 @@ import (
 // PlaceholderManager is the value of the managed-by label on our placeholder slices.
 const PlaceholderManager = "controller.wakeproxy.io"
 
-var ownersKeys = []string{IdleAfter, Unidle, HoldTimeout, Hold, IgnoreSources, IgnoreSilent, Paused, Targets, DependsOn, Placeholder}
+var ownersKeys = []string{IdleAfter, Unidle, HoldTimeout, Hold, Release, IgnoreSources, IgnoreSilent, Paused, Targets, DependsOn, Placeholder}
 
 func known(key string) bool {
 	return slices.Contains(ownersKeys, key) || slices.Contains(StateKeys, key)

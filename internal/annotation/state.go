@@ -18,13 +18,15 @@ const (
 	PhaseKey      = prefix + "phase"
 	AwakeUntil    = prefix + "awake-until"
 	HoldChosen    = prefix + "hold-chosen"
+	// ReadinessProbes is written only where the owner asks for Release by probe.
+	ReadinessProbes = prefix + "readiness-probes"
 
 	OpenShiftIdledAt = "idling.alpha.openshift.io/idled-at"
 	OpenShiftTargets = "idling.alpha.openshift.io/unidle-targets"
 )
 
 // StateKeys are all of those.
-var StateKeys = []string{IdledAt, UnidleTargets, PhaseKey, AwakeUntil, HoldChosen, OpenShiftIdledAt, OpenShiftTargets}
+var StateKeys = []string{IdledAt, UnidleTargets, PhaseKey, AwakeUntil, HoldChosen, ReadinessProbes, OpenShiftIdledAt, OpenShiftTargets}
 
 // State is where a Service stands between awake and asleep.
 type State struct {

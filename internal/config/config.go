@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"k8s.io/apimachinery/pkg/api/resource"
 	logsapi "k8s.io/component-base/logs/api/v1"
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 
@@ -58,7 +59,8 @@ type Config struct {
 // Hold is the bounds and times of the unidler.
 type Hold struct {
 	// PerNode is 0 to derive it from the descriptor limit.
-	PerService, PerNode int
-	Drain               time.Duration
-	ReportInterval      time.Duration
+	PerService, PerNode           int
+	BytesPerService, BytesPerNode resource.QuantityValue
+	Drain                         time.Duration
+	ReportInterval                time.Duration
 }

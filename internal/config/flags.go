@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	logsapi "k8s.io/component-base/logs/api/v1"
 	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
@@ -34,6 +35,8 @@ func NewFlags() *Flags {
 	applyDefaults(f.proxy)
 	f.own.Settings.UnidlerPort = 10276
 	f.own.Hold = Hold{PerService: 10_000, Drain: 20 * time.Second, ReportInterval: 10 * time.Second}
+	f.own.Hold.BytesPerService.Quantity = resource.MustParse("64Mi")
+	f.own.Hold.BytesPerNode.Quantity = resource.MustParse("512Mi")
 	return f
 }
 
@@ -66,7 +69,7 @@ func (f *Flags) AddRuleFlags(fs *pflag.FlagSet) {
 	s := &f.own.Settings
 	fs.StringVar(&s.ProxyName, "service-proxy-name", "", "serve only the Services whose label "+plan.ProxyNameLabel+" has this `value`, beside another proxy")
 	fs.StringVar(&f.unidle, "unidle", f.unidle, "which Services are held when they have no endpoints: annotated, all or off")
-	fs.Uint16Var(&s.UnidlerPort, "unidler-port", s.UnidlerPort, "the TCP `port` for held connections, and the number of the netfilter queue for held packets")
+	fs.Uint16Var(&s.UnidlerPort, "unidler-port", s.UnidlerPort, "the TCP `port` for held connections, and the number of the netfilter queue and log group")
 }
 
 // AddAgentFlags adds the flags that only the running agent has use for.
@@ -79,6 +82,8 @@ func (f *Flags) AddAgentFlags(fs *pflag.FlagSet) {
 	fs.StringVar(&f.own.Manifests, "manifests", "", "follow the manifests in this `directory`, and use no cluster")
 	fs.IntVar(&hold.PerService, "max-held-per-service", hold.PerService, "the most connections and datagrams that wait for one Service")
 	fs.IntVar(&hold.PerNode, "max-held", 0, "the most for the whole node; if 0, as many as the descriptor limit allows, up to 100000")
+	fs.Var(&hold.BytesPerService, "max-held-bytes-per-service", "the most of the kernel's memory for what one Service's waiting clients have sent")
+	fs.Var(&hold.BytesPerNode, "max-held-bytes", "the most of it for the whole node")
 	fs.DurationVar(&hold.Drain, "drain-timeout", hold.Drain, "how long held and relayed connections get to finish after SIGTERM")
 	fs.DurationVar(&hold.ReportInterval, "report-interval", hold.ReportInterval, "how often the node reports news of the use of Services that have idle-after")
 

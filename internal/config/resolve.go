@@ -243,6 +243,9 @@ func (r *resolver) resolveHold() {
 	r.check(s.UnidlerPort != 0, "unidler-port", s.UnidlerPort, "1 to 65535")
 	r.check(r.Hold.PerService > 0, "max-held-per-service", r.Hold.PerService, "1 or more")
 	r.check(r.Hold.PerNode >= 0, "max-held", r.Hold.PerNode, "0 or more")
+	const leastBytes = 1 << 20 // a few of the largest packets
+	r.check(r.Hold.BytesPerService.Value() >= leastBytes, "max-held-bytes-per-service", r.Hold.BytesPerService.String(), "1Mi or more")
+	r.check(r.Hold.BytesPerNode.Value() >= leastBytes, "max-held-bytes", r.Hold.BytesPerNode.String(), "1Mi or more")
 	r.check(r.Hold.Drain >= 0, "drain-timeout", r.Hold.Drain, "0 or more")
 	r.check(time.Second <= r.Hold.ReportInterval && r.Hold.ReportInterval <= time.Hour, "report-interval", r.Hold.ReportInterval, "1s to 1h")
 }

@@ -55,8 +55,11 @@ const RetryPeriod = time.Second
 
 // Listen opens a TCP port, trying again for as long as busy returns nil.
 func Listen(ctx context.Context, address string, busy func(error) error) (net.Listener, error) {
+	// By default Go would take Multipath TCP, whose sockets lack options that the unidler needs. Such a client falls back.
+	var plain net.ListenConfig
+	plain.SetMultipathTCP(false)
 	for {
-		l, err := net.Listen("tcp", address)
+		l, err := plain.Listen(ctx, "tcp", address)
 		if err == nil {
 			return l, nil
 		}

@@ -64,6 +64,8 @@ type Workload struct {
 	Owner Ref
 	// Ports are the named ports of its pods.
 	Ports []NamedPort
+	// Probes are those of its pods that a node can make.
+	Probes []annotation.Probe
 	// Template is a digest of its pod template.
 	Template uint64
 	Rollout  Rollout
@@ -106,6 +108,7 @@ func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, template *corev1.P
 			}
 		}
 	}
+	w.Probes = probesOf(&template.Spec)
 	encoded, _ := template.Marshal() // it has nothing that can fail
 	digest := fnv.New64a()
 	digest.Write(encoded)

@@ -15,6 +15,8 @@ import (
 // returns, so only a lost reply gets this far.
 const replyTimeout = 10 * time.Second
 
+var noDeadline time.Time
+
 // A Conn is a netfilter socket, for one goroutine at a time. After an error other than a
 // *RequestError, replies may be left in it: close it.
 type Conn struct {
@@ -76,7 +78,7 @@ func (e *RequestError) Unwrap() error { return e.Errno }
 // acknowledgement arrives. Exactly one of the requests, the last, must ask for either. It returns
 // the first refusal.
 func (c *Conn) Do(requests Buffer, each func(Message)) error {
-	if err := c.conn.SetDeadline(time.Time{}); err != nil {
+	if err := c.conn.SetDeadline(noDeadline); err != nil {
 		return err
 	}
 	if err := c.send(requests); err != nil {

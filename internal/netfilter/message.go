@@ -33,12 +33,15 @@ func (b *Buffer) Begin(t Type, flags uint16, family uint8, resource uint16) (sta
 	var h [headerLen]byte
 	binary.NativeEndian.PutUint16(h[4:], uint16(t))
 	binary.NativeEndian.PutUint16(h[6:], flags|unix.NLM_F_REQUEST)
-	// The sequence number is the offset, so that an error leads back to its message.
-	binary.NativeEndian.PutUint32(h[8:], uint32(start))
 	h[16] = family
 	binary.BigEndian.PutUint16(h[18:], resource)
 	*b = append(*b, h[:]...)
+	b.setSequence(start, uint32(start)) // so that an error leads back to its message
 	return start
+}
+
+func (b *Buffer) setSequence(start int, sequence uint32) {
+	binary.NativeEndian.PutUint32((*b)[start+8:], sequence)
 }
 
 // End finishes the message that began at start.
@@ -111,8 +114,9 @@ func (b *Buffer) Uint64(attr uint16, value uint64) {
 type Message struct {
 	Type Type
 	// Port identifies the socket whose request caused the message.
-	Port uint32
-	body []byte
+	Port     uint32
+	sequence uint32
+	body     []byte
 }
 
 // Family returns the message's protocol family.
@@ -133,7 +137,7 @@ func messages(b []byte) iter.Seq[Message] {
 			if n < unix.NLMSG_HDRLEN || n > len(b) {
 				return
 			}
-			m := Message{Type(binary.NativeEndian.Uint16(b[4:])), binary.NativeEndian.Uint32(b[12:]), b[unix.NLMSG_HDRLEN:n]}
+			m := Message{Type(binary.NativeEndian.Uint16(b[4:])), binary.NativeEndian.Uint32(b[12:]), binary.NativeEndian.Uint32(b[8:]), b[unix.NLMSG_HDRLEN:n]}
 			if !yield(m) {
 				return
 			}

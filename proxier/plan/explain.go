@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -167,6 +168,9 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 	if e.service.policy.Paused {
 		x.Notes = append(x.Notes, "the Service is paused, so no connection is held or wakes it")
 	}
+	if held && e.service.policy.ReleaseOnProbe {
+		x.Notes = append(x.Notes, releaseNote(port.Protocol, e.service.policy.Probes))
+	}
 	if len(port.Ignore) > 0 {
 		x.Notes = append(x.Notes, fmt.Sprintf("clients in %v are not held", port.Ignore))
 	}
@@ -188,4 +192,18 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 		x.Endpoints = append(x.Endpoints, share)
 	}
 	return x
+}
+
+func releaseNote(protocol rules.Protocol, probes []Probe) string {
+	var checks []string
+	for _, p := range probes {
+		checks = append(checks, fmt.Sprintf("passes the probe %q", fmt.Sprintf("%s://:%d%s", p.Scheme, p.Port, p.Path)))
+	}
+	if protocol == rules.TCP {
+		checks = append(checks, "accepts a connection")
+	}
+	if len(checks) == 0 {
+		return "it waits for a ready pod, as there is no HTTP or TCP probe for the node to make"
+	}
+	return "the node tries the pods that are starting, and uses the first that " + strings.Join(checks, " and ")
 }

@@ -29,6 +29,8 @@ type graces struct {
 	// holdUntil is set when idled-at goes before an endpoint has come.
 	holdUntil time.Time
 	ports     map[familyPort]portGrace
+	// startups is nil unless the Service is released on a probe.
+	startups map[netip.Addr]*startup
 }
 
 type familyPort struct {
@@ -151,10 +153,30 @@ func (d *draft) decideHolding() {
 			delete(g.ports, id)
 		}
 	}
-	if d.holding || len(g.ports) > 0 {
-		d.out.Sleep = sleepOf(e.service)
-	} else {
+	newPodServes := d.followStartups()
+	if !d.holding && len(g.ports) == 0 {
 		e.graces = nil
+		return
+	}
+	d.out.Sleep = sleepOf(e.service)
+	if newPodServes {
+		d.out.Sleep.Distrust = 0
+	}
+}
+
+// RestartGraces is for when the plans made since a time have yet to be committed. The graces that follow a
+// release must outlast the commit that makes it.
+func (p *Planner) RestartGraces(since, now time.Time) {
+	for e := range p.alarms {
+		if e.graces == nil {
+			continue
+		}
+		for id, grace := range e.graces.ports {
+			if grace.released.After(since) {
+				grace.released = now
+				e.graces.ports[id] = grace
+			}
+		}
 	}
 }
 

@@ -45,6 +45,8 @@ type Sleep struct {
 	Distrust time.Duration
 	// CannotHold is set if this node would not hold some port.
 	CannotHold bool
+	// Trials are the endpoints for this node to try.
+	Trials []Trial
 
 	// Report is what the controller is to be told of the Service's use.
 	Report Reporting

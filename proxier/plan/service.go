@@ -99,6 +99,7 @@ func (d *draft) planPorts() error {
 			if d.waits(port.portID, family) {
 				held++
 			}
+			d.addTrials(port.portID, family, members)
 			for _, c := range members {
 				if s.healthPort != 0 && c.ready && c.node == d.self {
 					local = append(local, c.ip)
@@ -149,7 +150,12 @@ func (e *entry) gather(family rules.Family) (map[portID][]candidate, bool) {
 			}
 			candidates = slices.Grow(candidates, len(s.endpoints))
 			for i := range s.endpoints {
-				candidates = append(candidates, candidate{&s.endpoints[i], p.port})
+				c := candidate{&s.endpoints[i], p.port}
+				if e.passes(p.protocol, c) {
+					c.endpoint = new(*c.endpoint)
+					c.ready = true
+				}
+				candidates = append(candidates, c)
 			}
 			byPort[p.portID] = candidates
 		}

@@ -84,6 +84,9 @@ func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.
 	if s.Unidle != UnidleOff && can.Queue {
 		p.node.Queue = s.UnidlerPort
 	}
+	if s.Unidle != UnidleOff && can.Log {
+		p.node.LogGroup = s.UnidlerPort
+	}
 	var ranges []netip.Prefix
 	if can.DropUnallocated && !guest {
 		for _, c := range serviceCIDRs {

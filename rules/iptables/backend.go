@@ -18,6 +18,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/sysctl"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 )
 
 // A Backend implements rules.Backend.
@@ -48,6 +49,7 @@ func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend,
 	b := &Backend{tools: map[rules.Family]tool{}, variant: chooseVariant(), abilities: Abilities(), metrics: newMetrics()}
 	b.abilities.Families = families
 	b.abilities.Queue = false
+	b.abilities.Log = false
 	for _, f := range families {
 		t, err := findTool(b.variant, f)
 		if err != nil {
@@ -71,7 +73,7 @@ func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend,
 		}
 	}
 	if mayQueue {
-		if err := b.tryQueue(ctx, b.tools[families[0]]); err != nil {
+		if err := b.tryHolding(ctx, b.tools[families[0]]); err != nil {
 			return nil, errors.Join(err, b.Close())
 		}
 	}
@@ -79,19 +81,26 @@ func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend,
 	return b, nil
 }
 
-func (b *Backend) tryQueue(ctx context.Context, t tool) error {
-	const trial = prefix + "TRIAL"
-	err := t.restore(ctx, raw.String(), edit{write: listing{trial: {"-j NFQUEUE"}}})
-	if errors.Is(err, rules.ErrUnusable) || errors.Is(err, errLocked) {
-		return err
+func (b *Backend) tryHolding(ctx context.Context, t tool) (err error) {
+	b.abilities.Queue, err = t.takes(ctx, raw, atMost(rate.Queued)+"-j NFQUEUE")
+	if err == nil {
+		b.abilities.Log, err = t.takes(ctx, nat, atMost(rate.Logged)+"-j NFLOG")
 	}
-	b.abilities.Queue = err == nil // Replace removes the chain
-	return nil
+	return err
+}
+
+// takes reports whether the kernel has what a rule needs. Replace removes the chain that it leaves.
+func (t tool) takes(ctx context.Context, id tableID, rule string) (bool, error) {
+	err := t.restore(ctx, id.String(), edit{write: listing{prefix + "TRIAL": {rule}}})
+	if errors.Is(err, rules.ErrUnusable) || errors.Is(err, errLocked) {
+		return false, err
+	}
+	return err == nil, nil
 }
 
 // Abilities returns those of the back end on a host that has everything.
 func Abilities() rules.Abilities {
-	return rules.Abilities{Families: rules.Families[:], Queue: true, DropInvalid: true, LoopbackNodePorts: true}
+	return rules.Abilities{Families: rules.Families[:], Queue: true, Log: true, DropInvalid: true, LoopbackNodePorts: true}
 }
 
 // Abilities implements rules.Backend.

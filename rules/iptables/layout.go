@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 )
 
 // prefix starts the name of every chain of ours.
@@ -126,6 +127,10 @@ func matchIP(option string, ip netip.Addr) string {
 
 func matchPort(p rules.Protocol, port uint16) string {
 	return fmt.Sprintf("-p %[1]s -m %[1]s --dport %d ", p, port)
+}
+
+func atMost(l rate.Limit) string {
+	return fmt.Sprintf("-m limit --limit %d/sec --limit-burst %d ", l.PerSecond, l.Burst)
 }
 
 func comment(label string) string { return `-m comment --comment "` + label + `" ` }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 )
 
 // service returns what a Service, which may be nil, has in a table.
@@ -86,15 +87,24 @@ func (l portLayout) lead(f rules.Frontend, sources []netip.Prefix, rank int, act
 	}
 }
 
-// holdChain returns a chain that applies a rule to all but the ignored sources.
-func (l portLayout) holdChain(hold string) string {
+// holdChain returns a chain that applies rules to all but the ignored sources.
+func (l portLayout) holdChain(hold []string) string {
 	var body []string
 	for _, p := range l.port.Ignore {
 		body = append(body, matchPrefix("-s", p)+"-j RETURN")
 	}
-	return l.ownChain("H", l.port.Hold.String(), append(body, hold))
+	return l.ownChain("H", l.port.Hold.String(), append(body, hold...))
 }
 
+func (l portLayout) toUnidler() (body []string) {
+	if l.node.LogGroup != 0 {
+		body = append(body, fmt.Sprintf("%s-j NFLOG --nflog-group %d", atMost(rate.Logged), l.node.LogGroup))
+	}
+	return append(body, l.dnat("", l.stack.Unidler))
+}
+
+// queue leaves a datagram past the limits to its route. A SYN may be the retry of one that is held, and so is
+// dropped, not refused.
 func (l portLayout) queue(f rules.Frontend) {
 	if l.port.Hold != rules.Packet {
 		return
@@ -107,7 +117,15 @@ func (l portLayout) queue(f rules.Frontend) {
 		opens = "-p sctp -m sctp --chunk-types any INIT "
 	case rules.UDP:
 	}
-	l.lead(f, f.Sources, 0, "-j "+l.holdChain(fmt.Sprintf("%s-j NFQUEUE --queue-num %d", opens, l.node.Queue)))
+	shared := prefix + "Q-" + naming.Digest(l.owner.Namespace)
+	for rank, limit := range rate.QueuedInNamespace {
+		l.lines = append(l.lines, line{shared, rank, fmt.Sprintf("%s-j NFQUEUE --queue-num %d", atMost(limit), l.node.Queue)})
+	}
+	body := []string{opens + atMost(rate.Queued) + "-j " + shared}
+	if f.Protocol != rules.UDP {
+		body = append(body, opens+"-j DROP")
+	}
+	l.lead(f, f.Sources, 0, "-j "+l.holdChain(body))
 }
 
 // fallBack says what becomes of a connection that nat did not translate. Only the filter table can
@@ -157,7 +175,7 @@ const fromNode = "-m addrtype --src-type LOCAL "
 func (l portLayout) translate(f rules.Frontend) {
 	var body []string
 	if l.port.Hold == rules.Relay {
-		body = append(body, "-j "+l.holdChain(l.dnat("", l.stack.Unidler)))
+		body = append(body, "-j "+l.holdChain(l.toUnidler()))
 	}
 	if f.Shortcut {
 		toCluster := "-j " + l.poolChain(rules.ToCluster)

@@ -25,6 +25,7 @@ import (
 type Backend struct {
 	monitor *netfilter.Monitor
 	queue   queueSupport
+	log     bool
 	stacks  []rules.Family
 	timer   *transaction.Timer
 
@@ -56,7 +57,7 @@ func New(stacks []rules.Family) (*Backend, error) {
 
 // Abilities returns those of the back end on a host that has everything.
 func Abilities() rules.Abilities {
-	return rules.Abilities{Families: rules.Families[:], Queue: true, RefuseUnknownPorts: true, DropUnallocated: true, PreferPrimaryAddress: true}
+	return rules.Abilities{Families: rules.Families[:], Queue: true, Log: true, RefuseUnknownPorts: true, DropUnallocated: true, PreferPrimaryAddress: true}
 }
 
 // Abilities implements rules.Backend.
@@ -64,6 +65,7 @@ func (b *Backend) Abilities() rules.Abilities {
 	abilities := Abilities()
 	abilities.Families = b.stacks
 	abilities.Queue = b.queue != noQueue
+	abilities.Log = b.log
 	return abilities
 }
 

@@ -19,16 +19,24 @@ const (
 	xtablesQueue
 )
 
+// A trial has what a kernel may lack, and the back end can do without.
+type trial struct {
+	hold            rules.Hold
+	queueViaXtables bool
+	logGroup        uint16
+}
+
 // probe tries every kind of object and expression that the layout uses.
 func (b *Backend) probe(stacks []rules.Family) error {
 	for _, f := range stacks {
-		if err := b.try(f, rules.Relay, false); err != nil {
+		if err := b.try(f, trial{hold: rules.Relay}); err != nil {
 			return err
 		}
 	}
-	if b.try(stacks[0], rules.Packet, false) == nil {
+	b.log = b.try(stacks[0], trial{hold: rules.Relay, logGroup: 1}) == nil
+	if b.try(stacks[0], trial{hold: rules.Packet}) == nil {
 		b.queue = nativeQueue
-	} else if b.try(stacks[0], rules.Packet, true) == nil {
+	} else if b.try(stacks[0], trial{hold: rules.Packet, queueViaXtables: true}) == nil {
 		b.queue = xtablesQueue
 	}
 	return nil
@@ -36,14 +44,14 @@ func (b *Backend) probe(stacks []rules.Family) error {
 
 // try sends a batch without its end, which the kernel checks and then abandons. The batch has a
 // table of its own and no hooks: abandoning a hook would drop every packet that anyone has queued.
-func (b *Backend) try(f rules.Family, hold rules.Hold, queueViaXtables bool) error {
+func (b *Backend) try(f rules.Family, what trial) error {
 	ip := f.Loopback().Addr()
 	pool := []netip.AddrPort{netip.AddrPortFrom(ip, 1)}
 	service := &rules.Service{Ports: []rules.Port{{
-		Family: f, Protocol: rules.TCP, Affinity: time.Second, Cluster: pool, Hold: hold, MayQueue: true,
+		Family: f, Protocol: rules.TCP, Affinity: time.Second, Cluster: pool, Hold: what.hold, MayQueue: true,
 		Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, pool[0]), Route: rules.ToCluster}},
 	}}}
-	l := newLayout(rules.Node{Mark: 1}, rules.Stack{Family: f, Unidler: pool[0]}, queueViaXtables)
+	l := newLayout(rules.Node{Mark: 1, LogGroup: what.logGroup}, rules.Stack{Family: f, Unidler: pool[0]}, what.queueViaXtables)
 	all := newTable(l).fill([]*rules.Service{service}, func(element) {})
 	for _, c := range all.chains {
 		c.hook = nil

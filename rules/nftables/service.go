@@ -4,9 +4,11 @@ import (
 	"fmt"
 	"hash/fnv"
 	"net/netip"
+	"slices"
 
 	"github.com/wakeproxy/wakeproxy/internal/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 )
 
 // shards is how many maps the endpoints are spread over. The kernel walks a whole map for each new
@@ -29,7 +31,11 @@ func (l *layout) service(to sink, s *rules.Service) {
 		}
 	}
 	for i := range s.Ports {
-		if p := &s.Ports[i]; p.Family == l.stack.Family {
+		p := &s.Ports[i]
+		if p.MayQueue {
+			l.queueHooks(to)
+		}
+		if p.Family == l.stack.Family {
 			portLayout{l, to, s.Name, p, naming.Label(s.Name, p.Name)}.make()
 		}
 	}
@@ -45,9 +51,6 @@ type portLayout struct {
 }
 
 func (l portLayout) make() {
-	if l.port.MayQueue {
-		l.queueHooks(l.to)
-	}
 	var remember verdict
 	if l.port.Affinity > 0 && len(l.port.Cluster)+len(l.port.Local) > 0 {
 		remember = goTo(l.rememberChain())
@@ -70,9 +73,9 @@ func (l portLayout) make() {
 			if f.Route == rules.Refuse {
 				ignored = refuse
 			}
-			add(n.held, l.holdChain(nil, ignored, l.dnatTo(rules.TCP, l.stack.Unidler)))
+			add(n.held, l.holdChain(nil, ignored, l.toUnidler()))
 		case rules.Packet:
-			add(n.queued, l.holdChain(guard, back, rule(opensConnection(f.Protocol), enqueue(l.node.Queue, l.queueViaXtables))))
+			add(n.queued, l.holdChain(guard, back, l.toQueue()))
 			if f.Route == rules.Refuse {
 				add(n.held, refuse)
 			}
@@ -129,8 +132,31 @@ func (l portLayout) ownChain(kind string, body []piece) string {
 	return c.name
 }
 
-func (l portLayout) holdChain(guard []piece, ignored verdict, hold piece) verdict {
-	return jump(l.ownChain("hold", append(append(guard, l.each(l.saddr(), l.port.Ignore, ignored)...), hold)))
+func (l portLayout) holdChain(guard []piece, ignored verdict, hold []piece) verdict {
+	return jump(l.ownChain("hold", slices.Concat(guard, l.each(l.saddr(), l.port.Ignore, ignored), hold)))
+}
+
+func (l portLayout) toUnidler() (body []piece) {
+	if l.node.LogGroup != 0 {
+		body = append(body, rule(atMost(rate.Logged), logTo(l.node.LogGroup)))
+	}
+	return append(body, l.dnatTo(rules.TCP, l.stack.Unidler))
+}
+
+// toQueue leaves a datagram past the limits to its route. A SYN may be the retry of one that is held, and
+// so is dropped, not refused.
+func (l portLayout) toQueue() []piece {
+	shared := &chain{name: "enqueue-" + naming.Digest(l.owner.Namespace)}
+	for _, limit := range rate.QueuedInNamespace {
+		shared.rules = append(shared.rules, rule(atMost(limit), enqueue(l.node.Queue, l.queueViaXtables)))
+	}
+	l.to.chain(shared)
+	opens := opensConnection(l.port.Protocol)
+	body := []piece{rule(opens, atMost(rate.Queued), jump(shared.name).now())}
+	if l.port.Protocol != rules.UDP {
+		body = append(body, rule(opens, drop.now()))
+	}
+	return body
 }
 
 // toPool puts a pool into the slots of an address, and returns the verdict that picks one.

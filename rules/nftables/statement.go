@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 )
 
 // A piece is a match or a statement in both of its forms, so that the dump cannot drift from the
@@ -295,4 +296,14 @@ func enqueue(queue uint16, viaXtables bool) piece {
 	binary.NativeEndian.PutUint16(info, queue)
 	binary.NativeEndian.PutUint16(info[2:], 1)
 	return says(text, &expr.Target{Name: "NFQUEUE", Rev: 3, Info: &info})
+}
+
+// atMost matches packets until a limit is reached.
+func atMost(l rate.Limit) piece {
+	return says(fmt.Sprintf("limit rate %d/second burst %d packets", l.PerSecond, l.Burst),
+		&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(l.PerSecond), Unit: expr.LimitTimeSecond, Burst: l.Burst})
+}
+
+func logTo(group uint16) piece {
+	return says(fmt.Sprintf("log group %d", group), &expr.Log{Key: 1 << unix.NFTA_LOG_GROUP, Group: group})
 }

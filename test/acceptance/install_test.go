@@ -34,6 +34,8 @@ func TestFreshInstall(t *testing.T) {
 		"postgres":  testPostgreSQL,
 		"migration": testMigration,
 		"failures":  testFailedWakes,
+		"guarded":   testWakingUnderPolicy,
+		"probe":     testReleaseOnProbe,
 	})
 
 	// The example has had no client, and has only its own annotation to go by.
@@ -162,7 +164,7 @@ func testNginxBehindTraefik(s *site) {
 func testPostgreSQL(s *site) {
 	s.apply("postgres.yaml")
 	s.awaitPods("db", 1)
-	s.awaitPods("psql", 1)
+	client := s.awaitPods("psql", 1)[0]
 	psql := func(statement string) string {
 		return fmt.Sprintf("kubectl exec -n postgres deployment/psql -- /usr/lib/postgresql/15/bin/psql -h db -U postgres -qAtc %q", statement)
 	}
@@ -172,6 +174,6 @@ func testPostgreSQL(s *site) {
 	s.kubectl("annotate", "service", "db", annotation.IdleAfter+"=10s")
 	s.awaitAsleep("db")
 	s.AwaitEvent(s.t, s.namespace, "db", "HeadlessSibling", "db-headless")
-	lab.Must(s.t, lab.Has(s.operator.Run(s.t, psql("select text from notes")), "written before the sleep"))
+	lab.Must(s.t, lab.Has(s.operator.Run(s.t, psql("select text, host(inet_client_addr()) from notes")), "written before the sleep|"+client.Status.PodIP+"\n"))
 	s.AwaitEvent(s.t, s.namespace, "db", "Waking", "statefulset/db to 1")
 }

@@ -12,17 +12,24 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+	"github.com/wakeproxy/wakeproxy/test/internal/nodes"
 )
 
 var (
-	only    = flag.String("only", "compare,shapes,churn,wake,fleets,repair,flows", "the parts to run")
+	only    = flag.String("only", "compare,shapes,churn,wake,cold,fleets,repair,flows", "the parts to run")
 	named   = flag.String("shape", "", "of the other shapes and the fleets, run only those whose name has this text")
 	chart   = flag.String("chart", "", "write the comparison to this SVG file")
 	profile = flag.String("profile", "", "write a CPU profile of the agent under churn to this file")
 )
 
 func main() {
+	nodes.BootIfAsked()
 	flag.Parse()
+	parts := strings.Split(*only, ",")
+	var preparations []lab.Preparation
+	if slices.Contains(parts, "cold") {
+		preparations = append(preparations, nodes.Prepare)
+	}
 	lab.Run(func(t *lab.Script) {
 		lab.Need(t, "kube-proxy")
 		fmt.Printf("%d cores, Linux %s, %s, kube-proxy of %s, %s\n", runtime.NumCPU(), strings.TrimSpace(lab.Self().Run(t, "uname", "-r")), runtime.Version(),
@@ -30,12 +37,12 @@ func main() {
 		for _, part := range []struct {
 			name string
 			run  func(*lab.Script)
-		}{{"compare", compare}, {"shapes", shapes}, {"churn", churn}, {"wake", wake}, {"fleets", fleets}, {"repair", repair}, {"flows", flows}} {
-			if slices.Contains(strings.Split(*only, ","), part.name) {
+		}{{"compare", compare}, {"shapes", shapes}, {"churn", churn}, {"wake", wake}, {"cold", cold}, {"fleets", fleets}, {"repair", repair}, {"flows", flows}} {
+			if slices.Contains(parts, part.name) {
 				t.Scope(part.run)
 			}
 		}
-	})
+	}, preparations...)
 }
 
 func progress(t lab.T, format string, args ...any) {

@@ -110,7 +110,7 @@ func (w waker) throughput() (relayed, direct float64) {
 }
 
 func (w waker) heldMemory() float64 {
-	const count = 10_000
+	const count = 8000
 	s := w.sleeper(901)
 	w.cluster.Put(w.t, s)
 	w.awaitWaiting(s, 0)

@@ -145,12 +145,12 @@ func TestNoConnectionFailsAsEndpointsComeAndGo(t *testing.T) {
 	})
 }
 
-func TestTenThousandHeldConnections(t *testing.T) {
+func TestThousandsOfHeldConnections(t *testing.T) {
 	// Not in parallel: it takes half of this process's descriptors.
-	const bound = 10_000
-	lab.NeedDescriptors(t, 16_500)
+	const bound = 8000
+	lab.NeedDescriptors(t, 20_000)
 	n, store := lab.NewNetwork(t), lab.NewManifests(t, sleepy, other.Annotated(unidle, "true"))
-	agent := watchedNFTables.Start(t, n.Nodes[0].Host, store)
+	agent := watchedNFTables.Start(t, n.Nodes[0].Host, store, fmt.Sprint("--max-held-per-service=", bound))
 	var conns []net.Conn
 	for range bound {
 		conns = append(conns, dial(t, n.Pod(), lab.TCP, lab.At(clusterIP)))

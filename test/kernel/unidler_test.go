@@ -2,11 +2,13 @@ package kernel
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"os"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -174,4 +176,56 @@ func TestConnectionsOutwaitASlowSleepByHand(t *testing.T) {
 	// With no controller to finish the sleep, they are served in the end.
 	r.clock.Step(time.Second)
 	lab.Must(t, lab.Greeting(conn).By("10.244.1.10"))
+}
+
+func TestHeldPacketsOutlastFailedSyncs(t *testing.T) {
+	onEach(t, func(t *testing.T, p lab.Proxy) {
+		t.Run("the write fails", func(t *testing.T) { releaseThroughFailures(t, p, errors.New("injected"), nil) })
+		t.Run("its reply is lost", func(t *testing.T) { releaseThroughFailures(t, p, nil, errors.New("injected")) })
+	})
+}
+
+func releaseThroughFailures(t *testing.T, p lab.Proxy, before, after error) {
+	var broken atomic.Bool
+	var failures atomic.Int32
+	r := &rig{commits: make(chan struct{}, 1000), unidler: unidler.New(unidler.Config{PerService: 1000, PerNode: 1000, Descriptors: 2000})}
+	t.Cleanup(r.unidler.Close)
+	queue, err := r.unidler.OpenQueue(10276)
+	lab.Must(t, err)
+	t.Cleanup(queue.Close)
+	r.feed, _, _ = run(t, proxier.Config{Settings: settings(), Observer: r}, faulty{open(t, p), func() (error, error) {
+		if !broken.Load() {
+			return nil, nil
+		}
+		failures.Add(1)
+		return before, after
+	}})
+	s := numbered(1).Annotated(annotation.Unidle, "true", annotation.Hold, "packet")
+	r.put(t, s)
+	<-r.commits
+	var held []<-chan lab.Result
+	for _, protocol := range rules.Protocols {
+		held = append(held, network().Pod().Patient().Start(protocol, lab.At(s.IP+":80")))
+	}
+	flow, err := network().Pod().Patient().Dial(lab.UDP, lab.At(s.IP+":80"))
+	lab.Must(t, err)
+	defer flow.Close()
+	_, err = flow.Write([]byte("first"))
+	lab.Must(t, err)
+	r.awaitLoad(t, 4)
+
+	// Five failures take longer than packets go on through the queue after a wake.
+	broken.Store(true)
+	r.put(t, s.With("10.244.1.10"))
+	lab.Eventually(t, func() error { return lab.Equal("whether five have failed", failures.Load() >= 5, true) })
+	_, err = flow.Write([]byte("second"))
+	lab.Must(t, err)
+	broken.Store(false)
+	for _, result := range held {
+		lab.Must(t, (<-result).By("10.244.1.10"))
+	}
+	for _, want := range []string{"first", "second"} {
+		_, echo := lab.Hear(flow)
+		lab.Must(t, lab.Equal("the next echo", echo, want))
+	}
 }

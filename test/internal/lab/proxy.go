@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -26,6 +27,8 @@ type Proxy struct {
 	DetectRaces bool
 	// Released runs the last release.
 	Released bool
+	// Descriptors, unless it is 0, is the limit that it starts with.
+	Descriptors int
 }
 
 // WithRaceDetector returns the proxy for a test that fails at a data race.
@@ -95,6 +98,9 @@ func (p Proxy) Launch(t T, node *Host, store Store, flags ...string) *Agent {
 	if p.Reference {
 		Need(t, "kube-proxy", "nft", "iptables")
 		c = Command{Args: []string{"kube-proxy", "--iptables-min-sync-period=0s"}}
+	}
+	if p.Descriptors > 0 {
+		c.Args = append([]string{"prlimit", fmt.Sprint("--nofile=", p.Descriptors)}, c.Args...)
 	}
 	// The size of the conntrack table is the whole machine's.
 	c.Args = slices.Concat(c.Args, []string{"--conntrack-max-per-core=0", "--oom-score-adj=0"}, p.RuleFlags(node), store.Flags(t, node), flags)

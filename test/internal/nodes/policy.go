@@ -21,7 +21,7 @@ import (
 // PolicyTable is the nftables table of the stand-in for a NetworkPolicy enforcer.
 const PolicyTable = "inet lab-policy"
 
-// enforcePolicies filters what each node forwards, by the cluster's NetworkPolicies. As
+// enforcePolicies filters what each node forwards, and what its pods send to it, by the cluster's NetworkPolicies. As
 // kube-network-policies does, it deletes its table and adds it anew whenever a pod changes, and so makes
 // the kernel drop every queued packet. It has no table while there is no policy.
 func (c *Cluster) enforcePolicies(t lab.T) {
@@ -105,12 +105,15 @@ func (e enforcer) render(node string) string {
 		return text
 	}
 	text += "table " + PolicyTable + " {\n"
-	for _, direction := range []networkingv1.PolicyType{networkingv1.PolicyTypeIngress, networkingv1.PolicyTypeEgress} {
-		text += fmt.Sprintf("chain %s {\ntype filter hook forward priority 0\nct state established,related accept\n", direction)
+	for _, chain := range []struct {
+		hook      string
+		direction networkingv1.PolicyType
+	}{{"forward", networkingv1.PolicyTypeIngress}, {"forward", networkingv1.PolicyTypeEgress}, {"input", networkingv1.PolicyTypeEgress}} {
+		text += fmt.Sprintf("chain %s-%s {\ntype filter hook %[1]s priority 0\nct state established,related accept\n", chain.hook, chain.direction)
 		text += "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept\n"
 		for _, pod := range e.pods {
 			if pod.Spec.NodeName == node && !pod.Spec.HostNetwork {
-				text += e.rulesOf(pod, direction)
+				text += e.rulesOf(pod, chain.direction)
 			}
 		}
 		text += "}\n"

@@ -1,0 +1,124 @@
+package plan
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// maxTrials is how many endpoints of a Service a node tries. The first to pass is all that a wake needs.
+const maxTrials = 16
+
+// A Probe is one of a workload's HTTP or TCP probes.
+type Probe = annotation.Probe
+
+// A Trial is an endpoint that is starting, and that this node may use before Kubernetes calls it ready.
+type Trial struct {
+	IP netip.Addr
+	// Addresses are its ports. One passes if every probe does and, for TCP, it accepts a connection.
+	Addresses []rules.Address
+	Probes    []Probe
+	// Passed are those last given to SetPassed.
+	Passed []rules.Address
+}
+
+// A startup is what is remembered of an endpoint of a Service that is released on a probe.
+type startup struct {
+	// seen is when it first was, and idledAt is the Service's at that time.
+	seen, idledAt time.Time
+	// wasReady ends its startup: if it is unready after that, it is meant to be.
+	wasReady bool
+	// starting is set while passed counts, as of the last plan.
+	starting bool
+	passed   []rules.Address
+}
+
+// SetPassed says which addresses of a Trial pass now. It ignores an endpoint that is no longer starting.
+func (p *Planner) SetPassed(service rules.Name, ip netip.Addr, passed []rules.Address) {
+	e := p.entries[service]
+	if e == nil || e.graces == nil {
+		return
+	}
+	if s := e.graces.startups[ip]; s != nil && s.starting {
+		s.passed = passed
+		p.mark(e)
+	}
+}
+
+// passes reports whether an endpoint counts as ready on this node's word alone.
+func (e *entry) passes(protocol rules.Protocol, c candidate) bool {
+	if e.graces == nil || c.terminating {
+		return false
+	}
+	s := e.graces.startups[c.ip]
+	return s != nil && s.starting && slices.Contains(s.passed, rules.AddressOf(protocol, c.address()))
+}
+
+// followStartups decides which endpoints are starting. It reports whether a pod of this wake is known to
+// serve, which shows that those of before the sleep have left the slices.
+func (d *draft) followStartups() (serves bool) {
+	g := d.entry.graces
+	policy := d.entry.service.policy
+	known := g.startups
+	g.startups = nil
+	if !policy.ReleaseOnProbe || !d.holding {
+		return false
+	}
+	g.startups = map[netip.Addr]*startup{}
+	state := policy.State
+	for _, slice := range d.entry.slices {
+		for _, e := range slice.endpoints {
+			if e.terminating {
+				continue
+			}
+			s := cmp.Or(g.startups[e.ip], known[e.ip], &startup{seen: d.now, idledAt: state.IdledAt})
+			g.startups[e.ip] = s
+			s.wasReady = s.wasReady || e.ready
+			// Around a sleep of ours, any other pod may be about to end.
+			ofThisWake := !state.Own || state.Phase == annotation.Waking && s.idledAt.Equal(state.IdledAt)
+			s.starting = ofThisWake && !s.wasReady && d.before(s.seen.Add(policy.HoldTimeout))
+			if !ofThisWake || !s.starting && !e.ready {
+				s.passed = nil
+			}
+			serves = serves || len(s.passed) > 0
+		}
+	}
+	return serves
+}
+
+// addTrials lists the endpoints of a planned port that are worth trying: all that are starting while it is
+// held, and those that are in use on this node's word, which must go on passing.
+func (d *draft) addTrials(port portID, family rules.Family, candidates []candidate) {
+	g := d.entry.graces
+	if g == nil || g.startups == nil {
+		return
+	}
+	probes := d.entry.service.policy.Probes
+	if port.protocol != rules.TCP && len(probes) == 0 {
+		return // there is nothing to go by
+	}
+	waits := d.waits(port, family)
+	for _, c := range candidates {
+		s := g.startups[c.ip]
+		if s == nil || !s.starting || !waits && len(s.passed) == 0 {
+			continue
+		}
+		trials := &d.out.Sleep.Trials
+		at := slices.IndexFunc(*trials, func(t Trial) bool { return t.IP == c.ip })
+		if at < 0 {
+			if len(*trials) >= maxTrials && len(s.passed) == 0 {
+				continue
+			}
+			at = len(*trials)
+			*trials = append(*trials, Trial{IP: c.ip, Probes: probes, Passed: s.passed})
+		}
+		trial := &(*trials)[at]
+		if address := rules.AddressOf(port.protocol, c.address()); !slices.Contains(trial.Addresses, address) {
+			trial.Addresses = append(trial.Addresses, address)
+		}
+	}
+}

@@ -1,0 +1,16 @@
+// Package rate has the limits on what the rules pass to the unidler. All Services share its sockets, so a
+// flood that is not stopped in the kernel would crowd the others out. It must not know a back end.
+package rate
+
+// A Limit is a token bucket, in packets.
+type Limit struct{ PerSecond, Burst uint32 }
+
+// iptables takes no rate or burst above 10,000.
+var (
+	// Logged is for the attempts at one port that is held by relay.
+	Logged = Limit{200, 1000}
+	// Queued is for the packets of one port.
+	Queued = Limit{2000, 10_000}
+	// QueuedInNamespace add up. They leave room beside one port that is flooded.
+	QueuedInNamespace = []Limit{{5000, 10_000}, {5000, 10_000}}
+)

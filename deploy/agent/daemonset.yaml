@@ -51,7 +51,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
             capabilities:
               drop: [ALL]
-              # Only legacy iptables needs NET_RAW.
+              # NET_RAW is for legacy iptables, and for sending again a held packet that the kernel has dropped.
               add: [NET_ADMIN, NET_RAW]
           resources:
             requests: {cpu: 50m, memory: 64Mi}

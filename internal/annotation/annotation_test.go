@@ -35,6 +35,7 @@ func TestABadValueIsNamedAndNeverCausesASleep(t *testing.T) {
 	for key, values := range map[string][]string{
 		IdleAfter: {"10", "9s", "-1m", "1d", ""}, Unidle: {"yes", "True"}, HoldTimeout: {"0s", "2h"}, Hold: {"queue"},
 		IgnoreSources: {"10.0.0.0/33", "probes", strings.Repeat("10.0.0.1,", 300)}, Targets: {"web", "deployment/../x", "deployment/"},
+		Release: {"early"}, ReadinessProbes: {"{}", `[{"scheme":"tcp"}]`, `[{"scheme":"ftp","port":21}]`, `[{"scheme":"http","port":80,"path":"@example.com/"}]`},
 		DependsOn: {"other/db"}, Placeholder: {"no"}, IdledAt: {"yesterday", "0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z"}, PhaseKey: {"dreaming"},
 		UnidleTargets: {"{}", `[{"kind":"Deployment","name":"a/b"}]`, `[{"kind":"Deployment","name":"a","replicas":-1}]`},
 	} {

@@ -55,7 +55,12 @@ type serviceMetrics struct {
 	outcomes [len(outcomeNames)]prometheus.Counter
 }
 
-func (m *serviceMetrics) count(o outcome) { m.outcomes[o].Inc() }
+// count does nothing if m is nil.
+func (m *serviceMetrics) count(o outcome) {
+	if m != nil {
+		m.outcomes[o].Inc()
+	}
+}
 
 // measure makes a Service's series, at zero, so that an autoscaler finds them before any connection.
 func (m metrics) measure(s *service) {

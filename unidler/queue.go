@@ -109,7 +109,7 @@ func (q *Queue) receive(p netfilter.Packet) {
 		held.id = p.ID
 		held.copy = copyOf(p)
 	case !s.lacksPods(s.targets[address]) && len(s.destinations(address)) > 0:
-		q.give(s, verdict{id: p.ID, flow: f}) // it is awake
+		q.give(s, verdict{id: p.ID, flow: f, outcome: released, copy: copyOf(p)}) // it is awake, and this one never waited
 	default:
 		q.hold(p, f, waiter{service: s, address: address, client: f.client.Addr(), cost: packetCost(p.Length)})
 	}

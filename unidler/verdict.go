@@ -43,9 +43,7 @@ type verdicts struct {
 // give adds a verdict to the next batch. It needs the lock. s is the packet's Service, or nil.
 func (q *Queue) give(s *service, v verdict) {
 	if q.closed {
-		if v.metrics != nil {
-			v.metrics.count(lost)
-		}
+		v.metrics.count(lost)
 		return
 	}
 	if q.unsent == nil {
@@ -93,8 +91,8 @@ func (q *Queue) send(list []verdict) {
 	awaited := map[uint32]verdict{}
 	encoded := make([]netfilter.Verdict, len(list))
 	for i, v := range list {
-		encoded[i] = netfilter.Verdict{ID: v.id, Drop: v.drop, WantsReceipt: v.metrics != nil}
-		if v.metrics != nil {
+		encoded[i] = netfilter.Verdict{ID: v.id, Drop: v.drop, WantsReceipt: v.metrics != nil || v.copy != nil}
+		if encoded[i].WantsReceipt {
 			awaited[v.id] = v
 		}
 	}

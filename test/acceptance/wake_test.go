@@ -15,10 +15,23 @@ import (
 
 // The enforcer drops what is queued at each change of a pod, and friend may reach nothing but web's pods.
 func testWakingUnderPolicy(s *site) {
-	s.create(echoDeployment("web", 1, "node1"))
+	d := echoDeployment("web", 1, "node1")
+	d.Spec.Template.Spec.Containers[0].ReadinessProbe.ProbeHandler = corev1.ProbeHandler{Exec: &corev1.ExecAction{Command: []string{"test", "-e", "/ready"}}}
+	s.create(d)
 	address := s.expose(lab.Service{Name: "web", IP: "10.96.6.1"}.Annotated(annotation.Unidle, "true"))
 	friend, stranger := s.client("friend", "node2"), s.client("stranger", "node1")
 	s.apply("policies.yaml")
+	// Until its enforcer has heard of a new pod, the policy itself drops what friend sends there.
+	becomeReady := func() {
+		s.eventually(func() error {
+			ip := s.kubectl("get", "pods", "-l", "app=web", "-o", "jsonpath={.items[*].status.podIP}")
+			return lab.Has(s.Nodes[1].Run(s.t, "nft", "list", "ruleset"), "ip saddr "+friend.IP.String()+" ip daddr "+ip+" ")
+		})
+		s.eventually(func() error {
+			return s.operator.Try(s.t, "kubectl exec -n "+s.namespace+" deployment/web -- touch /ready")
+		})
+	}
+	becomeReady()
 	s.awaitAnswer(friend, address)
 	s.eventually(func() error { return stranger.Waiting(2*time.Second).Try(lab.TCP, lab.At(address)).Is(lab.Dropped) })
 	sleep := func() {
@@ -36,6 +49,7 @@ func testWakingUnderPolicy(s *site) {
 	for _, to := range lab.Twins(address) {
 		held = append(held, friend.Start(lab.TCP, to), friend.Start(lab.UDP, to)) // a datagram is sent only once
 	}
+	becomeReady()
 	for _, result := range held {
 		r := <-result
 		lab.Must(s.t, r.Is(lab.Answered))
@@ -55,8 +69,11 @@ func testWakingUnderPolicy(s *site) {
 	// Its policy keeps friend from the unidler too.
 	s.kubectl("annotate", "service", "web", annotation.Hold+"=relay")
 	sleep()
-	lab.Must(s.t, friend.Try(lab.TCP, lab.At(address)).Is(lab.Answered))
+	blocked := friend.Start(lab.TCP, lab.At(address))
 	s.AwaitEvent(s.t, s.namespace, "web", "UnidlerPortBlocked", friend.IP.String(), "node2")
+	becomeReady()
+	lab.Must(s.t, (<-blocked).Is(lab.Answered))
+	s.kubectl("delete", "service/web", "deployment/web") // no pod of it would become ready by itself
 }
 
 // Kubelet makes its first probe after an hour, so only the node's own can release the request.

@@ -64,6 +64,40 @@ func TestPacketsThatTheKernelDropsAreSentAgain(t *testing.T) {
 	})
 }
 
+// bridgedPod adds a pod that is a port of a bridge whose frames netfilter sees, as the CNI plugin bridge makes it.
+func bridgedPod(t *testing.T, node *lab.Host) lab.Client {
+	pod := lab.NewHost(t, "bridged")
+	node.Run(t, "ip", "link", "add", "cni0", "up", "type", "bridge")
+	node.Sysctl(t, "bridge/bridge-nf-call-iptables", "1")
+	node.Sysctl(t, "bridge/bridge-nf-call-ip6tables", "1")
+	node.Plug(t, pod, "cni0")
+	for family, gateway := range lab.Both("10.244.9.1") {
+		node.Run(t, "ip", "address", "add", lab.Both("10.244.9.1/24")[family], "dev", "cni0")
+		pod.Run(t, "ip", "address", "add", lab.Both("10.244.9.2/24")[family], "dev", "eth0")
+		pod.Run(t, "ip", "route", "add", "default", "via", gateway)
+	}
+	return lab.Client{Host: pod}
+}
+
+func TestPacketsAreSentAgainThroughABridge(t *testing.T) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		node, store := n.Nodes[0].Host, lab.NewManifests(t, inKernel)
+		pod := bridgedPod(t, node)
+		agent := p.Start(t, node, store)
+		var held []<-chan lab.Result
+		for _, to := range lab.Twins(clusterIP) {
+			held = append(held, pod.Patient().Start(lab.UDP, to))
+		}
+		agent.AwaitMetric(t, waitingForWeb, 2)
+		removeAHook(t, node)
+		store.Put(t, inKernel.With(here1))
+		for _, result := range held {
+			lab.Must(t, (<-result).By(here1))
+		}
+		agent.AwaitMetric(t, outcomes("resent"), 2)
+	})
+}
+
 func TestARetryTakesThePlaceOfADroppedPacket(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, inKernel)

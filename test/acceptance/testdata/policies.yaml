@@ -14,4 +14,4 @@ spec:
   policyTypes: [Egress]
   egress:
     - to: [{podSelector: {matchLabels: {app: web}}}]
-      ports: [{port: 8080}]
+      ports: [{port: 8080, protocol: TCP}, {port: 8080, protocol: UDP}]

@@ -2,15 +2,27 @@ package unidler
 
 import (
 	"context"
+	"sync"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// answerTime is how long a SYN gets to reach the unidler's port and be answered. The kernel does both at
-// once, but a policy enforcer may first look at it in user space.
-const answerTime = 100 * time.Millisecond
+const (
+	// answerTime is how long a SYN gets to reach the unidler's port and be answered. The kernel does both at
+	// once, but a policy enforcer may first look at it in user space.
+	answerTime = 100 * time.Millisecond
+	// maxUnchecked bounds the attempts that wait for that time to pass. The rules let a namespace log far fewer.
+	maxUnchecked = 1 << 14
+)
+
+// An attempt is a SYN that the rules sent to the unidler's port.
+type attempt struct {
+	flow
+	seen time.Time
+}
 
 // ServeLog follows the connections that the rules send to the unidler's port, by the log group that they
 // name, until ctx ends. One that does not arrive still calls for pods, and its client's next SYN after the
@@ -25,24 +37,36 @@ func (u *Unidler) ServeLog(ctx context.Context, group uint16) error {
 	case <-ctx.Done():
 	case <-u.synced:
 	}
+	unchecked := make(chan attempt, maxUnchecked)
+	var checker sync.WaitGroup
+	checker.Go(func() { u.checkAttempts(ctx, unchecked) })
 	log.Listen(func(start []byte) {
-		f, ok := parsePacket(start)
-		u.mu.Lock()
-		defer u.mu.Unlock()
-		if ok && u.ctx.Err() == nil {
-			u.tasks.Go(func() { u.followAttempt(f) })
+		if f, ok := parsePacket(start); ok {
+			select {
+			case unchecked <- attempt{f, time.Now()}:
+			default:
+			}
 		}
 	})
+	close(unchecked)
+	checker.Wait()
 	return nil
 }
 
-func (u *Unidler) followAttempt(f flow) {
-	time.Sleep(answerTime)
-	if !u.flows.ForgetUnanswered(f.client, f.to) {
-		return
-	}
-	if warn := u.holdAttempt(f); warn != nil {
-		warn()
+func (u *Unidler) checkAttempts(ctx context.Context, unchecked <-chan attempt) {
+	var flows conntrack.Finder
+	defer flows.Close()
+	for a := range unchecked {
+		if ctx.Err() != nil {
+			return
+		}
+		time.Sleep(answerTime - time.Since(a.seen))
+		if !flows.ForgetUnanswered(a.client, a.to) {
+			continue
+		}
+		if warn := u.holdAttempt(a.flow); warn != nil {
+			warn()
+		}
 	}
 }
 
@@ -54,11 +78,11 @@ func (u *Unidler) holdAttempt(f flow) (warn func()) {
 	if s == nil {
 		return nil
 	}
-	if u.attempts[f] {
+	if u.attempts[f] != nil {
 		return u.warningOfBlock(s, f) // one SYN alone may have met a full backlog
 	}
-	u.attempts[f] = true
 	w := &waiter{service: s, address: address, client: f.client.Addr(), cost: attemptCost}
+	u.attempts[f] = w
 	w.mayGo = func() {
 		if s.targets[address].port.Hold != rules.Relay {
 			u.finish(w, blocked)
@@ -70,6 +94,15 @@ func (u *Unidler) holdAttempt(f flow) (warn func()) {
 	}
 	u.admit(w)
 	return nil
+}
+
+// dropAttempt ends the waiter, if there is one, of a connection whose later SYN has arrived. Its socket is counted instead.
+func (u *Unidler) dropAttempt(f flow) {
+	if w := u.attempts[f]; w != nil {
+		delete(u.attempts, f)
+		w.ended = func(outcome) {}
+		u.finish(w, abandoned)
+	}
 }
 
 func (u *Unidler) warningOfBlock(s *service, f flow) func() {

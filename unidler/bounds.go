@@ -30,9 +30,9 @@ func (a amount) negated() amount {
 }
 
 var (
-	// A held socket has the descriptor for its relay set aside, so that all which are admitted can be served at once.
+	// A socket takes as much while it is held as it will when it is relayed, so that all which are admitted can be
+	// served at once, and leave others the room that they had.
 	socketCost  = amount{places: 1, descriptors: 2}
-	relayCost   = amount{places: 2, descriptors: 2}
 	attemptCost = amount{places: 1}
 )
 

@@ -64,7 +64,7 @@ func (u *Unidler) dial(k *socket) (server *net.TCPConn, busy bool) {
 		return nil, false
 	}
 	u.finish(&k.waiter, released)
-	u.take(k.service, relayCost)
+	u.take(k.service, socketCost)
 	_ = k.conn.SetReadDeadline(time.Time{})
 	return server, false
 }

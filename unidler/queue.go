@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"sync"
 
+	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/resend"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -30,8 +31,9 @@ type Queue struct {
 	closing           chan struct{}
 	resender          resender
 	senders, listener sync.WaitGroup
-	// lastID is that of the last packet. Only the listener touches it.
+	// lastID is that of the last packet. Only the listener touches it, and flows.
 	lastID uint32
+	flows  conntrack.Finder
 
 	// The Unidler's lock guards the rest. opening has the TCP and SCTP flows whose first packet is held.
 	opening map[flow]*packet
@@ -85,6 +87,7 @@ func (q *Queue) Close() {
 	q.senders.Wait()
 	_ = q.kernel.Close()
 	q.listener.Wait()
+	q.flows.Close()
 }
 
 func (q *Queue) receive(p netfilter.Packet) {
@@ -93,7 +96,7 @@ func (q *Queue) receive(p netfilter.Packet) {
 	q.lastID = p.ID
 	f, ok := parsePacket(p.Start)
 	// The queue comes before conntrack, so its rules cannot tell a reply to a port that masquerading chose.
-	if ok && f.to.Protocol == rules.UDP && u.flows.IsReply(f.client, f.to) {
+	if ok && f.to.Protocol == rules.UDP && q.flows.IsReply(f.client, f.to) {
 		ok = false
 	}
 
@@ -103,6 +106,8 @@ func (q *Queue) receive(p netfilter.Packet) {
 	switch held := q.opening[f]; {
 	case !ok || s == nil:
 		q.give(nil, verdict{id: p.ID})
+	case held != nil && packetCost(p.Length)[memory] > held.cost[memory]:
+		q.give(nil, verdict{id: p.ID, drop: true}) // no retransmission is longer, and it would pass the bounds
 	case held != nil:
 		// A retransmission takes the place of the packet before it, which the kernel may have dropped.
 		q.give(nil, verdict{id: held.id, drop: true})

@@ -84,9 +84,11 @@ func (u *Unidler) accept(conn *net.TCPConn) {
 		_ = conn.Close()
 		return
 	}
+	client := addrPort(conn.RemoteAddr())
+	u.dropAttempt(flow{client: client, to: rules.AddressOf(rules.TCP, to)})
 	ctx, cancel := context.WithCancel(context.Background())
 	k := &socket{conn: conn, ctx: ctx}
-	k.waiter = waiter{service: s, address: address, client: addrPort(conn.RemoteAddr()).Addr(), cost: socketCost, mayGo: k.interrupt}
+	k.waiter = waiter{service: s, address: address, client: client.Addr(), cost: socketCost, mayGo: k.interrupt}
 	k.ended = func(o outcome) {
 		s.metrics.count(o)
 		cancel()
@@ -131,7 +133,7 @@ func (u *Unidler) relay(k *socket, server *net.TCPConn) {
 	r.run()
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	u.take(k.service, relayCost.negated())
+	u.take(k.service, socketCost.negated())
 }
 
 // await reports whether the connection may go now. If not, it waits for that to change. It reads

@@ -17,7 +17,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/clock"
 
-	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -25,7 +24,7 @@ import (
 type Config struct {
 	// PerService bounds the connections that wait for one Service.
 	PerService int
-	// PerNode bounds those for all Services. One that is being relayed counts twice.
+	// PerNode bounds those for all Services, with those that are being relayed.
 	PerNode int
 	// Descriptors is how many sockets the unidler may have open. A held connection takes two, as it will when
 	// it is relayed.
@@ -86,14 +85,13 @@ type Unidler struct {
 	tasks  sync.WaitGroup
 	// synced is closed at the first commit. Until then the rules are an earlier agent's.
 	synced  chan struct{}
-	flows   conntrack.Finder
 	splices slots
 
 	mu        sync.Mutex
 	services  map[rules.Name]*service
 	addresses map[rules.Address]*service
 	// attempts has the blocked connections that have a waiter.
-	attempts map[flow]bool
+	attempts map[flow]*waiter
 	taken    amount
 	// takenBy is keyed by namespace.
 	takenBy map[string]amount
@@ -139,7 +137,7 @@ func New(c Config) *Unidler {
 		synced:    make(chan struct{}),
 		services:  map[rules.Name]*service{},
 		addresses: map[rules.Address]*service{},
-		attempts:  map[flow]bool{},
+		attempts:  map[flow]*waiter{},
 		takenBy:   map[string]amount{},
 		splices:   make(slots, maxSplices),
 	}
@@ -295,5 +293,4 @@ func (u *Unidler) Close() {
 	}
 	u.mu.Unlock()
 	u.tasks.Wait()
-	u.flows.Close()
 }

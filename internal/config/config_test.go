@@ -81,6 +81,8 @@ func TestFaultsNameFieldValueAndWhatIsAllowed(t *testing.T) {
 		"--iptables-masquerade-bit=32":                           `is "32"; want 0 to 31`,
 		"--detect-local-mode=BridgeInterface":                    `--pod-bridge-interface is ""`,
 		"--healthz-bind-address=localhost:1":                     `--healthz-bind-address is "localhost:1"; want an IP address`,
+		"--max-held-bytes=64m":                                   `--max-held-bytes is "64m"; want 1Mi or more`,
+		"--max-held-bytes-per-service=0":                         `--max-held-bytes-per-service is "0"; want 1Mi or more`,
 		"--unidle=some":                                          "want annotated, all or off",
 		"--manifests=d --kubeconfig=k":                           "either it or a cluster",
 		"--config=/nowhere":                                      "/nowhere: no such file",

@@ -42,7 +42,8 @@ func TestTheWayToHoldThatIsChosen(t *testing.T) {
 		"no policy":                      {nil, "relay"},
 		"one that denies all":            {[]string{denyAll}, "packet"},
 		"one for other pods":             {[]string{`{podSelector: {matchLabels: {app: db}}}`}, "relay"},
-		"one for egress alone":           {[]string{`{policyTypes: [Egress]}`}, "relay"},
+		"one for a neighbour's egress":   {[]string{`{podSelector: {matchLabels: {app: db}}, policyTypes: [Egress]}`}, "packet"},
+		"one that allows all egress":     {[]string{`{policyTypes: [Egress], egress: [{}]}`}, "relay"},
 		"one that admits everyone":       {[]string{`{ingress: [{}]}`}, "relay"},
 		"that beside one that denies":    {[]string{denyAll, `{ingress: [{}]}`}, "relay"},
 		"that for other pods":            {[]string{denyAll, `{podSelector: {matchLabels: {app: db}}, ingress: [{}]}`}, "packet"},
@@ -51,7 +52,7 @@ func TestTheWayToHoldThatIsChosen(t *testing.T) {
 		"everyone, at the Service's":     {[]string{`{ingress: [{ports: [{port: 80}]}]}`}, "packet"},
 		"everyone, in another protocol":  {[]string{`{ingress: [{ports: [{protocol: UDP}]}]}`}, "packet"},
 		"every pod, but nobody outside":  {[]string{`{ingress: [{from: [{namespaceSelector: {}}]}]}`}, "packet"},
-		"ingress rules that do not bind": {[]string{denyAll, `{policyTypes: [Egress], ingress: [{}]}`}, "packet"},
+		"ingress rules that do not bind": {[]string{denyAll, `{policyTypes: [Egress], ingress: [{}], egress: [{}]}`}, "packet"},
 	} {
 		o := Objects{Workloads: []*Workload{deploymentWith(t, "web", "{}")}}
 		for _, spec := range c.policies {

@@ -15,10 +15,19 @@ import (
 
 // mayBeGuarded reports whether NetworkPolicies may keep some client from a Service's pods.
 func (v *view) mayBeGuarded(s *service) bool {
+	// Its neighbours are its likeliest clients, and their way to the relay would be shut too.
+	if slices.ContainsFunc(v.policies, restrictsEgress) {
+		return true
+	}
 	if len(s.uses) == 0 {
 		return v.mayGuard(s, nil)
 	}
 	return slices.ContainsFunc(s.uses, func(r Ref) bool { return v.mayGuard(s, v.workloads[r]) })
+}
+
+func restrictsEgress(p *networkingv1.NetworkPolicy) bool {
+	allowsAll := func(rule networkingv1.NetworkPolicyEgressRule) bool { return len(rule.To)+len(rule.Ports) == 0 }
+	return slices.Contains(p.Spec.PolicyTypes, networkingv1.PolicyTypeEgress) && !slices.ContainsFunc(p.Spec.Egress, allowsAll)
 }
 
 // mayGuard takes nil for a workload whose pods are unknown. Policies add up: any that selects a pod shuts

@@ -19,8 +19,9 @@ import (
 )
 
 const (
-	dialTimeout    = time.Second
-	requestTimeout = 5 * time.Second
+	dialTimeout = time.Second
+	// tryTimeout is for all the probes and ports of one endpoint together.
+	tryTimeout = 5 * time.Second
 )
 
 var dialer = net.Dialer{Timeout: dialTimeout}
@@ -37,6 +38,8 @@ var transport = &http.Transport{
 // passing returns the addresses of a trial that pass. Those in standing are not tried again, and show that
 // the probes have passed.
 func passing(ctx context.Context, t plan.Trial, standing []rules.Address) (passed []rules.Address) {
+	ctx, cancel := context.WithTimeout(ctx, tryTimeout)
+	defer cancel()
 	fails := func(p plan.Probe) bool {
 		err := check(ctx, t.IP, p)
 		if err != nil {
@@ -64,8 +67,6 @@ func check(ctx context.Context, ip netip.Addr, p plan.Probe) error {
 		}
 		return conn.Close()
 	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, fmt.Sprintf("%s://%s%s", p.Scheme, to, p.Path), nil)
 	if err != nil {
 		return err

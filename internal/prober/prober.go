@@ -8,8 +8,10 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -23,6 +25,8 @@ const (
 	recheckPeriod = time.Second
 	// maxAtOnce bounds the node's tries, each with its pause. Past that they take turns.
 	maxAtOnce = 128
+	// maxInNamespace keeps one tenant's pods, which may never answer, from taking every turn.
+	maxInNamespace = 32
 )
 
 // Config is the parts of a Prober.
@@ -35,8 +39,10 @@ type Config struct {
 
 // A Prober runs the trials of the last commit. Its methods are for one goroutine at a time.
 type Prober struct {
-	config  Config
-	turns   chan struct{}
+	config Config
+	turns  *semaphore.Weighted
+	// turnsOf is keyed by namespace.
+	turnsOf map[string]*semaphore.Weighted
 	running map[rules.Name][]*trial
 	tasks   sync.WaitGroup
 }
@@ -44,12 +50,22 @@ type Prober struct {
 type trial struct {
 	plan.Trial
 	service rules.Name
-	stop    context.CancelFunc
+	// turns are its namespace's.
+	turns *semaphore.Weighted
+	stop  context.CancelFunc
+	// reported are the addresses that the planner is taken to have as passing.
+	reported atomic.Pointer[[]rules.Address]
+}
+
+// is reports whether a trial can go on as a planned one. If they disagree on what passes, the plan is right.
+func (t *trial) is(planned plan.Trial) bool {
+	return slices.Equal(t.Addresses, planned.Addresses) && reflect.DeepEqual(t.Probes, planned.Probes) &&
+		slices.Equal(*t.reported.Load(), planned.Passed)
 }
 
 // New returns a Prober with nothing to try.
 func New(c Config) *Prober {
-	return &Prober{config: c, turns: make(chan struct{}, maxAtOnce), running: map[rules.Name][]*trial{}}
+	return &Prober{config: c, turns: semaphore.NewWeighted(maxAtOnce), turnsOf: map[string]*semaphore.Weighted{}, running: map[rules.Name][]*trial{}}
 }
 
 // Committed starts and stops trials.
@@ -61,28 +77,37 @@ func (p *Prober) Committed(c plan.Commit) {
 		}
 		p.set(change.Name, wanted)
 	}
+	if len(p.running) == 0 {
+		clear(p.turnsOf)
+	}
 }
 
 func (p *Prober) set(service rules.Name, wanted []plan.Trial) {
 	old := p.running[service]
 	delete(p.running, service)
 	for _, w := range wanted {
-		at := slices.IndexFunc(old, func(t *trial) bool {
-			return slices.Equal(t.Addresses, w.Addresses) && reflect.DeepEqual(t.Probes, w.Probes)
-		})
+		at := slices.IndexFunc(old, func(t *trial) bool { return t.is(w) })
 		if at >= 0 {
 			p.running[service] = append(p.running[service], old[at])
 			old = slices.Delete(old, at, at+1)
 			continue
 		}
-		ctx, stop := context.WithCancel(context.Background())
-		t := &trial{w, service, stop}
-		p.running[service] = append(p.running[service], t)
-		p.tasks.Go(func() { p.run(ctx, t) })
+		p.running[service] = append(p.running[service], p.start(service, w))
 	}
 	for _, t := range old {
 		t.stop()
 	}
+}
+
+func (p *Prober) start(service rules.Name, planned plan.Trial) *trial {
+	if p.turnsOf[service.Namespace] == nil {
+		p.turnsOf[service.Namespace] = semaphore.NewWeighted(maxInNamespace)
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	t := &trial{Trial: planned, service: service, turns: p.turnsOf[service.Namespace], stop: stop}
+	t.reported.Store(&planned.Passed)
+	p.tasks.Go(func() { p.run(ctx, t) })
+	return t
 }
 
 // Close ends every trial.
@@ -94,18 +119,20 @@ func (p *Prober) Close() {
 }
 
 func (p *Prober) run(ctx context.Context, t *trial) {
-	passed := t.Passed
 	var checked time.Time
 	for ctx.Err() == nil {
+		passed := *t.reported.Load()
 		recheck := len(passed) > 0 && time.Since(checked) >= recheckPeriod
 		if !recheck && (len(passed) == len(t.Addresses) || !p.config.Waits(t.service)) {
 			pause(ctx)
 			continue
 		}
-		select {
-		case <-ctx.Done():
+		if t.turns.Acquire(ctx, 1) != nil {
 			return
-		case p.turns <- struct{}{}:
+		}
+		if p.turns.Acquire(ctx, 1) != nil {
+			t.turns.Release(1)
+			return
 		}
 		standing := passed
 		if recheck {
@@ -117,11 +144,12 @@ func (p *Prober) run(ctx context.Context, t *trial) {
 		}
 		if ctx.Err() == nil && !slices.Equal(now, passed) {
 			klog.InfoS("The ports of a starting endpoint that pass its probes have changed", "service", t.service, "endpoint", t.IP, "passing", len(now))
-			passed = now
-			p.config.Passed(t.service, t.IP, passed)
+			t.reported.Store(&now)
+			p.config.Passed(t.service, t.IP, now)
 		}
 		pause(ctx)
-		<-p.turns
+		p.turns.Release(1)
+		t.turns.Release(1)
 	}
 }
 

@@ -70,12 +70,14 @@ func (d *draft) followStartups() (serves bool) {
 	}
 	g.startups = map[netip.Addr]*startup{}
 	state := policy.State
+	// An endpoint that was there before this node looked may have been ready, unless the Service has slept since.
+	unwatched := known == nil && !state.Idled()
 	for _, slice := range d.entry.slices {
 		for _, e := range slice.endpoints {
 			if e.terminating {
 				continue
 			}
-			s := cmp.Or(g.startups[e.ip], known[e.ip], &startup{seen: d.now, idledAt: state.IdledAt})
+			s := cmp.Or(g.startups[e.ip], known[e.ip], &startup{seen: d.now, idledAt: state.IdledAt, wasReady: unwatched})
 			g.startups[e.ip] = s
 			s.wasReady = s.wasReady || e.ready
 			// Around a sleep of ours, any other pod may be about to end.

@@ -75,7 +75,10 @@ func TestWhichEndpointsAreUsedEarly(t *testing.T) {
 			w.become("awake", "ready").is("served")
 		},
 		"one that others started": func(w *wakeup) {
-			w.become("awake", "unready").pass().is("served, tried")
+			w.become("awake", "none").become("awake", "unready").pass().is("served, tried")
+		},
+		"not one that was unready when the agent started": func(w *wakeup) {
+			w.become("awake", "unready").pass().is("held")
 		},
 		"not once it fails": func(w *wakeup) {
 			w.become("waking", "unready").pass().is("served, tried")
@@ -91,7 +94,7 @@ func TestWhichEndpointsAreUsedEarly(t *testing.T) {
 			w.is("held")
 		},
 		"not one that has turned unready": func(w *wakeup) {
-			w.become("awake", "unready").pass().become("awake", "ready")
+			w.become("awake", "none").become("awake", "unready").pass().become("awake", "ready")
 			w.become("awake", "unready").pass().is("held")
 		},
 		"not while it goes to sleep": func(w *wakeup) {
@@ -99,7 +102,7 @@ func TestWhichEndpointsAreUsedEarly(t *testing.T) {
 			w.become("asleep", "unready").pass().is("held")
 		},
 		"not a pod of before the sleep": func(w *wakeup) {
-			w.become("awake", "unready").pass().become("waking", "unready").pass().is("held")
+			w.become("awake", "none").become("awake", "unready").pass().become("waking", "unready").pass().is("held")
 			w.become("waking", "ready").is("held")
 		},
 		"not a new pod with the address of one that passed": func(w *wakeup) {

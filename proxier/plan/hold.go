@@ -28,7 +28,9 @@ type graces struct {
 	wasIdled bool
 	// holdUntil is set when idled-at goes before an endpoint has come.
 	holdUntil time.Time
-	ports     map[familyPort]portGrace
+	// cameAt is when one first did after that, which ends the holding. It is zero until then.
+	cameAt time.Time
+	ports  map[familyPort]portGrace
 	// startups is nil unless the Service is released on a probe.
 	startups map[netip.Addr]*startup
 }
@@ -138,12 +140,16 @@ func (d *draft) decideHolding() {
 	// OpenShift's controller clears the state as it scales up, well before a pod is ready.
 	if g.wasIdled && !d.out.asleep {
 		g.holdUntil = d.now.Add(policy.HoldTimeout)
+		g.cameAt = time.Time{}
 	}
 	g.wasIdled = d.out.asleep
-	if e.hasReadyEndpoint() || policy.Paused {
+	if policy.Paused {
 		g.holdUntil = time.Time{}
 	}
-	if d.before(g.holdUntil) {
+	if g.cameAt.IsZero() && !g.holdUntil.IsZero() && e.hasReadyEndpoint() {
+		g.cameAt = d.now
+	}
+	if g.cameAt.IsZero() && d.before(g.holdUntil) {
 		d.out.asleep = true
 		d.holding = true
 	}
@@ -165,11 +171,15 @@ func (d *draft) decideHolding() {
 }
 
 // RestartGraces is for when the plans made since a time have yet to be committed. The graces that follow a
-// release must outlast the commit that makes it.
+// release must outlast the commit that makes it, and an endpoint that goes again before that has released nothing.
 func (p *Planner) RestartGraces(since, now time.Time) {
 	for e := range p.alarms {
 		if e.graces == nil {
 			continue
+		}
+		if e.graces.cameAt.After(since) {
+			e.graces.cameAt = time.Time{}
+			p.mark(e)
 		}
 		for id, grace := range e.graces.ports {
 			if grace.released.After(since) {

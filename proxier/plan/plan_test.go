@@ -78,6 +78,30 @@ func TestGracesAroundAWake(t *testing.T) {
 	expect(t, p, 70*time.Second, "hold none, outside drop, weight 0, hooks false, alarm none")
 }
 
+func TestGracesRunFromTheCommit(t *testing.T) {
+	chosen := map[string]string{annotation.Hold: "packet"}
+	woken := func() *Planner {
+		p := planner(func(*Settings, *rules.Abilities) {})
+		p.Apply(objects(map[string]string{annotation.OpenShiftIdledAt: "2026-01-01T00:00:00Z", annotation.Hold: "packet"}, ""))
+		p.Plan(start)
+		p.Apply(objects(chosen, "node2"))
+		expect(t, p, time.Second, "hold packet, outside cluster, weight 0, hooks true, alarm 1.25s")
+		return p
+	}
+	late := woken()
+	late.RestartGraces(start, start.Add(90*time.Second))
+	expect(t, late, 90*time.Second, "hold packet, outside cluster, weight 0, hooks true, alarm 1m30.25s")
+
+	goneBeforeTheCommit := woken()
+	goneBeforeTheCommit.Apply(objects(chosen, ""))
+	goneBeforeTheCommit.RestartGraces(start, start.Add(2*time.Second))
+	expect(t, goneBeforeTheCommit, 2*time.Second, "hold packet, outside refuse, weight 1, hooks true, alarm 1m2s")
+
+	goneAfterIt := woken()
+	goneAfterIt.Apply(objects(chosen, ""))
+	expect(t, goneAfterIt, 2*time.Second, "hold none, outside refuse, weight 0, hooks true, alarm 1m1s")
+}
+
 func TestHoldingEndsIfNoPodComes(t *testing.T) {
 	p := planner(func(*Settings, *rules.Abilities) {})
 	p.Apply(objects(map[string]string{annotation.OpenShiftIdledAt: "2026-01-01T00:00:00Z"}, ""))

@@ -98,7 +98,9 @@ func (l portLayout) holdChain(hold []string) string {
 
 func (l portLayout) toUnidler() (body []string) {
 	if l.node.LogGroup != 0 {
-		body = append(body, fmt.Sprintf("%s-j NFLOG --nflog-group %d", atMost(rate.Logged), l.node.LogGroup))
+		shared := prefix + "A-" + naming.Digest(l.owner.Namespace)
+		l.lines = append(l.lines, line{shared, 0, fmt.Sprintf("%s-j NFLOG --nflog-group %d", atMost(rate.LoggedInNamespace), l.node.LogGroup)})
+		body = append(body, atMost(rate.Logged)+"-j "+shared)
 	}
 	return append(body, l.dnat("", l.stack.Unidler))
 }

@@ -138,7 +138,10 @@ func (l portLayout) holdChain(guard []piece, ignored verdict, hold []piece) verd
 
 func (l portLayout) toUnidler() (body []piece) {
 	if l.node.LogGroup != 0 {
-		body = append(body, rule(atMost(rate.Logged), logTo(l.node.LogGroup)))
+		shared := &chain{name: "attempt-" + naming.Digest(l.owner.Namespace)}
+		shared.rules = []piece{rule(atMost(rate.LoggedInNamespace), logTo(l.node.LogGroup))}
+		l.to.chain(shared)
+		body = append(body, rule(atMost(rate.Logged), jump(shared.name).now()))
 	}
 	return append(body, l.dnatTo(rules.TCP, l.stack.Unidler))
 }

@@ -48,6 +48,25 @@ func TestAnAttemptThatCannotReachTheUnidlerWakes(t *testing.T) {
 	})
 }
 
+func TestAnAttemptThatGetsThroughLaterCountsOnce(t *testing.T) {
+	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		node, store := n.Nodes[0].Host, lab.NewManifests(t, sleepy)
+		agent := p.Start(t, node, store)
+		node.Feed(t, `table inet firewall { chain input { type filter hook input priority -1; tcp dport 10276 drop; }; }`, "nft", "-f", "-")
+		attempt := n.Pod().Patient().Start(lab.TCP, lab.At(clusterIP))
+		agent.AwaitMetric(t, waitingForWeb, 1)
+		node.Run(t, "nft", "delete", "table", "inet", "firewall")
+		lab.Eventually(t, func() error {
+			return lab.Has(node.Run(t, "ss", "-Htn", "state", "established", "sport", "10276"), n.Pod().IP.String())
+		})
+		store.Put(t, sleepy.With(here1))
+		lab.Must(t, (<-attempt).By(here1))
+		agent.AwaitMetric(t, outcomes("released"), 1)
+		agent.AwaitMetric(t, waitingForWeb, 0)
+		lab.Must(t, lab.Equal("the number counted as blocked", agent.Metric(outcomes("blocked")), 0))
+	})
+}
+
 // dialMultipath does without Go's dialer, which would try plain TCP after a reset.
 func dialMultipath(t *testing.T, from *lab.Host, to netip.AddrPort) net.Conn {
 	family := unix.AF_INET6

@@ -92,3 +92,27 @@ func TestReleaseOnAPortThatAccepts(t *testing.T) {
 		}
 	})
 }
+
+func TestPodsThatNeverAnswerTakeOnlyTheirNamespacesTurns(t *testing.T) {
+	onEach(t, watchedBackends[:1], func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		var probes atomic.Int32
+		go func() {
+			_ = http.Serve(n.Nodes[0].Endpoints.Listen(t, ":7000"), http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+				probes.Add(1)
+				<-r.Context().Done()
+			}))
+		}()
+		silent := waking.Annotated(annotation.ReadinessProbes, `[{"scheme":"http","port":7000,"path":"/"}]`)
+		var all []lab.Service
+		for i := range 70 {
+			s := lab.Service{Namespace: "careless", Name: fmt.Sprint("s", i), IP: fmt.Sprint("10.96.1.", 1+i), Annotations: silent.Annotations}
+			all = append(all, s.With(here1+" unready", here2+" unready"))
+		}
+		p.Start(t, n.Nodes[0].Host, lab.NewManifests(t, append(all, waking.With(there1+" unready"))...))
+		for _, s := range all {
+			dial(t, n.Pod(), lab.TCP, lab.At(s.IP+":80"))
+		}
+		lab.Eventually(t, func() error { return lab.Equal("the probes that hang", probes.Load(), 32) })
+		lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(clusterIP)).By(there1))
+	})
+}

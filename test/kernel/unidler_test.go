@@ -133,14 +133,22 @@ func TestARelayHasNoAgeLimit(t *testing.T) {
 
 func TestAFloodedServiceDoesNotStarveAnother(t *testing.T) {
 	r := newRig(t, 20, held(0), held(1))
+	var flood []net.Conn
 	for range 18 {
-		connect(t, held(0))
+		flood = append(flood, connect(t, held(0)))
 	}
 	r.awaitLoad(t, 18)
 	lab.Must(t, network().Pod().Patient().Try(lab.TCP, lab.At("10.96.0.10:80")).Is(lab.Broken))
 	neighbour := connect(t, held(1))
 	r.awaitLoad(t, 19)
-	r.put(t, held(0), held(1).With("10.244.1.10"))
+
+	// Nor does it once it is relayed.
+	r.put(t, held(0).With("10.244.1.11"), held(1))
+	for _, conn := range flood {
+		lab.Must(t, lab.Greeting(conn).By("10.244.1.11"))
+	}
+	lab.Must(t, lab.Equal("the load", r.load(), 19))
+	r.put(t, held(0).With("10.244.1.11"), held(1).With("10.244.1.10"))
 	lab.Must(t, lab.Greeting(neighbour).By("10.244.1.10"))
 }
 

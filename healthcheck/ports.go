@@ -3,6 +3,7 @@ package healthcheck
 import (
 	"context"
 	"encoding/json"
+	"maps"
 	"net"
 	"net/http"
 	"net/netip"
@@ -102,10 +103,7 @@ func (p *Ports) Run(ctx context.Context) error {
 	for {
 		select {
 		case <-ctx.Done():
-			p.mu.Lock()
-			p.closed = true
-			p.mu.Unlock()
-			return p.server.Close()
+			return p.closeAll()
 		case <-tick.C:
 		}
 		p.mu.Lock()
@@ -121,6 +119,16 @@ func (p *Ports) Run(ctx context.Context) error {
 		p.adjust(again)
 		p.mu.Unlock()
 	}
+}
+
+func (p *Ports) closeAll() error {
+	err := p.server.Close()
+	// The server does not know of a listener that it has yet to serve.
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.closed = true
+	p.adjust(slices.Collect(maps.Values(p.services)))
+	return err
 }
 
 // findIPs decides which addresses to listen on. If they changed, it returns every Service.

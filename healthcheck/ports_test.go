@@ -128,10 +128,13 @@ func TestABusyPortIsReportedOnceAndTakenWhenFree(t *testing.T) {
 }
 
 func TestNoPortIsOpenAfterTheEnd(t *testing.T) {
-	n := newNode(t)
-	n.Update(ipv4("web", 30006, 1))
-	n.stop()
-	expect(t, "127.0.0.1:30006", closed)
-	n.Update(ipv4("late", 30007, 1))
-	expect(t, "127.0.0.1:30007", closed)
+	// The end races with the start of serving the port.
+	for range 200 {
+		n := newNode(t)
+		n.Update(ipv4("web", 30006, 1))
+		n.stop()
+		expect(t, "127.0.0.1:30006", closed)
+		n.Update(ipv4("late", 30007, 1))
+		expect(t, "127.0.0.1:30007", closed)
+	}
 }

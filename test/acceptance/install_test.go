@@ -2,7 +2,6 @@ package acceptance
 
 import (
 	"fmt"
-	"net/netip"
 	"path/filepath"
 	"runtime"
 	"strings"
@@ -144,6 +143,10 @@ func testNetworkPolicy(s *site) {
 func testNginxBehindTraefik(s *site) {
 	s.apply("traefik.yaml")
 	s.kubectl("apply", "-f", filepath.Join(lab.Root(), "deploy", "example"))
+	// Traefik takes up a change at most every two seconds, so the pod must outlast that, as the manual says.
+	s.kubectl("patch", "deployment", "hello", "-p",
+		`{"spec":{"template":{"spec":{"containers":[{"name":"web","lifecycle":{"preStop":{"sleep":{"seconds":5}}}}]}}}}`)
+	s.AwaitRollout(s.t, s.namespace, "deployment/hello")
 	s.kubectl("create", "ingress", "hello", "--rule=/*=hello:http")
 	s.awaitPods("hello", 1)
 	const url = "http://192.168.10.11:30443/"
@@ -151,12 +154,6 @@ func testNginxBehindTraefik(s *site) {
 
 	s.kubectl("annotate", "--overwrite", "service", "hello", annotation.IdleAfter+"=10s")
 	s.awaitAsleep("hello")
-	// Traefik takes up a change at most every two seconds.
-	placeholder := "http://" + s.kubectl("get", "service", "hello", "-o", "jsonpath={.spec.clusterIP}")
-	traefik := netip.MustParseAddr(s.awaitPods("traefik", 1)[0].Status.PodIP)
-	s.eventually(func() error {
-		return lab.Has(s.outside().Waiting(5*time.Second).Get(fmt.Sprintf("http://%s:8001/api/rawdata", traefik)).Body, placeholder)
-	})
 	lab.Must(s.t, lab.Has(s.outside().Get(url).Body, "Welcome to nginx"))
 	s.AwaitEvent(s.t, s.namespace, "hello", "Waking", "deployment/hello to 1", "a connection is waiting")
 }

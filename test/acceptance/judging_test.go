@@ -48,4 +48,6 @@ func testFailedWakes(s *site) {
 		s.AwaitEvent(s.t, s.namespace, f.name, "WakeTimedOut", f.why)
 		s.awaitAsleep(f.name)
 	}
+	// These can never wake, and whoever leaves the cluster would wait for them.
+	s.kubectl("delete", "services,deployments", "--all")
 }

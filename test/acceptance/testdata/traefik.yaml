@@ -30,8 +30,6 @@ spec:
           image: traefik:lab
           args:
             - --entrypoints.web.address=:8000
-            - --entrypoints.traefik.address=:8001
-            - --api.insecure
             - --providers.kubernetesingress.namespaces=ingress
             - --global.checknewversion=false
             - --global.sendanonymoususage=false

@@ -10,7 +10,7 @@ import (
 
 // The numbers of linux/netfilter/nfnetlink_log.h.
 const (
-	logPacket = Type(unix.NFNL_SUBSYS_ULOG<<8 | 0)
+	logPacket = Type(unix.NFNL_SUBSYS_ULOG << 8)
 	logConfig = Type(unix.NFNL_SUBSYS_ULOG<<8 | 1)
 
 	logCommand, logCopy, logBatchLength = 1, 2, 5

@@ -86,6 +86,7 @@ func (m *Monitor) Listen(ctx context.Context, edited func(Edit), lost func()) er
 				e.Chain = msg.Attrs().Get(unix.NFTA_CHAIN_NAME).Text()
 			case Nftables(unix.NFT_MSG_NEWRULE), Nftables(unix.NFT_MSG_DELRULE):
 				e.Chain = msg.Attrs().Get(unix.NFTA_RULE_CHAIN).Text()
+			default: // it is in no chain
 			}
 			edited(e)
 		}

@@ -13,7 +13,7 @@ import (
 
 // The numbers of linux/netfilter/nfnetlink_queue.h.
 const (
-	queuePacket  = Type(unix.NFNL_SUBSYS_QUEUE<<8 | 0)
+	queuePacket  = Type(unix.NFNL_SUBSYS_QUEUE << 8)
 	queueVerdict = Type(unix.NFNL_SUBSYS_QUEUE<<8 | 1)
 	queueConfig  = Type(unix.NFNL_SUBSYS_QUEUE<<8 | 2)
 
@@ -157,6 +157,7 @@ func (q *Queue) Listen(queued func(Packet), received func(Receipt)) {
 			queued(packetOf(m.Attrs()))
 		case unix.NLMSG_ERROR:
 			received(Receipt{ID: m.sequence, Found: refusalIn(m, nil) == nil})
+		default: // the kernel sends a queue nothing else
 		}
 	})
 }

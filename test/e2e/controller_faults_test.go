@@ -151,7 +151,7 @@ func TestControllerFaults(t *testing.T) {
 		w.agents[1].Signal(syscall.SIGSTOP)
 		defer w.agents[1].Signal(syscall.SIGCONT)
 		n.annotate("web", annotation.PhaseKey+"="+string(annotation.Requested))
-		n.awaitHeld("web")
+		n.awaitWebHeld()
 		lab.Throughout(t, 3*time.Second, func() error { return lab.Equal("replicas", n.replicas("web"), 1) })
 		w.agents[1].Signal(syscall.SIGCONT)
 		n.awaitAsleep("web", "web")

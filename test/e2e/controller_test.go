@@ -52,9 +52,9 @@ var sleepTests = map[string]func(*tenant){
 		n.annotate("web", annotation.OpenShiftIdledAt+"="+time.Now().Format(time.RFC3339),
 			annotation.OpenShiftTargets+`=[{"kind":"Deployment","name":"web","group":"apps","replicas":3}]`)
 		lab.Throughout(n.t, time.Second, func() error { return lab.Equal("whether the state stands", n.state("web").Idled(), true) })
-		n.scale("web", 0)
+		n.scaleWeb(0)
 		n.awaitPods("web", 0)
-		n.awaitHeld("web")
+		n.awaitWebHeld()
 		n.connect(address)
 		n.awaitPods("web", 3)
 		n.awaitAwake("web")
@@ -150,7 +150,7 @@ var sleepTests = map[string]func(*tenant){
 		n.app("web", 2, sleepsAlone...)
 		for range 2 { // these could be deploys
 			n.run("idle", "web")
-			n.scale("web", 2)
+			n.scaleWeb(2)
 			n.awaitAwake("web")
 		}
 		n.checkNoWarning()
@@ -158,7 +158,7 @@ var sleepTests = map[string]func(*tenant){
 		gitOps := lab.NewTraffic(n.t).Add(200*time.Millisecond, func() error {
 			if n.replicas("web") == 0 {
 				restored++
-				n.scale("web", 2)
+				n.scaleWeb(2)
 			}
 			return nil
 		})

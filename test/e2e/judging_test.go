@@ -126,7 +126,7 @@ var judgingTests = map[string]func(*tenant){
 		n.awaitStatus("asleep", "is paused")
 		lab.Throughout(n.t, 2*time.Second, func() error { return lab.Equal("replicas", n.replicas("web"), 0) })
 		n.annotate("web", annotation.Paused+"-")
-		n.awaitHeld("web")
+		n.awaitWebHeld()
 		n.connect(address)
 		n.awaitPods("web", 2)
 	},
@@ -150,7 +150,7 @@ var judgingTests = map[string]func(*tenant){
 		n.deploy(lab.Deployment("web", 2, nil))
 		n.awaitAsleep("web", "web")
 		before := time.Now()
-		n.scale("web", 2)
+		n.scaleWeb(2)
 		n.awaitAwake("web")
 		n.awaitAsleep("web", "web")
 		if early := idleAfter - time.Since(before); early > 0 {
@@ -161,11 +161,11 @@ var judgingTests = map[string]func(*tenant){
 	"one that others scale to zero has a placeholder, and returns with its count": func(n *tenant) {
 		address := n.app("web", 3, unidle, "true")
 		lab.Eventually(n.t, func() error { return lab.Equal("hold-chosen", n.annotations("web")[annotation.HoldChosen], "relay") })
-		n.scale("web", 0)
+		n.scaleWeb(0)
 		lab.Eventually(n.t, func() error {
 			return lab.Has(n.kubectl("get", "endpointslices", "-o", "jsonpath={.items[?(@.metadata.name=='web-wakeproxy-ipv4')].endpoints[0].nodeName}"), "node")
 		})
-		n.awaitHeld("web")
+		n.awaitWebHeld()
 		n.connect(address)
 		n.awaitPods("web", 3)
 		lab.Eventually(n.t, func() error {

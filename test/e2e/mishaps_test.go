@@ -63,7 +63,7 @@ var mishapTests = map[string]func(*tenant){
 		n.deploy(lab.Deployment("web", 0, nil))
 		address := n.service("web", "web", unidle, "true")
 		lab.Must(n.t, lab.Has(n.run("idle", "web"), "web is asleep"))
-		n.awaitHeld("web")
+		n.awaitWebHeld()
 		n.connect(address)
 	},
 	"an unknown annotation stops a sleep, and is nothing to the nodes": func(n *tenant) {

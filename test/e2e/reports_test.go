@@ -114,7 +114,7 @@ func TestNodesComeAndGo(t *testing.T) {
 
 	// status takes the flag from the controller.
 	n.annotate("web", annotation.IdleAfter+"=1h")
-	n.scale("web", 1)
+	n.scaleWeb(1)
 	n.awaitAwake("web")
 	n.awaitStatus("node node")
 	if text := status(); strings.Contains(text, "elastic") || strings.Contains(text, "no controller") {

@@ -104,8 +104,8 @@ func (n *tenant) replicas(deployment string) int32 {
 	return *d.Spec.Replicas
 }
 
-func (n *tenant) scale(deployment string, replicas int) {
-	_, err := n.AppsV1().Deployments(n.namespace).Patch(n.ctx, deployment, types.MergePatchType, fmt.Appendf(nil, `{"spec":{"replicas":%d}}`, replicas), metav1.PatchOptions{})
+func (n *tenant) scaleWeb(replicas int) {
+	_, err := n.AppsV1().Deployments(n.namespace).Patch(n.ctx, "web", types.MergePatchType, fmt.Appendf(nil, `{"spec":{"replicas":%d}}`, replicas), metav1.PatchOptions{})
 	lab.Must(n.t, err)
 }
 
@@ -195,9 +195,9 @@ func (n *tenant) forceSleep(name string) {
 	n.awaitAwake(name)
 }
 
-// awaitHeld waits until the first node holds a Service.
-func (n *tenant) awaitHeld(name string) {
-	n.agents[0].AwaitRules(n.t, `"`+n.namespace+"/"+name+`:echo" : jump hold-`)
+// awaitWebHeld waits until the first node holds the Service web.
+func (n *tenant) awaitWebHeld() {
+	n.agents[0].AwaitRules(n.t, `"`+n.namespace+`/web:echo" : jump hold-`)
 }
 
 // replicationController makes one named rc, and returns a function that reads its count.

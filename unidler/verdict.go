@@ -24,11 +24,17 @@ type verdict struct {
 	drop bool
 	// flow is zero for a packet that is none of a Service's.
 	flow flow
-	// metrics, unless it is nil, gets the outcome once the kernel has said that it still had the packet.
+	// metrics, unless it is nil, gets the outcome, or lost if a receipt does not say that the kernel still had the packet.
 	metrics *serviceMetrics
 	outcome outcome
 	// copy may be nil.
 	copy *resend.Packet
+}
+
+// needsReceipt is false for a refusal, which serves no client either way. A flood is mostly refused, and its
+// receipts would wait in the socket behind all of its packets.
+func (v verdict) needsReceipt() bool {
+	return v.outcome != refused && (v.metrics != nil || v.copy != nil)
 }
 
 // verdicts are a batch that is sent in order. They are decided under the Unidler's lock, which keeps
@@ -91,9 +97,11 @@ func (q *Queue) send(list []verdict) {
 	awaited := map[uint32]verdict{}
 	encoded := make([]netfilter.Verdict, len(list))
 	for i, v := range list {
-		encoded[i] = netfilter.Verdict{ID: v.id, Drop: v.drop, WantsReceipt: v.metrics != nil || v.copy != nil}
-		if encoded[i].WantsReceipt {
+		encoded[i] = netfilter.Verdict{ID: v.id, Drop: v.drop, WantsReceipt: v.needsReceipt()}
+		if v.needsReceipt() {
 			awaited[v.id] = v
+		} else {
+			v.metrics.count(v.outcome)
 		}
 	}
 	if err := q.kernel.Give(encoded); err != nil {

@@ -40,9 +40,12 @@ func cold(t *lab.Script) {
 	} {
 		service := s.create(t, c, i)
 		var starts, waits []time.Duration
-		for range 7 {
+		const wakes = 7
+		for wake := range time.Duration(wakes) {
 			operator.Run(t, "wakeproxy idle "+service.Name)
 			c.AwaitPods(t, "default", "app="+service.Name, 0)
+			// Kubelet looks at its containers once a second, and has just done so. The wakes are spread over that second.
+			time.Sleep(wake * time.Second / wakes)
 			connected := time.Now()
 			lab.Must(t, client.Try(lab.TCP, lab.At(service.IP+":80")).Is(lab.Answered))
 			answered := time.Now()
@@ -68,8 +71,9 @@ func (s coldStart) create(t lab.T, c *nodes.Cluster, number int) lab.Service {
 	container.ReadinessProbe.TCPSocket = &corev1.TCPSocketAction{Port: intstr.FromInt32(8081)}
 	_, err := c.AppsV1().Deployments("default").Create(context.Background(), d, lab.Create)
 	lab.Must(t, err)
-	service := lab.Service{Name: name, IP: fmt.Sprint("10.96.9.", 1+number), Ports: lab.TCPOnly}.Selecting(name).
+	service := lab.Service{Name: name, IP: fmt.Sprint("10.96.9.", 1+number)}.Selecting(name).
 		Annotated(annotation.Unidle, "true", annotation.Release, s.release, annotation.Hold, s.hold)
+	service.Ports = lab.TCPOnly
 	c.PutService(t, service.Object())
 	c.AwaitPods(t, "default", "app="+name, 1)
 	return service

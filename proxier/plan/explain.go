@@ -179,8 +179,9 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 	}
 
 	all, _ := e.gather(port.Family)
-	candidates := p.place.distinct(all[portID{port.Name, port.Protocol}])
-	pick := p.place.selector(candidates, route == rules.ToLocal || route == rules.Drop, e.plan.asleep)
+	id := familyPort{portID{port.Name, port.Protocol}, port.Family}
+	candidates := p.place.distinct(all[id.portID])
+	pick := p.place.selector(candidates, route == rules.ToLocal || route == rules.Drop, e.plan.sleeps(id))
 	for _, candidate := range candidates {
 		share := Share{Endpoint: candidate.address(), LeftOut: pick.excludes(candidate)}
 		if share.LeftOut == "" && x.Outcome == Forwarded {

@@ -199,6 +199,16 @@ func (d *draft) waits(id portID, family rules.Family) bool {
 	return ok && g.released.IsZero()
 }
 
+// isLate reports whether a port has yet to get a pod from a wake that has ended. Families, and some ports, have
+// slices of their own, so this one's may still list a pod of before the sleep as terminating and serving.
+func (d *draft) isLate(id familyPort, candidates []candidate) bool {
+	if !d.waits(id.portID, id.family) {
+		return false
+	}
+	hasPod := slices.ContainsFunc(candidates, func(c candidate) bool { return c.ready && !c.terminating })
+	return !hasPod && d.before(d.entry.graces.holdUntil)
+}
+
 // decideHold sets how a port is held, and reports whether it is held or lately was.
 func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool) {
 	g := d.entry.graces
@@ -208,7 +218,7 @@ func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool)
 	policy := d.entry.service.policy
 	id := familyPort{portID{p.Name, p.Protocol}, p.Family}
 	way := rules.NoHold
-	if d.holding {
+	if d.holding || d.out.sleeps(id) {
 		way = d.wayToHold(p)
 	}
 	grace, remembered := g.ports[id]

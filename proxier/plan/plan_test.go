@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"strings"
 	"testing"
@@ -176,5 +177,40 @@ func TestTheFirstSyncAwaitsTheNode(t *testing.T) {
 		if what, needed := p.Awaited(); fmt.Sprint(what, " ", needed) != step.want {
 			t.Errorf("it awaits %s %v, want %s", what, needed, step.want)
 		}
+	}
+}
+
+func TestAPortWhoseSliceIsLateWaitsForItsOwnPod(t *testing.T) {
+	// Each family has slices of its own, so one can name a new pod while the other still names the one that has ended.
+	withIPv6 := func(annotations map[string]string, node string, ready bool) Update {
+		u := objects(annotations, node, func(s *corev1.Service) { s.Spec.ClusterIPs = []string{"10.96.0.10", "fd00::10"} })
+		conditions := discoveryv1.EndpointConditions{Ready: &ready, Serving: new(true), Terminating: new(!ready)}
+		u.Slices[rules.Name{Namespace: "default", Name: "web-ipv6"}] = SliceOf(&discoveryv1.EndpointSlice{
+			ObjectMeta:  metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: "web"}},
+			AddressType: "IPv6", Ports: []discoveryv1.EndpointPort{{Port: new(int32(8080))}},
+			Endpoints: []discoveryv1.Endpoint{{Addresses: []string{"fd00:1::1"}, Conditions: conditions}},
+		})
+		return u
+	}
+	for name, awake := range map[string]map[string]string{"opted in": {annotation.Unidle: "true"}, "idled by OpenShift": {}} {
+		t.Run(name, func(t *testing.T) {
+			asleep := maps.Clone(awake)
+			asleep[annotation.OpenShiftIdledAt] = "2026-01-01T00:00:00Z"
+			p := planner(func(s *Settings, _ *rules.Abilities) { s.Host.IPs[rules.IPv6] = netip.MustParseAddr("fd00:2::1") })
+			step := func(u Update, want string) {
+				t.Helper()
+				p.Apply(u)
+				p.Plan(start)
+				ports := p.Plans()[0].Ports
+				if got := fmt.Sprint(ports[0].Hold, len(ports[0].Cluster), ports[1].Hold, len(ports[1].Cluster)); got != want {
+					t.Errorf("each family's hold and endpoints: got %s, want %s", got, want)
+				}
+			}
+			step(withIPv6(asleep, "", false), "relay 0 relay 0")
+			step(withIPv6(awake, "node2", false), "none 1 relay 0")
+			step(withIPv6(awake, "node2", true), "none 1 none 1")
+			// Once it has woken, an endpoint that is terminating is its last resort again.
+			step(withIPv6(awake, "node2", false), "none 1 none 1")
+		})
 	}
 }

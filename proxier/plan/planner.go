@@ -31,9 +31,13 @@ type Plan struct {
 	Refused  bool      `json:"refused,omitempty"`
 	Problems []Problem `json:"problems,omitempty"`
 
-	// asleep keeps terminating endpoints out of the pools.
 	asleep bool
+	// late has the ports that still wait for a pod, although the Service has woken.
+	late []familyPort
 }
+
+// sleeps reports whether a port is held whatever the annotations say, and has no use for terminating endpoints.
+func (p *Plan) sleeps(id familyPort) bool { return p.asleep || slices.Contains(p.late, id) }
 
 // Sleep is what holding a Service's connections and watching its use depend on.
 type Sleep struct {

@@ -189,9 +189,14 @@ func (d *draft) sources(family rules.Family) []netip.Prefix {
 func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []candidate, sources []netip.Prefix) rules.Port {
 	s := d.entry.service
 	p := rules.Port{Name: port.name, Family: rules.FamilyOf(clusterIP), Protocol: port.protocol, Affinity: s.affinity}
-	p.Cluster = d.selector(candidates, false, d.out.asleep).pool(candidates)
+	id := familyPort{port.portID, p.Family}
+	if d.isLate(id, candidates) {
+		d.out.late = append(d.out.late, id)
+	}
+	asleep := d.out.sleeps(id)
+	p.Cluster = d.selector(candidates, false, asleep).pool(candidates)
 	if s.internalLocal || s.externalLocal {
-		p.Local = d.selector(candidates, true, d.out.asleep).pool(candidates)
+		p.Local = d.selector(candidates, true, asleep).pool(candidates)
 	}
 	lenient := d.decideHold(&p, candidates)
 
@@ -231,7 +236,7 @@ func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []ca
 
 	var serving []netip.AddrPort
 	if p.Protocol != rules.TCP || s.policy.IdleAfter > 0 {
-		serving = addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !d.out.asleep) })
+		serving = addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !asleep) })
 	}
 	d.out.Ports = append(d.out.Ports, p)
 	d.out.Serving = append(d.out.Serving, serving)

@@ -13,19 +13,35 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-func (v *view) needsPlaceholder(s *service) bool {
+// A placeholderNeed says which placeholders a Service is to have.
+type placeholderNeed int
+
+const (
+	noPlaceholders placeholderNeed = iota
+	// remainingPlaceholders are those that it has. A command removes them one by one, and none may return.
+	remainingPlaceholders
+	allPlaceholders
+)
+
+func (v *view) placeholderNeed(s *service) placeholderNeed {
 	switch {
 	case s.policy.NoPlaceholder || s.policy.Paused:
-		return false
+		return noPlaceholders
 	case s.stored.Own:
-		return true
+		return allPlaceholders
 	case !s.policy.OptedIn || s.ready:
-		return false
+		return noPlaceholders
+	case v.seemsScaledDown(s):
+		return allPlaceholders
 	case len(s.placeholders) > 0:
 		// Pods may start more slowly than a wake's time-out. Their clients must be held, and counted, until then.
-		return true
+		return remainingPlaceholders
 	}
-	// Something else has scaled it down, as far as can be seen.
+	return noPlaceholders
+}
+
+// seemsScaledDown reports whether something else has scaled a Service down, as far as can be seen.
+func (v *view) seemsScaledDown(s *service) bool {
 	someUp := slices.ContainsFunc(s.uses, func(r Ref) bool { return v.workloads[r] != nil && v.workloads[r].Replicas > 0 })
 	return s.atZero || !someUp && (len(s.targets) > 0 || s.policy.NoTargets)
 }
@@ -54,7 +70,8 @@ func (d *decider) placeholderNode(s *service) *string {
 // wantedPlaceholders returns, for a Service with no pods, a slice for each of its cluster IPs with
 // that IP as the one endpoint. An ingress controller dials endpoints, and is so led to the hold.
 func (d *decider) wantedPlaceholders(s *service) (wanted []*discoveryv1.EndpointSlice) {
-	if !d.needsPlaceholder(s) {
+	need := d.placeholderNeed(s)
+	if need == noPlaceholders {
 		return nil
 	}
 	node := d.placeholderNode(s)
@@ -64,9 +81,14 @@ func (d *decider) wantedPlaceholders(s *service) (wanted []*discoveryv1.Endpoint
 			continue
 		}
 		family := rules.FamilyOf(ip).String()
+		name := s.Name + "-wakeproxy-" + strings.ToLower(family)
+		exists := slices.ContainsFunc(s.placeholders, func(have *discoveryv1.EndpointSlice) bool { return have.Name == name })
+		if need == remainingPlaceholders && !exists {
+			continue
+		}
 		slice := &discoveryv1.EndpointSlice{
 			ObjectMeta: metav1.ObjectMeta{
-				Name:            s.Name + "-wakeproxy-" + strings.ToLower(family),
+				Name:            name,
 				Labels:          map[string]string{discoveryv1.LabelServiceName: s.Name, discoveryv1.LabelManagedBy: annotation.PlaceholderManager},
 				OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Service", Name: s.Name, UID: s.UID, Controller: new(true)}},
 			},

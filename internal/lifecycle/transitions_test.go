@@ -412,6 +412,15 @@ var transitions = map[string]func(*bench){
 		b.after(time.Second).did(clears+", WakeTimedOut", "awake: no endpoint is ready")
 		b.after(10*time.Minute).did("web: +idled-at settling +unidle-targets, "+sleeps, "asleep")
 	},
+	"a placeholder that is only kept does not bring back that of the other family": func(b *bench) {
+		b.services["web"].Spec.ClusterIPs = []string{"10.96.0.1", "fd00::1"}
+		b.asleep()
+		b.call("web").after(2 * time.Minute)
+		b.log = nil
+		// A command removes both, and the controller sees one go first.
+		delete(b.placeholders, "web-wakeproxy-ipv4")
+		b.after(0).did("", "awake: no endpoint is ready")
+	},
 	"pods that start slowly keep their placeholder, and their clients keep them up": func(b *bench) {
 		b.asleep()
 		for range 20 {

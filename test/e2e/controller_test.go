@@ -272,21 +272,24 @@ func TestController(t *testing.T) {
 	wg.Wait()
 
 	local := lab.Client{Host: lab.Self()}
-	scrape := local.Get(metrics + "/metrics")
-	lab.Must(t, lab.Equal("who leads", fmt.Sprint(scrape.Metric("wakeproxy_controller_leader"), local.Get(standby+"/metrics").Metric("wakeproxy_controller_leader")), "1 0"))
-	lab.Must(t, local.Get(standby+"/readyz").Is(200))
-	if scrape.Metric("wakeproxy_wake_duration_seconds_count") < 5 || !regexp.MustCompile(`saved_total\S+ [1-9]`).MatchString(scrape.Body) || !regexp.MustCompile(`asleep\S+ 1`).MatchString(scrape.Body) {
-		t.Errorf("the metrics show no sleep:\n%s", scrape.Body)
-	}
-	alerts, err := os.ReadFile(filepath.Join(lab.Root(), "deploy/monitoring/alerts.yaml"))
-	lab.Must(t, err)
-	names := regexp.MustCompile(`\b(kubeproxy|wakeproxy|rest_client)_\w+`).FindAllString(string(alerts), -1)
-	lab.Must(t, lab.Equal("whether the alerts use metrics", len(names) > 5, true))
-	for _, name := range names {
-		if !strings.Contains(scrape.Body+w.agents[0].Get("/metrics").Body, "# TYPE "+name+" ") {
-			t.Errorf("an alert uses %s, which nothing serves", name)
+	// This needs the others to have run. As a subtest, it is left out when -run picks one of them.
+	t.Run("the metrics show all that", func(t *testing.T) {
+		scrape := local.Get(metrics + "/metrics")
+		lab.Must(t, lab.Equal("who leads", fmt.Sprint(scrape.Metric("wakeproxy_controller_leader"), local.Get(standby+"/metrics").Metric("wakeproxy_controller_leader")), "1 0"))
+		lab.Must(t, local.Get(standby+"/readyz").Is(200))
+		if scrape.Metric("wakeproxy_wake_duration_seconds_count") < 5 || !regexp.MustCompile(`saved_total\S+ [1-9]`).MatchString(scrape.Body) || !regexp.MustCompile(`asleep\S+ 1`).MatchString(scrape.Body) {
+			t.Errorf("the metrics show no sleep:\n%s", scrape.Body)
 		}
-	}
+		alerts, err := os.ReadFile(filepath.Join(lab.Root(), "deploy/monitoring/alerts.yaml"))
+		lab.Must(t, err)
+		names := regexp.MustCompile(`\b(kubeproxy|wakeproxy|rest_client)_\w+`).FindAllString(string(alerts), -1)
+		lab.Must(t, lab.Equal("whether the alerts use metrics", len(names) > 5, true))
+		for _, name := range names {
+			if !strings.Contains(scrape.Body+w.agents[0].Get("/metrics").Body, "# TYPE "+name+" ") {
+				t.Errorf("an alert uses %s, which nothing serves", name)
+			}
+		}
+	})
 
 	lab.Must(t, lab.Equal("the exit code", first.Stop(t), 0))
 	lab.Eventually(t, func() error {

@@ -105,20 +105,25 @@ func (l *Loop) SetPassed(service rules.Name, ip netip.Addr, passed []rules.Addre
 func (l *Loop) Run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return l.config.Source.Run(ctx, l.inbox.putObjects) })
-	group.Go(func() error {
-		backend, err := l.config.Open(ctx)
-		if err != nil {
-			return err
-		}
-		defer backend.Close()
-		if l.config.Host != nil {
-			l.config.Settings.Host = l.config.Host()
-		}
-		l.planner = plan.New(l.config.Settings, backend.Abilities())
-		l.metrics.start(backend)
-		group.Go(func() error { return backend.Watch(ctx, l.inbox.putDamage) })
-		return l.run(ctx, backend)
-	})
+	group.Go(func() error { return l.useBackend(ctx) })
+	return group.Wait()
+}
+
+// useBackend opens the back end, and closes it once both the syncs and its Watch have ended.
+func (l *Loop) useBackend(ctx context.Context) error {
+	backend, err := l.config.Open(ctx)
+	if err != nil {
+		return err
+	}
+	defer backend.Close()
+	if l.config.Host != nil {
+		l.config.Settings.Host = l.config.Host()
+	}
+	l.planner = plan.New(l.config.Settings, backend.Abilities())
+	l.metrics.start(backend)
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return backend.Watch(ctx, l.inbox.putDamage) })
+	group.Go(func() error { return l.run(ctx, backend) })
 	return group.Wait()
 }
 

@@ -121,6 +121,7 @@ var sleepTests = map[string]func(*tenant){
 		n.awaitStatus("Service b, which depends on it, is awake")
 		lab.Must(n.t, conn.Close())
 		n.awaitAsleep("db", "db")
+		n.awaitNoEndpoints("db")
 		n.connect(a)
 		lab.Must(n.t, lab.Equal("the replicas of db and b", fmt.Sprint(n.replicas("db"), n.replicas("b")), "2 0"))
 	},

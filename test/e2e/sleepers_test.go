@@ -195,9 +195,23 @@ func (n *tenant) forceSleep(name string) {
 	n.awaitAwake(name)
 }
 
-// awaitWebHeld waits until the first node holds the Service web.
+// awaitWebHeld waits until the first node holds the Service web in both families, whose slices empty one by one.
 func (n *tenant) awaitWebHeld() {
-	n.agents[0].AwaitRules(n.t, `"`+n.namespace+`/web:echo" : jump hold-`)
+	n.t.Helper()
+	s, err := n.CoreV1().Services(n.namespace).Get(n.ctx, "web", lab.Get)
+	lab.Must(n.t, err)
+	for _, ip := range s.Spec.ClusterIPs {
+		n.agents[0].AwaitRules(n.t, fmt.Sprintf(`%s . tcp . 80 comment "%s/web:echo" : jump hold-`, ip, n.namespace))
+	}
+}
+
+// awaitNoEndpoints waits until a Service's slices have let go of its pods. A wake before that waits for it.
+func (n *tenant) awaitNoEndpoints(service string) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error {
+		pods := n.kubectl("get", "endpointslices", "-l", "kubernetes.io/service-name="+service, "-o", "jsonpath={..targetRef.name}")
+		return lab.Equal("the pods in the slices of "+service, pods, "")
+	})
 }
 
 // replicationController makes one named rc, and returns a function that reads its count.

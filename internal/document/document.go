@@ -8,16 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
-	"regexp"
-	"slices"
-	"strconv"
-	"strings"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
-	kjson "sigs.k8s.io/json"
-	"sigs.k8s.io/yaml"
 )
 
 // The limits of one file.
@@ -51,15 +44,21 @@ func Split(data []byte) ([]Document, error) {
 	if err != nil {
 		return nil, err
 	}
+	// To YAML a lone carriage return ends a line too.
+	data = bytes.ReplaceAll(bytes.ReplaceAll(data, []byte("\r\n"), newline), []byte("\r"), newline)
+	data, err = withoutLogs(data)
+	if err != nil {
+		return nil, err
+	}
 	if bytes.IndexByte(data, 0) >= 0 {
 		return nil, errors.New("it is not text in UTF-8, or in UTF-16 with a byte order mark")
 	}
-	documents, isJSON := splitJSON(data)
-	if !isJSON {
+	documents, err := splitJSON(data)
+	if errors.Is(err, errNotJSON) {
 		documents, err = splitYAML(data)
-		if err != nil {
-			return nil, err
-		}
+	}
+	if err != nil {
+		return nil, err
 	}
 	for _, d := range documents {
 		if depth(d.JSON) > maxDepth {
@@ -69,73 +68,57 @@ func Split(data []byte) ([]Document, error) {
 	return documents, nil
 }
 
-// splitJSON reads objects one after the other, as jq prints them.
-func splitJSON(data []byte) (documents []Document, ok bool) {
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	for line, counted := 1, 0; ; {
-		var value json.RawMessage
-		if err := decoder.Decode(&value); err != nil {
-			return documents, errors.Is(err, io.EOF)
+var newline = []byte("\n")
+
+// withoutLogs blanks the containers' logs that kubectl cluster-info dump prints between its documents.
+func withoutLogs(data []byte) ([]byte, error) {
+	const start, end = "\n==== START logs for ", "==== END logs for "
+	var kept []byte
+	for {
+		before, rest, found := bytes.Cut(data, []byte(start))
+		if !found && kept == nil {
+			return data, nil
 		}
-		start := int(decoder.InputOffset()) - len(value)
-		line += bytes.Count(data[counted:start], []byte("\n"))
-		counted = start
-		documents = append(documents, Document{Line: line, JSON: value})
+		kept = append(kept, before...)
+		if !found {
+			return kept, nil
+		}
+		whose, _, _ := bytes.Cut(rest, newline)
+		// A log need not end with a line break.
+		log, after, ended := bytes.Cut(rest, append([]byte(end), whose...))
+		if !ended {
+			return nil, fmt.Errorf("the log that starts at line %d has no end, so the dump was cut short", bytes.Count(kept, newline)+2)
+		}
+		kept = append(kept, bytes.Repeat(newline, 1+bytes.Count(log, newline))...)
+		data = after
 	}
 }
 
-var (
-	marker     = regexp.MustCompile(`^(---|\.\.\.)(\s|$)`)
-	lineNumber = regexp.MustCompile(`line \d+`)
-)
+var errNotJSON = errors.New("it is not JSON")
 
-func splitYAML(data []byte) (documents []Document, err error) {
-	var text []byte
-	start := 1
-	line := 0
-	located := func(err error) error {
-		return errors.New(lineNumber.ReplaceAllStringFunc(strings.Join(strings.Fields(err.Error()), " "), func(s string) string {
-			n, _ := strconv.Atoi(s[len("line "):])
-			return "line " + strconv.Itoa(start+n-1)
-		}))
-	}
-	finish := func() (err error) {
-		d := Document{Line: start}
-		d.JSON, err = yaml.YAMLToJSONStrict(text)
+// splitJSON reads objects one after the other, as jq prints them.
+func splitJSON(data []byte) (documents []Document, err error) {
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	line := 1
+	for counted := 0; ; {
+		rest := bytes.TrimSpace(data[decoder.InputOffset():])
+		if len(rest) == 0 {
+			return documents, nil
+		}
+		start := int(decoder.InputOffset()) + bytes.IndexByte(data[decoder.InputOffset():], rest[0])
+		line += bytes.Count(data[counted:start], newline)
+		counted = start
+		var value json.RawMessage
+		err := decoder.Decode(&value)
+		// In YAML, no object follows another without a marker.
+		if err != nil && len(documents) > 0 && rest[0] == '{' {
+			return nil, fmt.Errorf("the document at line %d: %w", line, err)
+		}
 		if err != nil {
-			d.Repeated = located(err)
-			d.JSON, err = yaml.YAMLToJSON(text)
-			if err != nil {
-				return located(err)
-			}
+			return nil, errNotJSON
 		}
-		if string(d.JSON) != "null" {
-			documents = append(documents, d)
-		}
-		return nil
+		documents = append(documents, Document{Line: line, JSON: value})
 	}
-	// To YAML a lone carriage return ends a line too, and so can come before a marker.
-	data = bytes.ReplaceAll(bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n"))
-	for l := range bytes.Lines(data) {
-		line++
-		if len(text) == 0 && bytes.HasPrefix(l, []byte("%YAML")) {
-			start++
-			continue
-		}
-		if marker.Match(l) {
-			if err := finish(); err != nil {
-				return nil, err
-			}
-			text = nil
-			start = line
-			l = bytes.TrimLeft(l[len("---"):], " \t")
-		}
-		text = append(text, l...)
-	}
-	if err := finish(); err != nil {
-		return nil, err
-	}
-	return documents, nil
 }
 
 func depth(text []byte) (deepest int) {
@@ -155,56 +138,4 @@ func depth(text []byte) (deepest int) {
 		}
 	}
 	return deepest
-}
-
-var typeError = regexp.MustCompile(`cannot unmarshal (.+) into Go .* of type (\S+)`)
-
-// Decode fills a value as the API server would. Unknown and repeated fields are warnings. An error
-// names the field.
-func Decode[T any](text []byte, into *T) (warnings []error, err error) {
-	warnings, err = kjson.UnmarshalStrict(text, into)
-	if err == nil {
-		return warnings, nil
-	}
-	path, value := blame(text, func(part []byte) bool {
-		partErr := kjson.UnmarshalCaseSensitivePreserveInts(part, new(T))
-		return partErr != nil && partErr.Error() == err.Error()
-	})
-	if m := typeError.FindStringSubmatch(err.Error()); m != nil {
-		err = fmt.Errorf("got a %s, want %s", m[1], m[2])
-	}
-	if path == "" {
-		return nil, err
-	}
-	return nil, fmt.Errorf("%s is %.80s: %w", strings.TrimPrefix(path, "."), value, err)
-}
-
-// blame finds the innermost value that fails on its own. The decoder does not say which field a
-// bad time or duration was in, nor which item of a list.
-func blame(text []byte, fails func([]byte) bool) (path string, value []byte) {
-	descend := func(step string, child []byte, before, after string) bool {
-		wrap := func(inner []byte) bool { return fails([]byte(before + string(inner) + after)) }
-		if !wrap(child) {
-			return false
-		}
-		path, value = blame(child, wrap)
-		path = step + path
-		return true
-	}
-	var fields map[string]json.RawMessage
-	var items []json.RawMessage
-	if json.Unmarshal(text, &fields) == nil && !fails([]byte("{}")) {
-		for _, key := range slices.Sorted(maps.Keys(fields)) {
-			if quoted, _ := json.Marshal(key); descend("."+key, fields[key], "{"+string(quoted)+":", "}") {
-				return path, value
-			}
-		}
-	} else if json.Unmarshal(text, &items) == nil && !fails([]byte("[]")) {
-		for i, item := range items {
-			if descend(fmt.Sprintf("[%d]", i), item, "[", "]") {
-				return path, value
-			}
-		}
-	}
-	return "", text
 }

@@ -13,10 +13,19 @@ import (
 
 // Load reads files, the manifests in directories, and for "-" standard input.
 func Load(paths []string, stdin io.Reader) (files []*File, err error) {
+	return load(paths, stdin, manifestsIn)
+}
+
+// LoadRecursively also reads the directories below those that are given.
+func LoadRecursively(paths []string, stdin io.Reader) ([]*File, error) {
+	return load(paths, stdin, manifestsBelow)
+}
+
+func load(paths []string, stdin io.Reader, list func(dir string) ([]string, error)) (files []*File, err error) {
 	for _, path := range paths {
 		names := []string{path}
 		if info, err := os.Stat(path); err == nil && info.IsDir() {
-			names, err = manifestsIn(path)
+			names, err = list(path)
 			if err != nil {
 				return nil, err
 			}
@@ -40,16 +49,39 @@ func Load(paths []string, stdin io.Reader) (files []*File, err error) {
 	return files, nil
 }
 
-// manifestsIn lists a directory in order of name. Hidden files are editors' and kubelet's.
+// manifestsIn lists a directory in order of name.
 func manifestsIn(dir string) (paths []string, err error) {
 	entries, err := os.ReadDir(dir)
 	for _, e := range entries {
-		if !e.IsDir() && !strings.HasPrefix(e.Name(), ".") && slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(e.Name()))) {
+		if !e.IsDir() && !isHidden(e) && slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(e.Name()))) {
 			paths = append(paths, filepath.Join(dir, e.Name()))
 		}
 	}
 	return paths, err
 }
+
+// manifestsBelow follows no link to a directory, which could lead in a circle.
+func manifestsBelow(dir string) ([]string, error) {
+	paths, err := manifestsIn(dir)
+	if err != nil {
+		return nil, err
+	}
+	entries, err := os.ReadDir(dir)
+	for _, e := range entries {
+		if !e.IsDir() || isHidden(e) {
+			continue
+		}
+		more, err := manifestsBelow(filepath.Join(dir, e.Name()))
+		if err != nil {
+			return nil, err
+		}
+		paths = append(paths, more...)
+	}
+	return paths, err
+}
+
+// isHidden leaves out what belongs to editors, git and kubelet.
+func isHidden(e os.DirEntry) bool { return strings.HasPrefix(e.Name(), ".") }
 
 func parseFile(path string) (*File, error) {
 	file, err := os.Open(path)

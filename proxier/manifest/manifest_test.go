@@ -38,6 +38,10 @@ metadata: {name: web}
 subsets: [{addresses: [{ip: 10.244.1.10}], notReadyAddresses: [{ip: 10.244.1.11}], ports: [{port: 8080}]}]
 `
 
+// logs is as kubectl cluster-info dump prints those of a container that writes anything.
+const logs = "==== START logs for container app of pod a/b ====\n{\"kind\":\"Service\"}\n---\n\x00\xff\n" +
+	"==== END logs for container other of pod a/b ====\nno line break==== END logs for container app of pod a/b ====\n"
+
 // read returns each address with its pool, and the warnings.
 func read(text string) (routes, warnings string, err error) {
 	f, err := Parse("app.yaml", []byte(text))
@@ -69,22 +73,29 @@ func TestFormsThatPeopleHave(t *testing.T) {
 		return text
 	}
 	for name, text := range map[string]string{
-		"documents":       both,
-		"Helm":            "---\n# Source: a.yaml\n---\n--- # empty\napiVersion: apps/v1\nkind: Deployment\nspec: {x: 1}\n---\n" + both + "...\n---\n",
-		"Knative":         "apiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n---\n" + both,
-		"a directive":     "%YAML 1.1\n---\n" + both,
-		"CRLF":            strings.ReplaceAll(both, "\n", "\r\n"),
-		"CR":              strings.ReplaceAll(both, "\n", "\r"),
-		"other kinds":     "apiVersion: v1\nkind: ConfigMap\n---\napiVersion: networking.k8s.io/v1\nkind: Ingress\n---\n" + both,
-		"a BOM":           "\ufeff" + both,
-		"UTF-16 LE":       utf16(unicode.LittleEndian),
-		"UTF-16 BE":       utf16(unicode.BigEndian),
-		"a List":          `{"apiVersion":"v1","kind":"List","items":[` + asJSON(service) + "," + asJSON(slice) + "]}",
-		"a typed list":    `{"apiVersion":"v1","kind":"ServiceList","items":[` + asJSON(service[len("apiVersion: v1\nkind: Service\n"):]) + "]}" + asJSON(slice),
-		"an array":        "[" + asJSON(service) + "," + asJSON(slice) + "]",
-		"a JSON stream":   asJSON(service) + "\n" + asJSON(slice),
-		"Endpoints":       service + "---\n" + endpoints,
-		"both, as in get": both + "---\n" + strings.ReplaceAll(endpoints, "1.10", "1.99"),
+		"documents":              both,
+		"Helm":                   "---\n# Source: a.yaml\n---\n--- # empty\napiVersion: apps/v1\nkind: Deployment\nspec: {x: 1}\n---\n" + both + "...\n---\n",
+		"Knative":                "apiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n---\n" + both,
+		"a directive":            "%YAML 1.1\n---\n" + both,
+		"CRLF":                   strings.ReplaceAll(both, "\n", "\r\n"),
+		"CR":                     strings.ReplaceAll(both, "\n", "\r"),
+		"other kinds":            "apiVersion: v1\nkind: ConfigMap\n---\napiVersion: networking.k8s.io/v1\nkind: Ingress\n---\n" + both,
+		"a BOM":                  "\ufeff" + both,
+		"UTF-16 LE":              utf16(unicode.LittleEndian),
+		"UTF-16 BE":              utf16(unicode.BigEndian),
+		"a List":                 `{"apiVersion":"v1","kind":"List","items":[` + asJSON(service) + "," + asJSON(slice) + "]}",
+		"a typed list":           `{"apiVersion":"v1","kind":"ServiceList","items":[` + asJSON(service[len("apiVersion: v1\nkind: Service\n"):]) + "]}" + asJSON(slice),
+		"an array":               "[" + asJSON(service) + "," + asJSON(slice) + "]",
+		"a JSON stream":          asJSON(service) + "\n" + asJSON(slice),
+		"Endpoints":              service + "---\n" + endpoints,
+		"content after a marker": "--- " + strings.Join(strings.Fields(asJSON(service)), "") + "\n--- # next\n" + slice,
+		"JSON, then YAML":        asJSON(service) + "\n---\n" + slice,
+		"other line breaks":      "# a\u2028# b\u0085# c\u2029\n" + both,
+		"merged keys":            strings.Replace(both, "{name: web}", "{<<: {name: other}, name: web}", 1),
+		"a dump in JSON":         asJSON(service) + "\n" + logs + asJSON(slice) + "\n" + logs,
+		"a dump in YAML":         service + logs + "---\n" + slice + logs,
+		"a dump with CRLF":       strings.ReplaceAll(service+logs+"---\n"+slice, "\n", "\r\n"),
+		"both, as in get":        both + "---\n" + strings.ReplaceAll(endpoints, "1.10", "1.99"),
 	} {
 		if got, warnings, err := read(text); got != "default/web 10.96.0.10:80/tcp [10.244.1.10:8080]" || warnings != "" || err != nil {
 			t.Errorf("%s: got %q, warnings %q, error %v", name, got, warnings, err)
@@ -95,8 +106,10 @@ func TestFormsThatPeopleHave(t *testing.T) {
 func TestWarnings(t *testing.T) {
 	exposed := "apiVersion: v1\nkind: Service\nmetadata:\n  creationTimestamp: null\n  name: web\nspec:\n  ports:\n  - port: 80\n    targetPort: 8080\n  selector: {app: web}\nstatus:\n  loadBalancer: {}\n"
 	for text, want := range map[string]string{
-		exposed:                         "Service default/web has no cluster IP yet; 198.18.0.1 stands in",
-		service + "  sessionAfinity: x": `app.yaml: Service "web": unknown field "spec.sessionAfinity"`,
+		exposed:                                  "Service default/web has no cluster IP yet; 198.18.0.1 stands in",
+		"resources: [web.yaml]\n---\n" + service: "app.yaml: the document at line 1 is skipped, as it is no Kubernetes object",
+		service + "---\n- {op: remove}\n- {op: add}\n":                   "app.yaml: the document at line 7 is skipped, as it is no Kubernetes object",
+		service + "  sessionAfinity: x":                                  `app.yaml: Service "web": unknown field "spec.sessionAfinity"`,
 		service + "---\n" + strings.Replace(slice, "Slice", "Slices", 1): `app.yaml: EndpointSlices "web-1" is skipped, as discovery.k8s.io/v1 has no such kind`,
 		service + "---\n" + service:                                      "app.yaml: Service default/web is ignored, as app.yaml has it already",
 	} {
@@ -122,7 +135,14 @@ func TestErrorsNameFileObjectAndField(t *testing.T) {
 		with(slice, "10.244.1.10", `"fd00::1"`, 1):         "endpoints[0].addresses[0]: Invalid value: \"fd00::1\": must be an IPv4 address",
 		service + "  loadBalancerSourceRanges: [10.0.0.1]": "spec.loadBalancerSourceRanges[0]",
 		service + slice: `key "apiVersion" already set`,
-		service + "---\n" + with(slice, "IPv4", "[IPv4", 1): "line 11",
+		service + "---\n" + with(slice, "IPv4", "[IPv4", 1):                                                    "line 11",
+		asJSON(service) + "\n" + asJSON(slice) + "\nwords":                                                     "did not find expected <document start>",
+		"{kind: List, items: []}\n" + service:                                                                  "did not find expected <document start>",
+		"{}\n" + logs + "{\"kind\": }":                                                                         "the document at line 8: invalid character",
+		service + logs[:60]:                                                                                    "the log that starts at line 7 has no end",
+		"a: &a " + strings.Repeat("x", 100<<10) + "\nb: [" + strings.Repeat("*a,", 1000) + "]":                 "aliases, up to the document at line 1, stand for more than 16 MiB",
+		strings.Repeat("---\na: &a "+strings.Repeat("x", 100<<10)+"\nb: ["+strings.Repeat("*a,", 90)+"]\n", 3): "up to the document at line 4",
+		"a: &a [*a]":      "contains itself",
 		"just words":      "not a Kubernetes object",
 		"a\x00p\x00i\x00": "not text",
 		strings.Repeat("[", 200) + strings.Repeat("]", 200): "nested more than 100 deep",

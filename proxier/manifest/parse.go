@@ -48,12 +48,14 @@ func Parse(name string, data []byte) (*File, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
+	f.Warnings = slices.Compact(f.Warnings)
 	return f, nil
 }
 
 // A header is what is needed to tell what a document is.
 type header struct {
 	metav1.TypeMeta `json:",inline"`
+	Spec            json.RawMessage                           `json:"spec"`
 	Metadata        struct{ Name, Namespace json.RawMessage } `json:"metadata"`
 	Items           json.RawMessage                           `json:"items"`
 }
@@ -64,6 +66,15 @@ func (h *header) String() string {
 		name = strings.Trim(string(h.Metadata.Namespace), `"`) + "/" + name
 	}
 	return fmt.Sprintf("%.80s %.320q", h.Kind, name)
+}
+
+// resemblesObject tells a manifest that has lost its kind from a kustomization, a chart's values and the like.
+func (h *header) resemblesObject() bool {
+	return h.Spec != nil || h.Items != nil || h.Metadata.Name != nil || isRead(h.APIVersion)
+}
+
+func isRead(apiVersion string) bool {
+	return slices.Contains(slices.Collect(maps.Values(versions)), apiVersion)
 }
 
 // add reads one object, or each in a list. The items of a typed list have no type of their own.
@@ -87,6 +98,10 @@ func (f *File) add(text []byte, implied metav1.TypeMeta, line int) error {
 				return err
 			}
 		}
+		return nil
+	}
+	if h.Kind == "" && !h.resemblesObject() {
+		f.Warnings = append(f.Warnings, fmt.Sprintf("%s: the document at line %d is skipped, as it is no Kubernetes object", f.Name, line))
 		return nil
 	}
 	if h.Kind == "" {
@@ -138,7 +153,7 @@ func (f *File) addObject(h *header, text []byte) error {
 	case "ServiceCIDR":
 		return decode(f, h, text, &f.serviceCIDRs, checkServiceCIDR)
 	}
-	if slices.Contains(slices.Collect(maps.Values(versions)), h.APIVersion) && !scheme.Scheme.Recognizes(h.GroupVersionKind()) {
+	if isRead(h.APIVersion) && !scheme.Scheme.Recognizes(h.GroupVersionKind()) {
 		f.Warnings = append(f.Warnings, fmt.Sprintf("%s: %s is skipped, as %s has no such kind", f.Name, h, h.APIVersion))
 	}
 	return nil

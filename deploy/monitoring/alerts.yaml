@@ -14,6 +14,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} serves the last rules that it knew."
+      - alert: WakeproxyRefusedByAPIServer
+        expr: max by (instance) (wakeproxy_api_refused) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The API server refuses the credentials or the role of {{ $labels.instance }}, which serves the last rules that it knew."
       - alert: WakeproxyRulesKeepBeingChanged
         expr: increase(wakeproxy_repairs_total[15m]) > 3
         labels: {severity: warning}

@@ -52,7 +52,7 @@ func loadKubeconfig(rules *clientcmd.ClientConfigLoadingRules, overrides *client
 
 func identified(c *rest.Config) *rest.Config {
 	c.UserAgent = "wakeproxy/" + ThisBuild().Version
-	c.ContentType = runtime.ContentTypeProtobuf
+	c.ContentType = runtime.ContentTypeJSON // what is sent is small, and some servers and proxies take nothing else
 	c.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
 	return c
 }

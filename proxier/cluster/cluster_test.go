@@ -34,29 +34,45 @@ func encodedList(t testing.TB, names ...string) []byte {
 func decodeNames(encoded []byte) (string, error) {
 	var meta metav1.ListMeta
 	var names []string
-	err := decodeList(bytes.NewReader(encoded), &meta, func(item []byte) error {
-		var s corev1.Service
-		err := s.Unmarshal(item)
-		names = append(names, s.Name)
-		return err
-	})
+	err := decodeList(bytes.NewReader(encoded), &meta, func(s *corev1.Service) { names = append(names, s.Name) })
 	return fmt.Sprint(meta.ResourceVersion, names), err
 }
 
+const jsonList = `{"apiVersion":"v1","items":[{"metadata":{"name":"a"}},{"metadata":{"name":"b"}},{"metadata":{"name":"c"}}],` +
+	`"kind":"ServiceList","metadata":{"resourceVersion":"7"}}`
+
 func TestAListThatIsCutShortIsNeverTakenForWhole(t *testing.T) {
-	encoded := encodedList(t, "a", "b", "c")
-	for size := range len(encoded) + 1 {
-		if got, err := decodeNames(encoded[:size]); err == nil && got != "7[a b c]" || err != nil && size == len(encoded) {
-			t.Errorf("%d of %d bytes gave %s, %v", size, len(encoded), got, err)
+	for _, encoded := range [][]byte{encodedList(t, "a", "b", "c"), []byte(jsonList)} {
+		for size := range len(encoded) + 1 {
+			if got, err := decodeNames(encoded[:size]); err == nil && got != "7[a b c]" || err != nil && size == len(encoded) {
+				t.Errorf("%d of %d bytes gave %s, %v", size, len(encoded), got, err)
+			}
+		}
+	}
+}
+
+func TestOnlyAListIsTakenForOne(t *testing.T) {
+	for reply, isList := range map[string]bool{
+		`{"kind":"ServiceList","items":null}`:  true,
+		`{"kind":"ServiceList","items":{}}`:    false,
+		`{"kind":"Status","status":"Failure"}`: false,
+		`{}`:                                   false,
+		`null`:                                 false,
+		`<html>Sign in</html>`:                 false,
+	} {
+		if _, err := decodeNames([]byte(reply)); (err == nil) != isList {
+			t.Errorf("%s gave the error %v", reply, err)
 		}
 	}
 }
 
 func FuzzDecodeList(f *testing.F) {
 	f.Add(encodedList(f, "a", "b"))
+	f.Add([]byte(jsonList))
 	f.Fuzz(func(t *testing.T, encoded []byte) {
-		if _, err := decodeNames(encoded); err == nil && !bytes.HasPrefix(encoded, []byte("k8s\x00")) {
-			t.Error("it took something else for protobuf")
+		_, err := decodeNames(encoded)
+		if err == nil && !bytes.HasPrefix(encoded, []byte(protobufMagic)) && !bytes.HasPrefix(bytes.TrimSpace(encoded), []byte("{")) {
+			t.Error("it took something else for a list")
 		}
 	})
 }

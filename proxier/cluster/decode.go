@@ -3,7 +3,6 @@ package cluster
 import (
 	"bufio"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -14,18 +13,34 @@ import (
 // maxObject is well above the largest object that etcd stores.
 const maxObject = 32 << 20
 
-// decodeList reads a list in Kubernetes' protobuf encoding, and passes on each item as it arrives.
-// client-go would hold the whole reply and every decoded object at once, which in a large cluster
-// is several times all else that the agent keeps.
-func decodeList(body io.Reader, meta *metav1.ListMeta, item func([]byte) error) error {
+// protobufMagic starts every reply in Kubernetes' protobuf encoding.
+const protobufMagic = "k8s\x00"
+
+// decodeList reads a list, and passes on each item as it arrives. client-go would hold the whole reply and every
+// decoded object at once, which in a large cluster is several times all else that the agent keeps.
+func decodeList[A any, PA apiObject[A]](body io.Reader, meta *metav1.ListMeta, item func(*A)) error {
+	r := bufio.NewReaderSize(body, 64<<10)
+	// A reply that is too short to tell fails as JSON.
+	if start, _ := r.Peek(len(protobufMagic)); string(start) != protobufMagic {
+		return decodeJSONList(r, meta, item)
+	}
+	return decodeProtobufList(&countingReader{Reader: r}, meta, func(encoded []byte) error {
+		object := new(A)
+		if err := PA(object).Unmarshal(encoded); err != nil {
+			return err
+		}
+		item(object)
+		return nil
+	})
+}
+
+func decodeProtobufList(r *countingReader, meta *metav1.ListMeta, item func([]byte) error) error {
 	const (
-		magic            = "k8s\x00"
 		envelopeRaw      = 2
 		listMeta, anItem = 1, 2
 	)
-	r := &countingReader{Reader: bufio.NewReaderSize(body, 64<<10)}
-	if start, err := r.take(uint64(len(magic))); err != nil || string(start) != magic {
-		return errors.Join(errors.New("the API server's reply is not in protobuf"), err)
+	if _, err := r.take(uint64(len(protobufMagic))); err != nil {
+		return err
 	}
 	for {
 		field, size, err := r.header()

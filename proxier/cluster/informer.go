@@ -1,12 +1,14 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
 	"net/http"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -41,6 +43,7 @@ type kind[A any, PA apiObject[A], P any] struct {
 	optional bool
 	convert  func(PA) *P
 	in       func(plan.Update) map[rules.Name]*P
+	refused  *prometheus.GaugeVec
 
 	send     func(plan.Update)
 	listed   func()
@@ -65,7 +68,7 @@ func (k *kind[A, PA, P]) request(options metav1.ListOptions) *rest.Request {
 	options.LabelSelector = k.selector.LabelSelector
 	options.FieldSelector = k.selector.FieldSelector
 	return k.client.Get().Resource(k.resource).VersionedParams(&options, scheme.ParameterCodec).
-		SetHeader("Accept", runtime.ContentTypeProtobuf)
+		SetHeader("Accept", runtime.ContentTypeProtobuf+","+runtime.ContentTypeJSON)
 }
 
 func (k *kind[A, PA, P]) list(ctx context.Context, options metav1.ListOptions) (*metav1.List, error) {
@@ -74,20 +77,33 @@ func (k *kind[A, PA, P]) list(ctx context.Context, options metav1.ListOptions) (
 	start := time.Now()
 	// client-go measures no request whose reply is streamed.
 	defer func() { metrics.RequestLatency.Observe(ctx, http.MethodGet, *request.URL(), time.Since(start)) }()
+	ctx, watchdog, stop := startWatchdog(ctx)
+	defer stop()
 	body, err := request.Stream(ctx)
+	k.noteAnswer("list", err)
 	if err != nil {
-		return nil, err
+		return nil, cmp.Or(context.Cause(ctx), err)
 	}
 	defer body.Close()
+	watchdog.body = body
 	list := &metav1.List{}
-	return list, decodeList(body, &list.ListMeta, func(encoded []byte) error {
-		object := PA(new(A))
-		if err := object.Unmarshal(encoded); err != nil {
-			return err
-		}
+	err = decodeList[A, PA](watchdog, &list.ListMeta, func(object *A) {
 		list.Items = append(list.Items, runtime.RawExtension{Object: k.itemOf(object)})
-		return nil
 	})
+	if err != nil {
+		return nil, cmp.Or(context.Cause(ctx), err)
+	}
+	return list, nil
+}
+
+// noteAnswer keeps the metric of refusals. Any other failure says nothing about the agent's rights.
+func (k *kind[A, PA, P]) noteAnswer(verb string, err error) {
+	switch {
+	case err == nil || k.absent(err):
+		k.refused.WithLabelValues(k.resource, verb).Set(0)
+	case apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err):
+		k.refused.WithLabelValues(k.resource, verb).Set(1)
+	}
 }
 
 func (k *kind[A, PA, P]) absent(err error) bool {
@@ -141,7 +157,9 @@ func (k *kind[A, PA, P]) follow(ctx context.Context, send func(plan.Update), lis
 		ListWithContextFunc: k.listWhenPresent,
 		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 			options.Watch = true
-			return k.request(options).Watch(ctx)
+			events, err := k.request(options).Watch(ctx)
+			k.noteAnswer("watch", err)
+			return events, err
 		},
 	}}
 	cache.NewReflectorWithOptions(source, PA(new(A)), k, cache.ReflectorOptions{

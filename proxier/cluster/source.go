@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -23,8 +24,9 @@ import (
 
 // A Source lists and watches what one node needs.
 type Source struct {
-	pods  *localPods
-	kinds []interface {
+	pods    *localPods
+	refused *prometheus.GaugeVec
+	kinds   []interface {
 		follow(ctx context.Context, send func(plan.Update), listed func())
 		once(ctx context.Context, into plan.Update) error
 	}
@@ -43,26 +45,32 @@ func New(config *rest.Config, nodeName, proxyName string) (*Source, error) {
 		services = plan.ProxyNameLabel + "=" + proxyName
 	}
 	s := &Source{pods: &localPods{node: nodeName, bySlice: map[rules.Name]map[netip.Addr]string{}}}
+	s.refused = prometheus.NewGaugeVec(prometheus.GaugeOpts{
+		Name: "wakeproxy_api_refused", Help: "1 if the API server's last answer to a request was 401 or 403, and otherwise 0.",
+	}, []string{"resource", "verb"})
 	s.kinds = append(s.kinds,
 		&kind[corev1.Service, *corev1.Service, plan.Service]{
-			client: client.CoreV1().RESTClient(), resource: "services", selector: metav1.ListOptions{LabelSelector: services},
+			client: client.CoreV1().RESTClient(), refused: s.refused, resource: "services", selector: metav1.ListOptions{LabelSelector: services},
 			convert: plan.ServiceOf, in: func(u plan.Update) map[rules.Name]*plan.Service { return u.Services },
 		},
 		&kind[discoveryv1.EndpointSlice, *discoveryv1.EndpointSlice, plan.Slice]{
-			client: client.DiscoveryV1().RESTClient(), resource: "endpointslices", selector: metav1.ListOptions{LabelSelector: slices},
+			client: client.DiscoveryV1().RESTClient(), refused: s.refused, resource: "endpointslices", selector: metav1.ListOptions{LabelSelector: slices},
 			convert: s.pods.convert, in: func(u plan.Update) map[rules.Name]*plan.Slice { return u.Slices },
 		},
 		&kind[corev1.Node, *corev1.Node, plan.Node]{
-			client: client.CoreV1().RESTClient(), resource: "nodes",
+			client: client.CoreV1().RESTClient(), refused: s.refused, resource: "nodes",
 			selector: metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.name", nodeName).String()},
 			convert:  plan.NodeOf, in: func(u plan.Update) map[rules.Name]*plan.Node { return u.Nodes },
 		},
 		&kind[networkingv1.ServiceCIDR, *networkingv1.ServiceCIDR, plan.ServiceCIDR]{
-			client: client.NetworkingV1().RESTClient(), resource: "servicecidrs", optional: true,
+			client: client.NetworkingV1().RESTClient(), refused: s.refused, resource: "servicecidrs", optional: true,
 			convert: plan.ServiceCIDROf, in: func(u plan.Update) map[rules.Name]*plan.ServiceCIDR { return u.ServiceCIDRs },
 		})
 	return s, nil
 }
+
+// Collectors returns the source's metrics, for the caller to register.
+func (s *Source) Collectors() []prometheus.Collector { return []prometheus.Collector{s.refused} }
 
 // Run sends every change until ctx ends, and retries whatever fails. Its first call to send has
 // the whole initial state.

@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -55,7 +56,7 @@ func (u *Unidler) dial(k *socket) (server *net.TCPConn, busy bool) {
 		klog.V(4).InfoS("Could not reach an endpoint", "service", k.service.name, "endpoint", endpoint, "err", err)
 		return nil, false
 	}
-	resetOnClose(server)
+	relay.ResetOnClose(server)
 
 	u.mu.Lock()
 	defer u.mu.Unlock()

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -70,7 +71,7 @@ type socket struct {
 }
 
 func (u *Unidler) accept(conn *net.TCPConn) {
-	resetOnClose(conn)
+	relay.ResetOnClose(conn)
 	to, err := originalDestination(conn)
 	// A connection made straight to this port was not translated, and is not ours to pass on.
 	if err != nil || to == addrPort(conn.LocalAddr()) {
@@ -128,9 +129,7 @@ func (u *Unidler) hold(k *socket) {
 }
 
 func (u *Unidler) relay(k *socket, server *net.TCPConn) {
-	r := &relay{client: side{TCPConn: k.conn}, server: side{TCPConn: server}, splices: u.splices}
-	defer context.AfterFunc(u.ctx, r.abort)()
-	r.run()
+	u.copier.Run(u.ctx, k.conn, server)
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	u.take(k.service, socketCost.negated())

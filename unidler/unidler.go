@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/clock"
 
+	"github.com/wakeproxy/wakeproxy/internal/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -84,8 +85,8 @@ type Unidler struct {
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
 	// synced is closed at the first commit. Until then the rules are an earlier agent's.
-	synced  chan struct{}
-	splices slots
+	synced chan struct{}
+	copier *relay.Copier
 
 	mu        sync.Mutex
 	services  map[rules.Name]*service
@@ -139,7 +140,7 @@ func New(c Config) *Unidler {
 		addresses: map[rules.Address]*service{},
 		attempts:  map[flow]*waiter{},
 		takenBy:   map[string]amount{},
-		splices:   make(slots, maxSplices),
+		copier:    relay.NewCopier(),
 	}
 	u.ctx, u.cancel = context.WithCancel(context.Background())
 	return u

@@ -1,6 +1,9 @@
-package unidler
+// Package relay copies between two TCP connections, so that each end sees what it would have seen without it. It
+// must not know who they are.
+package relay
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net"
@@ -31,11 +34,23 @@ type side struct {
 	shut atomic.Bool
 }
 
-// A relay copies both ways until both sides have closed. Each learns of the other's half-close or reset.
-// There is no age limit; TCP keep-alive finds a side that has vanished.
+// A Copier runs any number of relays, which share its pipes.
+type Copier struct{ splices chan struct{} }
+
+// NewCopier returns a Copier.
+func NewCopier() *Copier { return &Copier{make(chan struct{}, maxSplices)} }
+
+// Run copies both ways until both sides have closed or ctx ends, and closes them. Each learns of the other's
+// half-close or reset. There is no age limit; TCP keep-alive finds a side that has vanished.
+func (c *Copier) Run(ctx context.Context, client, server *net.TCPConn) {
+	r := &relay{Copier: c, client: side{TCPConn: client}, server: side{TCPConn: server}}
+	defer context.AfterFunc(ctx, r.abort)()
+	r.run()
+}
+
 type relay struct {
+	*Copier
 	client, server side
-	splices        slots
 }
 
 func (r *relay) run() {
@@ -133,8 +148,9 @@ func isClosed(fd int) bool {
 	return err != nil || info.State == unix.BPF_TCP_CLOSE
 }
 
-// resetOnClose also holds when the process is killed, so that no peer takes a cut for a clean end.
-func resetOnClose(conn *net.TCPConn) { _ = conn.SetLinger(0) }
+// ResetOnClose is for both sides of a relay. It also holds when the process is killed, so that no peer takes a cut
+// for a clean end.
+func ResetOnClose(conn *net.TCPConn) { _ = conn.SetLinger(0) }
 
 func closeCleanly(conn *net.TCPConn) {
 	_ = conn.SetLinger(-1)

@@ -10,9 +10,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -32,7 +30,8 @@ type Source interface {
 type Observer interface {
 	// Committing is called ahead of each attempt, as packets can meet the new rules before it has returned.
 	Committing(plan.Commit)
-	// Committed is called once an attempt has succeeded.
+	// Committed is called once an attempt has succeeded. If that is a large change which a rules.Stepper writes,
+	// there may be other Services' commits between the two calls.
 	Committed(plan.Commit)
 }
 
@@ -79,6 +78,8 @@ type Loop struct {
 	// pending has the changes since the last commit; rewrite is set if they are not enough.
 	pending map[rules.Name]plan.Change
 	rewrite bool
+	// longWrites are in the order of their turns. Their Services' later changes wait in pending.
+	longWrites []*longWrite
 	// notBefore holds back every commit, after a failure or ahead of a repair.
 	notBefore              time.Time
 	retry                  time.Duration
@@ -147,11 +148,21 @@ func (l *Loop) run(ctx context.Context, backend rules.Backend) error {
 		}
 		wakeAt(nodeDeadline)
 		if l.ready(start.After(nodeDeadline)) {
+			if l.rewrite {
+				l.abandonLongWrites()
+			}
 			l.plan(start)
 			if !start.Before(l.due()) {
 				if err := l.sync(ctx, backend, start); err != nil {
 					return err
 				}
+			}
+			if len(l.longWrites) > 0 && !l.rewrite {
+				l.step(ctx)
+				next = start
+			}
+			if len(l.pending) > 0 && !start.Before(l.due()) {
+				next = start // what they waited for has been written
 			}
 			wakeAt(l.due())
 			wakeAt(l.planner.NextAlarm())
@@ -201,13 +212,17 @@ func (l *Loop) plan(now time.Time) {
 		l.planner.RestartGraces(l.lastCommit, now)
 	}
 	for _, c := range l.planner.Plan(now) {
-		if earlier, ok := l.pending[c.Name]; ok {
-			c.Old = earlier.Old
-		}
-		l.pending[c.Name] = c
-		if c.Old == nil && c.New == nil {
-			delete(l.pending, c.Name)
-		}
+		l.addPending(c)
+	}
+}
+
+func (l *Loop) addPending(c plan.Change) {
+	if earlier, ok := l.pending[c.Name]; ok {
+		c.Old = earlier.Old
+	}
+	l.pending[c.Name] = c
+	if c.Old == nil && c.New == nil {
+		delete(l.pending, c.Name)
 	}
 }
 
@@ -227,47 +242,44 @@ func (l *Loop) due() time.Time {
 
 // sync commits what is pending. It returns only an error that cannot pass.
 func (l *Loop) sync(ctx context.Context, backend rules.Backend, start time.Time) error {
-	commit := plan.Commit{Node: l.planner.NodeRules(), Changes: slices.Collect(maps.Values(l.pending)), Full: l.rewrite}
+	commit := plan.Commit{Node: l.planner.NodeRules(), Changes: l.takeWritable(backend, start), Full: l.rewrite}
 	if !commit.Full && len(commit.Changes) == 0 {
-		l.status.committed(commit)
-		l.metrics.upToDate()
+		if len(l.longWrites) == 0 {
+			l.status.committed(commit)
+			l.metrics.upToDate()
+		}
 		return nil
 	}
-	if l.config.Observer != nil {
-		l.config.Observer.Committing(commit)
-	}
-	switch err := l.write(ctx, backend, commit); {
-	case ctx.Err() != nil:
-		return nil
-	case errors.Is(err, rules.ErrUnusable) && !l.installed:
+	l.committing(commit)
+	err := l.write(ctx, backend, commit)
+	if errors.Is(err, rules.ErrUnusable) && !l.installed && ctx.Err() == nil {
 		return err
-	case err != nil:
-		// The write may have happened, in whole or in part, so the next one assumes nothing.
-		l.retry = min(cmp.Or(2*l.retry, firstRetry), longestRetry)
-		l.rewrite = true
-		l.notBefore = time.Now().Add(l.retry)
-		l.status.failed(err, start)
-		l.metrics.failed(commit.Full)
-		klog.ErrorS(err, "Sync failed; the earlier rules go on serving", "retryIn", l.retry)
+	}
+	if err != nil || ctx.Err() != nil {
+		l.failed(ctx, err, start, commit.Full)
 		return nil
 	}
-	took := time.Since(start)
-	l.pending = map[rules.Name]plan.Change{}
+	l.pending = without(l.pending, commit.Changes)
 	l.rewrite = false
 	l.retry = 0
 	l.lastCommit = time.Now()
-	l.status.committed(commit)
-	if l.config.Observer != nil {
-		l.config.Observer.Committed(commit)
-	}
-	l.metrics.committed(commit, took)
+	l.committed(commit, start)
 	if !l.installed {
-		klog.InfoS("Serving", "mode", backend.Name(), "node", l.config.Settings.NodeName, "services", len(commit.Changes), "took", took)
-	} else {
-		klog.V(2).InfoS("Synced", "services", len(commit.Changes), "full", commit.Full, "took", took)
+		klog.InfoS("Serving", "mode", backend.Name(), "node", l.config.Settings.NodeName, "services", len(commit.Changes), "took", l.lastCommit.Sub(start))
 	}
 	l.installed = true
 	return nil
+}
+
+// without returns a new map if it can, because one that has held every Service stays slow to walk.
+func without(pending map[rules.Name]plan.Change, written []plan.Change) map[rules.Name]plan.Change {
+	if len(written) == len(pending) {
+		return map[rules.Name]plan.Change{}
+	}
+	for _, c := range written {
+		delete(pending, c.Name)
+	}
+	return pending
 }
 
 func (l *Loop) write(ctx context.Context, backend rules.Backend, commit plan.Commit) error {
@@ -276,7 +288,39 @@ func (l *Loop) write(ctx context.Context, backend rules.Backend, commit plan.Com
 	}
 	changes := make([]rules.Change, len(commit.Changes))
 	for i, c := range commit.Changes {
-		changes[i] = rules.Change{Old: c.Old.Rules(), New: c.New.Rules()}
+		changes[i] = rulesOf(c)
 	}
 	return backend.Update(ctx, changes)
+}
+
+func rulesOf(c plan.Change) rules.Change { return rules.Change{Old: c.Old.Rules(), New: c.New.Rules()} }
+
+func (l *Loop) committing(commit plan.Commit) {
+	if l.config.Observer != nil {
+		l.config.Observer.Committing(commit)
+	}
+}
+
+func (l *Loop) committed(commit plan.Commit, start time.Time) {
+	took := time.Since(start)
+	commit.Unwritten = l.unwritten()
+	l.status.committed(commit)
+	if l.config.Observer != nil {
+		l.config.Observer.Committed(commit)
+	}
+	l.metrics.committed(commit, took)
+	klog.V(2).InfoS("Synced", "services", len(commit.Changes), "full", commit.Full, "took", took)
+}
+
+// failed has the next write assume nothing, as this one may have happened in whole or in part.
+func (l *Loop) failed(ctx context.Context, err error, start time.Time, full bool) {
+	l.rewrite = true
+	if ctx.Err() != nil {
+		return
+	}
+	l.retry = min(cmp.Or(2*l.retry, firstRetry), longestRetry)
+	l.notBefore = time.Now().Add(l.retry)
+	l.status.failed(err, start)
+	l.metrics.failed(full)
+	klog.ErrorS(err, "Sync failed; the earlier rules go on serving", "retryIn", l.retry)
 }

@@ -16,11 +16,11 @@ import (
 type metrics struct {
 	syncSeconds, fullSyncSeconds, partialSyncSeconds, programmingSeconds *prometheus.HistogramVec
 
-	lastSync, lastQueued, noLocal                      *prometheus.GaugeVec
-	serviceChanges, endpointChanges, repairs           prometheus.Counter
-	pendingServices, pendingEndpoints                  prometheus.Gauge
-	nftablesFailures, restoreFailures, partialFailures *prometheus.CounterVec
-	services, endpoints, refused, withProblems         prometheus.Gauge
+	lastSync, lastQueued, noLocal                          *prometheus.GaugeVec
+	serviceChanges, endpointChanges, repairs               prometheus.Counter
+	pendingServices, pendingEndpoints                      prometheus.Gauge
+	nftablesFailures, restoreFailures, partialFailures     *prometheus.CounterVec
+	services, endpoints, refused, withProblems, longWrites prometheus.Gauge
 
 	backend  string
 	families []rules.Family
@@ -68,6 +68,7 @@ func newMetrics(registerer prometheus.Registerer) *metrics {
 		endpoints:    gauge("wakeproxy_endpoints", "Endpoints in the pools of all Service ports.").WithLabelValues(),
 		refused:      gauge("wakeproxy_services_refused", "Services that are past a limit, and refuse every connection.").WithLabelValues(),
 		withProblems: gauge("wakeproxy_services_with_problems", "Services with a bad annotation, a lost address or another problem that has an Event.").WithLabelValues(),
+		longWrites:   gauge("wakeproxy_services_being_written", "Services with a change so large that it is being written in steps.").WithLabelValues(),
 		repairs:      counter("wakeproxy_repairs_total", "Rewrites of the rules after another program changed them.").WithLabelValues(),
 
 		seen: map[rules.Name]time.Time{},

@@ -55,6 +55,13 @@ func (s *Status) failed(err error, start time.Time) {
 	s.failure = Failure{err.Error(), time.Now(), true}
 }
 
+// progressed notes a step of a large change, which shows that the loop is not stuck.
+func (s *Status) progressed() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.behindSince = time.Time{}
+}
+
 func (s *Status) committed(c plan.Commit) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -52,6 +52,14 @@ func (f Family) Loopback() netip.Prefix {
 	return netip.PrefixFrom(netip.IPv6Loopback(), 128)
 }
 
+// Localhost returns the family's usual loopback address.
+func (f Family) Localhost() netip.Addr {
+	if f == IPv4 {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	return netip.IPv6Loopback()
+}
+
 // Select returns those of the prefixes that are of this family.
 func (f Family) Select(prefixes []netip.Prefix) []netip.Prefix {
 	var selected []netip.Prefix

@@ -22,6 +22,7 @@ func Example() {
 	}
 	nftables.RenderService(os.Stdout, node, web)
 	// Output:
-	// map endpoints-68: 10.96.0.10 . tcp . 80 . 0 : 10.244.1.10 . 8080, # shop/web
+	// map slots-68: 10.96.0.10 . tcp . 80 . 0 : 10.244.1.10 . 8080, # shop/web
 	// map services: 10.96.0.10 . tcp . 80 comment "shop/web" : goto pick-68-of-1,
+	// set refused-if-untranslated: 10.96.0.10 . tcp . 80, # shop/web
 }

@@ -56,7 +56,7 @@ func (n *Node) Stack(f Family) *Stack {
 func (n *Node) NodePortOf(a Address, local []netip.Addr) (Address, bool) {
 	_, isLocal := slices.BinarySearchFunc(local, a.IP, netip.Addr.Compare)
 	stack := n.Stack(FamilyOf(a.IP))
-	return a.AsNodePort(), (isLocal || a.IP.IsLoopback()) && stack != nil && stack.ServesNodePorts(a.IP)
+	return a.AsNodePort(), (isLocal || a.IP.IsLoopback()) && stack != nil && (stack.ServesNodePorts(a.IP) || stack.relays(a))
 }
 
 // A Stack is the node's settings for one family.
@@ -67,6 +67,9 @@ type Stack struct {
 	NodePorts []netip.Prefix `json:"nodePortAddresses,omitempty"`
 	// LoopbackNodePorts serves NodePorts on loopback addresses too.
 	LoopbackNodePorts bool `json:"loopbackNodePorts,omitempty"`
+	// LoopbackRelay, if it is valid, is the node's address from which the agent repeats each TCP connection
+	// to a NodePort on localhost. Only those repeats are translated.
+	LoopbackRelay netip.Addr `json:"loopbackRelay,omitzero"`
 	// ServiceCIDRs are the ranges in which what no proxy serves is dropped.
 	ServiceCIDRs []netip.Prefix `json:"serviceCIDRs,omitempty"`
 	// Unidler is where relayed connections go. It is invalid if the node has no address.
@@ -76,6 +79,10 @@ type Stack struct {
 // ServesNodePorts reports whether ip, an address of the node, serves NodePorts.
 func (s *Stack) ServesNodePorts(ip netip.Addr) bool {
 	return (s.LoopbackNodePorts || !ip.IsLoopback()) && (len(s.NodePorts) == 0 || Contains(s.NodePorts, ip))
+}
+
+func (s *Stack) relays(a Address) bool {
+	return s.LoopbackRelay.IsValid() && a.Protocol == TCP && a.IP == s.Family.Localhost()
 }
 
 // A Detector tells a pod's packets from others, by source or by interface. The zero Detector
@@ -178,6 +185,15 @@ type Backend interface {
 	Close() error
 }
 
+// A Stepper is a Backend that can write one Service's change in several transactions, so that other Services'
+// changes need not wait for all of it.
+type Stepper interface {
+	// Steps returns nil for a change that is small enough for Update. Otherwise its results, called in order,
+	// take the place of that. Between them may come Updates that have none of the Service's addresses. A Replace
+	// ends them.
+	Steps(Change) []func(context.Context) error
+}
+
 // Abilities are what back ends differ in.
 type Abilities struct {
 	Families []Family
@@ -190,6 +206,8 @@ type Abilities struct {
 	// DropInvalid is set if it acts on Node.DropInvalid, and LoopbackNodePorts on Stack.LoopbackNodePorts.
 	DropInvalid       bool
 	LoopbackNodePorts bool
+	// LoopbackRelay is set if it acts on Stack.LoopbackRelay.
+	LoopbackRelay bool
 	// PreferPrimaryAddress is set if NodePorts are to be on the node's primary address alone, unless the
 	// operator says otherwise.
 	PreferPrimaryAddress bool

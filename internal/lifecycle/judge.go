@@ -41,7 +41,7 @@ func (v *view) unfit(s *service) error {
 	case !s.policy.OptedIn:
 		return refuse("it has not opted in with %s or %s", annotation.IdleAfter, annotation.Unidle)
 	case s.headless:
-		return refuse("it has no cluster IP, so no connection could wake it")
+		return refuse("it has no cluster IP, or is labelled headless, so no connection could wake it")
 	case s.noTargets != nil:
 		return refusal{s.noTargets}
 	case s.targetsInDoubt != nil:

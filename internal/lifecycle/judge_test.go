@@ -155,6 +155,10 @@ func TestWhatMustStayUp(t *testing.T) {
 			b.after(9*time.Minute).did("", "awake: no endpoint is ready; no node has a pod of it")
 			b.after(time.Minute).did(goesToSleep, "asleep")
 		},
+		"one that the nodes skip for its label": func(b *bench) {
+			b.editService("web", func(s *corev1.Service) { s.Labels = map[string]string{corev1.IsHeadlessService: ""} })
+			b.after(time.Hour).did("SleepRefused", "awake: it has no cluster IP, or is labelled headless")
+		},
 		"another proxy's": func(b *bench) {
 			b.editService("web", func(s *corev1.Service) { s.Labels = map[string]string{plan.ProxyNameLabel: "other"} })
 			b.after(time.Hour).did("", "awake: its label service-proxy-name")

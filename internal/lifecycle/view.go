@@ -35,7 +35,7 @@ type service struct {
 	stored annotation.State
 	// unknown is set if it has an annotation with our prefix that this version does not know.
 	unknown error
-	// headless Services have no address of their own at which a connection could be held.
+	// headless Services have no address at which a connection could be held, or a label that has the nodes skip them.
 	headless bool
 	// targets are what it would put to sleep; if it has none, noTargets says why.
 	targets   []Ref
@@ -96,7 +96,8 @@ func newView(o Objects, limits Limits) *view {
 	for _, object := range o.Services {
 		s := &service{Service: object, policy: annotation.Parse(object.Annotations), unknown: annotation.Unknown(object.Annotations)}
 		s.stored = s.policy.State
-		s.headless = s.Spec.ClusterIP == "" || s.Spec.ClusterIP == corev1.ClusterIPNone
+		_, labelled := s.Labels[corev1.IsHeadlessService]
+		s.headless = labelled || s.Spec.ClusterIP == "" || s.Spec.ClusterIP == corev1.ClusterIPNone
 		v.services = append(v.services, s)
 		v.byName[s.Name] = s
 	}

@@ -24,6 +24,8 @@ type Conn struct {
 	raw      syscall.RawConn
 	buf      []byte
 	sendRoom int
+	// interrupted is set by a reply which says that what was being dumped has changed.
+	interrupted bool
 }
 
 // Dial opens a socket in the calling thread's network namespace.
@@ -98,6 +100,7 @@ func (c *Conn) Do(requests Buffer, each func(Message)) error {
 			return fmt.Errorf("reading the kernel's reply: %w", err)
 		}
 		for m := range messages(b) {
+			c.interrupted = c.interrupted || m.flags&unix.NLM_F_DUMP_INTR != 0
 			if m.Type == unix.NLMSG_ERROR || m.Type == unix.NLMSG_DONE {
 				done = true
 				if refusal == nil {
@@ -108,27 +111,6 @@ func (c *Conn) Do(requests Buffer, each func(Message)) error {
 			}
 		}
 	}
-}
-
-// Dump passes on each nftables object of a kind in a table, or the elements of one set. What does
-// not exist has none.
-func (c *Conn) Dump(kind int, family uint8, table, set string, each func(Attrs)) error {
-	var request Buffer
-	start := request.Begin(Nftables(kind), unix.NLM_F_DUMP, family, 0)
-	request.Text(unix.NFTA_TABLE_NAME, table)
-	if set != "" {
-		request.Text(unix.NFTA_SET_ELEM_LIST_SET, set)
-	}
-	request.End(start)
-	err := c.Do(request, func(m Message) {
-		if m.Attrs().Get(unix.NFTA_TABLE_NAME).Text() == table { // chains come for every table
-			each(m.Attrs())
-		}
-	})
-	if errors.Is(err, unix.ENOENT) {
-		return nil
-	}
-	return err
 }
 
 func refusalIn(m Message, requests Buffer) error {

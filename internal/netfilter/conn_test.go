@@ -108,3 +108,15 @@ func TestAMonitorHearsOnlyOthers(t *testing.T) {
 		t.Errorf("got %v, want %v", edits, want)
 	}
 }
+
+func TestATrialOfABaseChainLeavesNothing(t *testing.T) {
+	c := dial(t)
+	must(t, c.TryNATChain(unix.NFPROTO_IPV4))
+	if left, err := c.HasTable(unix.NFPROTO_IPV4, trialTable); left || err != nil {
+		t.Errorf("the table is left: %v, %v", left, err)
+	}
+	// This is what a kernel without the module says of nat.
+	if err := c.tryBaseChain(unix.NFPROTO_IPV4, "absent"); !errors.Is(err, unix.ENOENT) {
+		t.Errorf("a type that does not exist gave %v", err)
+	}
+}

@@ -116,6 +116,7 @@ type Message struct {
 	// Port identifies the socket whose request caused the message.
 	Port     uint32
 	sequence uint32
+	flags    uint16
 	body     []byte
 }
 
@@ -137,7 +138,10 @@ func messages(b []byte) iter.Seq[Message] {
 			if n < unix.NLMSG_HDRLEN || n > len(b) {
 				return
 			}
-			m := Message{Type(binary.NativeEndian.Uint16(b[4:])), binary.NativeEndian.Uint32(b[12:]), binary.NativeEndian.Uint32(b[8:]), b[unix.NLMSG_HDRLEN:n]}
+			m := Message{
+				Type: Type(binary.NativeEndian.Uint16(b[4:])), flags: binary.NativeEndian.Uint16(b[6:]),
+				sequence: binary.NativeEndian.Uint32(b[8:]), Port: binary.NativeEndian.Uint32(b[12:]), body: b[unix.NLMSG_HDRLEN:n],
+			}
 			if !yield(m) {
 				return
 			}

@@ -33,6 +33,8 @@ type Finding struct {
 	Settling report.ServiceVersion
 	// Forced is set if that sleep takes no heed of use.
 	Forced bool
+	// Unwritten is set if all that is known is Settling, and the rules that go with it are still being written.
+	Unwritten bool
 }
 
 func (f *Finding) inUse() bool { return f.Used && f.Quiet.Duration() < f.IdleAfter }
@@ -137,6 +139,12 @@ func choose(findings []Finding) (listed []*Finding, confirms report.ServiceVersi
 	size := reserve
 	objections := 0
 	complete = true
+	for _, f := range findings {
+		if f.Unwritten {
+			confirms = min(confirms, f.Settling-1)
+			complete = false
+		}
+	}
 	for _, f := range wanted {
 		if !f.Hosted {
 			objections++

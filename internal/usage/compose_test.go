@@ -164,3 +164,28 @@ func TestAWakeEndsTheQuiet(t *testing.T) {
 		}
 	}
 }
+
+// A large Service's rules can be committed after those of a small one that began to settle later.
+func TestNoSleepIsConfirmedWhileItsRulesAreBeingWritten(t *testing.T) {
+	settling := func(name, version string) *plan.Plan {
+		return &plan.Plan{
+			Service: rules.Service{Name: rules.Name{Name: name}},
+			Sleep:   &plan.Sleep{Report: plan.ReportRegularly, IdleAfter: time.Hour, SettlingVersion: version},
+		}
+	}
+	large, small := settling("large", "10"), settling("small", "11")
+	w := NewWatcher(Config{Interval: time.Second, CanHold: func() bool { return true }})
+	for _, c := range []struct {
+		commit plan.Commit
+		want   report.ServiceVersion
+	}{
+		{plan.Commit{Changes: []plan.Change{{Name: small.Name, New: small}}, Unwritten: []*plan.Plan{large}}, 9},
+		{plan.Commit{Changes: []plan.Change{{Name: large.Name, New: large}}}, 11},
+	} {
+		w.Committed(c.commit)
+		w.look(true)
+		if got := (<-w.unwritten).Confirms; got != c.want {
+			t.Errorf("with %d unwritten it confirms %d, want %d", len(c.commit.Unwritten), got, c.want)
+		}
+	}
+}

@@ -58,6 +58,8 @@ type Watcher struct {
 	mu       sync.Mutex
 	node     rules.Node
 	services map[rules.Name]*service
+	// notYetHeld has the Services that settle, and whose rules were still being written at the last commit.
+	notYetHeld []Finding
 	// watchingSince is the first commit, or else the last time at which use may have been missed.
 	watchingSince time.Time
 }
@@ -89,6 +91,15 @@ func (w *Watcher) Committed(c plan.Commit) {
 	if w.watchingSince.IsZero() {
 		w.watchingSince = now
 		w.askForReport() // a sleep may be waiting for this node
+	}
+	if len(w.notYetHeld) > 0 {
+		w.askForReport() // a sleep may have been waiting for one of them
+	}
+	w.notYetHeld = nil
+	for _, p := range c.Unwritten {
+		if p.Sleep != nil && p.Sleep.SettlingVersion != "" {
+			w.notYetHeld = append(w.notYetHeld, Finding{Name: p.String(), Settling: report.ServiceVersionOf(p.Sleep.SettlingVersion), Unwritten: true})
+		}
 	}
 	for _, change := range c.Changes {
 		p := change.New
@@ -178,6 +189,7 @@ func (w *Watcher) look(mayReport bool) {
 	w.mu.Lock()
 	node := w.node
 	followed := len(w.services)
+	notYetHeld := w.notYetHeld
 	var plans []*plan.Plan
 	for _, s := range w.services {
 		if reporting(s.plan) != plan.ReportLater {
@@ -203,6 +215,7 @@ func (w *Watcher) look(mayReport bool) {
 	if w.writeFailed.Swap(false) {
 		w.composer.Lost()
 	}
+	findings = append(findings, notYetHeld...)
 	slices.SortFunc(findings, func(a, b Finding) int { return strings.Compare(a.Name, b.Name) })
 	if r, due := w.composer.Compose(r, findings, sc.now); due {
 		select {

@@ -77,7 +77,7 @@ func (p *place) isNode(ip netip.Addr) bool { return ip == p.ips[rules.FamilyOf(i
 func (p *Planner) ExplainService(name rules.Name, clients []Client) (all []Explanation, problems []Problem, err error) {
 	e := p.entries[name]
 	if e == nil || e.plan == nil {
-		return nil, nil, fmt.Errorf("Service %s has no rules: it does not exist, has no cluster IP, or is another proxy's", name)
+		return nil, nil, fmt.Errorf("Service %s has no rules: it does not exist, is headless or has no cluster IP, or is another proxy's", name)
 	}
 	for i := range e.plan.Ports {
 		port := &e.plan.Ports[i]
@@ -100,15 +100,19 @@ func (p *Planner) ExplainAddress(to rules.Address, c Client) Explanation {
 		return x
 	}
 	addresses := []rules.Address{to}
-	if p.place.isNode(to.IP) && stack.ServesNodePorts(to.IP) {
-		addresses = append(addresses, to.AsNodePort())
+	if nodePort, ok := p.place.node.NodePortOf(to, []netip.Addr{p.place.ips[stack.Family]}); ok {
+		addresses = append(addresses, nodePort)
 	}
 	for _, address := range addresses {
 		for _, winner := range p.claims[address][:min(1, len(p.claims[address]))] {
 			for i := range winner.owner.plan.Ports {
 				port := &winner.owner.plan.Ports[i]
 				if at := slices.IndexFunc(port.Frontends, func(f rules.Frontend) bool { return f.Address == address }); at >= 0 {
-					return p.explain(winner.owner, port, port.Frontends[at], c)
+					x = p.explain(winner.owner, port, port.Frontends[at], c)
+					if to.IP.IsLoopback() && stack.LoopbackRelay.IsValid() {
+						x.Notes = append(x.Notes, "the agent relays connections to localhost, so they end when it stops")
+					}
+					return x
 				}
 			}
 		}

@@ -174,20 +174,34 @@ func (d *draft) decideHolding() {
 // release must outlast the commit that makes it, and an endpoint that goes again before that has released nothing.
 func (p *Planner) RestartGraces(since, now time.Time) {
 	for e := range p.alarms {
-		if e.graces == nil {
-			continue
-		}
-		if e.graces.cameAt.After(since) {
-			e.graces.cameAt = time.Time{}
-			p.mark(e)
-		}
-		for id, grace := range e.graces.ports {
-			if grace.released.After(since) {
-				grace.released = now
-				e.graces.ports[id] = grace
-			}
+		p.restartGraces(e, since, now)
+	}
+}
+
+// RestartGracesOf does the same for one Service, whose change has taken so long that they may have run out.
+func (p *Planner) RestartGracesOf(name rules.Name, since, now time.Time) {
+	if e := p.entries[name]; e != nil && p.restartGraces(e, since, now) {
+		p.mark(e)
+	}
+}
+
+// restartGraces reports whether a port has been released since then.
+func (p *Planner) restartGraces(e *entry, since, now time.Time) (released bool) {
+	if e.graces == nil {
+		return false
+	}
+	if e.graces.cameAt.After(since) {
+		e.graces.cameAt = time.Time{}
+		p.mark(e)
+	}
+	for id, grace := range e.graces.ports {
+		if grace.released.After(since) {
+			grace.released = now
+			e.graces.ports[id] = grace
+			released = true
 		}
 	}
+	return released
 }
 
 // waits reports whether connections to a port that has been planned wait for a wake.

@@ -5,6 +5,7 @@ package plan
 
 import (
 	"net/netip"
+	"reflect"
 	"slices"
 	"time"
 	"unique"
@@ -41,6 +42,8 @@ type Service struct {
 	settlingVersion string
 
 	internalLocal, externalLocal bool
+	// externalRemoved is set if it had external IPs, and this node serves none.
+	externalRemoved bool
 }
 
 type portID struct {
@@ -89,7 +92,8 @@ func ServiceOf(s *corev1.Service) *Service {
 		internalLocal: ptr.Deref(spec.InternalTrafficPolicy, "") == corev1.ServiceInternalTrafficPolicyLocal,
 		externalLocal: spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal,
 	}
-	if len(out.clusterIPs) == 0 || spec.Type == corev1.ServiceTypeExternalName {
+	_, headless := s.Labels[corev1.IsHeadlessService]
+	if headless || len(out.clusterIPs) == 0 || spec.Type == corev1.ServiceTypeExternalName {
 		return nil
 	}
 	if out.policy.State.AwaitsNodes() {
@@ -149,8 +153,9 @@ type hints struct{ nodes, zones []string }
 // SliceOf converts an EndpointSlice. It returns nil for one that gives no Service an endpoint.
 func SliceOf(s *discoveryv1.EndpointSlice) *Slice {
 	out := &Slice{service: s.Labels[discoveryv1.LabelServiceName]}
+	_, headless := s.Labels[corev1.IsHeadlessService]
 	switch {
-	case out.service == "" || s.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager:
+	case headless || out.service == "" || s.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager:
 		return nil
 	case s.AddressType == discoveryv1.AddressTypeIPv6:
 		out.Family = rules.IPv6
@@ -181,6 +186,16 @@ func SliceOf(s *discoveryv1.EndpointSlice) *Slice {
 		}
 	}
 	return out
+}
+
+// plansLike reports whether two slices differ in nothing that planning reads.
+func (s *Slice) plansLike(other *Slice) bool {
+	return s.service == other.service && s.Family == other.Family && slices.Equal(s.ports, other.ports) &&
+		slices.EqualFunc(s.endpoints, other.endpoints, func(a, b endpoint) bool {
+			sameHints := a.hints == b.hints || reflect.DeepEqual(a.hints, b.hints)
+			a.hints = b.hints
+			return a == b && sameHints
+		})
 }
 
 func hintsOf(h *discoveryv1.EndpointHints) *hints {

@@ -214,3 +214,18 @@ func TestAPortWhoseSliceIsLateWaitsForItsOwnPod(t *testing.T) {
 		})
 	}
 }
+
+func TestAnEditThatPlanningDoesNotReadIsNoChange(t *testing.T) {
+	p := planner(func(*Settings, *rules.Abilities) {})
+	held := map[string]string{annotation.Unidle: "true", annotation.IgnoreSources: "10.0.0.0/8"}
+	labelled := func(s *corev1.Service) { s.Labels, s.ResourceVersion = map[string]string{"a": "b"}, "2" }
+	for i, c := range []struct {
+		objects Update
+		changes int
+	}{{objects(held, "node1"), 1}, {objects(held, "node1", labelled), 0}, {objects(held, "node2", labelled), 1}, {objects(nil, "node2"), 1}} {
+		p.Apply(c.objects)
+		if got := len(p.Plan(start)); got != c.changes {
+			t.Errorf("edit %d made %d changes, want %d", i, got, c.changes)
+		}
+	}
+}

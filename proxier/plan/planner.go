@@ -18,8 +18,7 @@ type Plan struct {
 	UID types.UID `json:"-"`
 	// Health is the answer of the health check port, by family.
 	Health [len(rules.Families)]Health `json:"-"`
-	// Serving has, for each of Ports, the endpoints to which a flow may go on. It is kept only
-	// where it is read: for UDP and SCTP, and if the Service sleeps by itself.
+	// Serving has, for each of Ports, the endpoints to which a flow may go on.
 	Serving [][]netip.AddrPort `json:"-"`
 	// Here has the endpoints on this node, sorted, if the Service sleeps by itself.
 	Here []netip.Addr `json:"-"`
@@ -115,6 +114,9 @@ type Commit struct {
 	Changes []Change
 	// Full is set if everything was written anew, though Changes has only the plans that changed.
 	Full bool
+	// Unwritten has the plans that came before this commit and are not in it, because a large change takes
+	// several. It is set for Committed.
+	Unwritten []*Plan
 }
 
 // A Planner keeps the objects and each Service's plan, and plans again only what has changed.
@@ -170,8 +172,9 @@ func (p *Planner) touch(name rules.Name) *entry {
 // Apply takes in changed objects, and reports whether the result of NodeRules has changed.
 func (p *Planner) Apply(u Update) (nodeRulesChanged bool) {
 	for name, s := range u.Services {
-		if s != nil && !p.serves(s) {
-			s = nil
+		s = p.served(s)
+		if e := p.entries[name]; e != nil && s != nil && reflect.DeepEqual(e.service, s) {
+			continue // as when only a label has changed
 		}
 		e := p.touch(name)
 		p.claims.remove(e, p.mark)
@@ -203,7 +206,21 @@ func (p *Planner) Apply(u Update) (nodeRulesChanged bool) {
 	return !reflect.DeepEqual(old.node, p.place.node)
 }
 
-func (p *Planner) serves(s *Service) bool {
+// served returns what this node serves of a Service, which is nil if nothing.
+func (p *Planner) served(s *Service) *Service {
+	if s == nil || !p.isOurs(s) {
+		return nil
+	}
+	if !p.settings.NoExternalIPs || len(s.external) == 0 {
+		return s
+	}
+	rest := *s
+	rest.external = nil
+	rest.externalRemoved = true
+	return &rest
+}
+
+func (p *Planner) isOurs(s *Service) bool {
 	if s.proxyName == nil {
 		return p.settings.ProxyName == ""
 	}
@@ -217,6 +234,9 @@ func (p *Planner) setSlice(name rules.Name, s *Slice) {
 	}
 	if e := p.sliceOwners[name]; e != nil {
 		at := find(e)
+		if s != nil && s.plansLike(e.slices[at].Slice) {
+			return
+		}
 		e.slices = slices.Delete(e.slices, at, at+1)
 		delete(p.sliceOwners, name)
 		p.mark(e)

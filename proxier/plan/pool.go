@@ -71,7 +71,7 @@ func (p *place) selector(candidates []candidate, local, asleep bool) selector {
 		lackZoneHint = lackZoneHint || len(c.hints.zones) == 0
 		forZone = forZone || slices.Contains(c.hints.zones, p.zone)
 	}
-	s.byNode = !local && forNode && !lackNodeHint
+	s.byNode = !local && forNode && !lackNodeHint && !p.NoNodeHints
 	s.byZone = !local && forZone && !lackZoneHint && !s.byNode
 	return s
 }

@@ -49,6 +49,9 @@ func (d *draft) make() *Plan {
 		}
 	}
 	d.out.HealthPort = s.healthPort
+	if s.externalRemoved {
+		d.problem("ExternalIPsNotAllowed", "spec.externalIPs is not served, as the feature gate AllowServiceExternalIPs is off")
+	}
 	d.decideHolding()
 	if err := d.planPorts(); err != nil {
 		d.out = &Plan{Service: rules.Service{Name: d.entry.name, ClusterIPs: d.out.ClusterIPs}, UID: s.uid, Refused: true, Sleep: cannotSleep(s)}
@@ -234,9 +237,9 @@ func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []ca
 	}
 	d.addHairpins(&p, candidates, shortcut)
 
-	var serving []netip.AddrPort
-	if p.Protocol != rules.TCP || s.policy.IdleAfter > 0 {
-		serving = addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !asleep) })
+	serving := addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !asleep) })
+	if slices.Equal(serving, p.Cluster) {
+		serving = p.Cluster // most often, so only one copy is kept
 	}
 	d.out.Ports = append(d.out.Ports, p)
 	d.out.Serving = append(d.out.Serving, serving)

@@ -45,10 +45,14 @@ type Settings struct {
 	ClusterCIDRs []netip.Prefix
 	Interface    string
 
-	// With neither NodePortCIDRs nor PrimaryNodePorts, the back end's preference applies.
+	// NodePortCIDRs and PrimaryNodePorts add up. With neither, the back end's preference applies.
 	NodePortCIDRs      []netip.Prefix
 	PrimaryNodePorts   bool
 	LocalhostNodePorts bool
+
+	// NoExternalIPs leaves spec.externalIPs unserved, NoNodeHints ignores the endpoints' hints for nodes, and
+	// NoServiceCIDRs ignores those objects. NoLoopbackRelay keeps NodePorts off localhost in nftables mode.
+	NoExternalIPs, NoNodeHints, NoServiceCIDRs, NoLoopbackRelay bool
 
 	Unidle      UnidleMode
 	UnidlerPort uint16
@@ -88,7 +92,7 @@ func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.
 		p.node.LogGroup = s.UnidlerPort
 	}
 	var ranges []netip.Prefix
-	if can.DropUnallocated && !guest {
+	if can.DropUnallocated && !guest && !s.NoServiceCIDRs {
 		for _, c := range serviceCIDRs {
 			ranges = append(ranges, c.cidrs...)
 		}
@@ -98,12 +102,17 @@ func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.
 		ip := p.ips[f]
 		primary := s.PrimaryNodePorts || can.PreferPrimaryAddress && len(s.NodePortCIDRs) == 0
 		if primary && ip.IsValid() && !ip.IsLoopback() {
-			stack.NodePorts = []netip.Prefix{netip.PrefixFrom(ip, ip.BitLen())}
+			stack.NodePorts = tidy(append(stack.NodePorts, netip.PrefixFrom(ip, ip.BitLen())))
 		}
 		stack.LoopbackNodePorts = can.LoopbackNodePorts && s.LocalhostNodePorts && f == rules.IPv4 && !guest &&
 			(len(stack.NodePorts) == 0 || slices.ContainsFunc(stack.NodePorts, f.Loopback().Overlaps))
 		if !ip.IsValid() || ip.IsLoopback() {
 			ip = s.Host.IPs[f]
+		}
+		// A range that merely includes localhost does not ask for it.
+		namesLoopback := slices.ContainsFunc(stack.NodePorts, func(p netip.Prefix) bool { return p.Addr().IsLoopback() })
+		if can.LoopbackRelay && !s.NoLoopbackRelay && namesLoopback {
+			stack.LoopbackRelay = ip
 		}
 		if ip.IsValid() && s.Unidle != UnidleOff {
 			stack.Unidler = netip.AddrPortFrom(ip, s.UnidlerPort)

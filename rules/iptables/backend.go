@@ -19,6 +19,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sysctl"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
+	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
 // A Backend implements rules.Backend.
@@ -28,6 +29,8 @@ type Backend struct {
 	monitor   *netfilter.Monitor // of the nft variant
 	abilities rules.Abilities
 	metrics   *metrics
+	// counts is set if the kernel has packet counters.
+	counts bool
 	// dueChecks has the check that each table is due in the nft variant, from notifications.
 	dueChecks [len(rules.Families)][len(tableIDs)]atomic.Uint32
 
@@ -72,13 +75,25 @@ func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend,
 			return nil, fmt.Errorf("%w: iptables needs the capability CAP_NET_ADMIN: %w", rules.ErrUnusable, err)
 		}
 	}
-	if mayQueue {
-		if err := b.tryHolding(ctx, b.tools[families[0]]); err != nil {
-			return nil, errors.Join(err, b.Close())
-		}
+	err := b.tryCounting(ctx, b.tools[families[0]])
+	if err == nil && mayQueue {
+		err = b.tryHolding(ctx, b.tools[families[0]])
+	}
+	if err != nil {
+		return nil, errors.Join(err, b.Close())
 	}
 	klog.InfoS("Using iptables", "variant", b.variant, "clientsPerEndpointWithAffinity", recentListSize())
 	return b, nil
+}
+
+func (b *Backend) tryCounting(ctx context.Context, t tool) (err error) {
+	if makeCounters() == nil {
+		b.counts, err = t.takes(ctx, filter, invalidDropped.match()+"-j RETURN")
+	}
+	if err == nil && !b.counts {
+		klog.InfoS("Warning: this kernel lacks nfacct, so the metrics kubeproxy_iptables_*_packets_total count nothing")
+	}
+	return err
 }
 
 func (b *Backend) tryHolding(ctx context.Context, t tool) (err error) {
@@ -111,7 +126,7 @@ func (b *Backend) Name() string { return "iptables" }
 
 // Collectors returns the back end's metrics, for the caller to register.
 func (b *Backend) Collectors() []prometheus.Collector {
-	return append(b.metrics.timer.Collectors(), b.metrics.ownedRules, b.metrics.writtenRules)
+	return append(b.metrics.timer.Collectors(), b.metrics.ownedRules, b.metrics.writtenRules, counterCollector{})
 }
 
 // Close implements rules.Backend.
@@ -135,9 +150,14 @@ func (b *Backend) Replace(ctx context.Context, set *rules.Set) error {
 
 func (b *Backend) replace(ctx context.Context, set *rules.Set) error {
 	b.stacks = nil
+	if b.counts { // whoever removed the rules may have removed them too
+		if err := makeCounters(); err != nil {
+			return err
+		}
+	}
 	var stacks []*stack
 	for _, settings := range set.Node.Stacks {
-		s := &stack{layout: layout{set.Node, settings}, tool: b.tools[settings.Family], metrics: b.metrics}
+		s := &stack{layout: layout{set.Node, settings, b.counts}, tool: b.tools[settings.Family], metrics: b.metrics}
 		stacks = append(stacks, s)
 		// The order is that of Update, for the same reasons.
 		for _, id := range []tableID{nat, filter, raw} {
@@ -213,26 +233,50 @@ func (s *stack) ensure(id tableID, h hook, builtin []string) error {
 }
 
 // Update implements rules.Backend.
-//
-// Tables commit one by one. A queue rule comes before the endpoints go and goes after they have
+func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
+	var swaps []step.Swap
+	for _, c := range changes {
+		swaps = step.Diff(swaps, c)
+	}
+	return b.write(ctx, swaps, memo{})
+}
+
+// stepWeight makes a step take a few tenths of a second at most.
+const stepWeight = 4000
+
+// Steps implements rules.Stepper. The legacy variant has none, as it replaces the whole table at any change.
+func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
+	if b.variant == legacy {
+		return nil
+	}
+	made := memo{}
+	for _, swaps := range step.Split(c, stepWeight) {
+		steps = append(steps, func(ctx context.Context) error { return b.write(ctx, swaps, made) })
+	}
+	return steps
+}
+
+// write commits the tables one by one. A queue rule comes before the endpoints go and goes after they have
 // come, so that no packet is refused between. Filter follows nat so that a new Service is not
 // refused either, except that it must already let by an address that is its own endpoint.
-func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
+func (b *Backend) write(ctx context.Context, swaps []step.Swap, made memo) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	rawFirst, rawLast := partition(changes, func(p rules.Port) bool { return p.Hold == rules.Packet })
-	filterFirst, filterLast := partition(changes, anyLeadsToItself)
+	rawFirst, rawLast := partition(swaps, func(u step.Unit) bool { return u.Port.Hold == rules.Packet })
+	filterFirst, filterLast := partition(swaps, func(u step.Unit) bool {
+		return leadsToItself(*u.Frontend, u.Port.Cluster) || leadsToItself(*u.Frontend, u.Port.Local)
+	})
 	for _, s := range b.stacks {
-		for _, step := range []struct {
-			id      tableID
-			changes []rules.Change
-		}{{raw, rawFirst}, {filter, filterFirst}, {nat, changes}, {filter, filterLast}, {raw, rawLast}} {
-			var old, now []part
-			for _, c := range step.changes {
-				old = append(old, s.service(step.id, c.Old))
-				now = append(now, s.service(step.id, c.New))
+		for _, next := range []struct {
+			id    tableID
+			swaps []step.Swap
+		}{{raw, rawFirst}, {filter, filterFirst}, {nat, swaps}, {filter, filterLast}, {raw, rawLast}} {
+			var old, now part
+			for _, swap := range next.swaps {
+				s.unit(&old, next.id, swap.Old, made)
+				s.unit(&now, next.id, swap.New, made)
 			}
-			if err := s.commit(ctx, step.id, s.tables[step.id].replace(old, now)); err != nil {
+			if err := s.commit(ctx, next.id, s.tables[next.id].replace(old, now)); err != nil {
 				b.stacks = nil
 				return err
 			}
@@ -241,13 +285,13 @@ func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
 	return nil
 }
 
-// partition separates the changes that lead to a Service with such a port.
-func partition(changes []rules.Change, such func(rules.Port) bool) (with, without []rules.Change) {
-	for _, c := range changes {
-		if c.New != nil && slices.ContainsFunc(c.New.Ports, such) {
-			with = append(with, c)
+// partition separates the swaps that lead to such a frontend.
+func partition(swaps []step.Swap, such func(step.Unit) bool) (with, without []step.Swap) {
+	for _, s := range swaps {
+		if s.New.Kind == step.Frontend && such(s.New) {
+			with = append(with, s)
 		} else {
-			without = append(without, c)
+			without = append(without, s)
 		}
 	}
 	return with, without

@@ -22,6 +22,10 @@ const (
 // services leads to a table's trees of frontends.
 const services = prefix + "SERVICES"
 
+// markMasq is the one chain of kube-proxy's that other programs use, such as plugins for host ports. They
+// jump to it to have a connection masqueraded.
+const markMasq = "KUBE-MARK-MASQ"
+
 // A hook is our one rule in a built-in chain.
 type hook struct{ builtin, target string }
 
@@ -36,6 +40,8 @@ var hooks = [...][]hook{
 type layout struct {
 	node  rules.Node
 	stack rules.Stack
+	// counts is set if the packet counters exist.
+	counts bool
 }
 
 // uses reports whether a table has chains of ours.
@@ -43,7 +49,7 @@ func (l layout) uses(id tableID) bool { return id != raw || l.node.Queue != 0 }
 
 // newTable returns a table with the chains that exist with no Service.
 func (l layout) newTable(id tableID) *table {
-	t := &table{chains: map[string][]string{}, shared: map[string]map[line]int{}, roots: []string{services}}
+	t := &table{chains: map[string][]string{}, users: map[string]int{}, children: map[string][]string{}, shared: map[string]map[line]int{}, roots: []string{services}}
 	if !l.uses(id) {
 		return t
 	}
@@ -57,6 +63,9 @@ func (l layout) newTable(id tableID) *table {
 			// The mark is cleared so that a packet which comes by again, encapsulated, is left alone.
 			fmt.Sprintf("-j MARK --set-xmark 0x0/%#x", l.node.Mark),
 			"-j MASQUERADE --random-fully",
+		}
+		if !l.node.Guest {
+			t.chains[markMasq] = []string{l.mark()}
 		}
 	case filter:
 		t.roots = append(t.roots, healthRoot)
@@ -72,7 +81,7 @@ func (l layout) newTable(id tableID) *table {
 		forward := []string{established + " -j ACCEPT"} // first, as nearly every packet ends here
 		if l.node.DropInvalid {
 			// An invalid reply is not translated back, and would draw a reset for the whole connection.
-			forward = append(forward, "-m conntrack --ctstate INVALID -j DROP")
+			forward = append(forward, "-m conntrack --ctstate INVALID "+l.count(invalidDropped)+"-j DROP")
 		}
 		t.chains[prefix+"FORWARD"] = append(forward, untranslated, "-m mark --mark "+mark+" -j ACCEPT")
 	case raw:
@@ -87,14 +96,14 @@ func (l layout) newTable(id tableID) *table {
 // in raw for every packet, so they exist only while it has any.
 func (l layout) toNodePorts() (lines []line) {
 	if !l.stack.LoopbackNodePorts {
-		lines = append(lines, line{services, 1, fmt.Sprintf("-d %s -j RETURN", l.stack.Family.Loopback())})
+		lines = append(lines, line{chain: services, rank: 1, text: fmt.Sprintf("-d %s -j RETURN", l.stack.Family.Loopback())})
 	}
 	const ifLocal = "-m addrtype --dst-type LOCAL -j " + nodePortRoot
 	if len(l.stack.NodePorts) == 0 {
-		return append(lines, line{services, 2, ifLocal})
+		return append(lines, line{chain: services, rank: 2, text: ifLocal})
 	}
 	for _, cidr := range l.stack.NodePorts {
-		lines = append(lines, line{services, 2, matchPrefix("-d", cidr) + ifLocal})
+		lines = append(lines, line{chain: services, rank: 2, text: matchPrefix("-d", cidr) + ifLocal})
 	}
 	return lines
 }
@@ -131,6 +140,13 @@ func matchPort(p rules.Protocol, port uint16) string {
 
 func atMost(l rate.Limit) string {
 	return fmt.Sprintf("-m limit --limit %d/sec --limit-burst %d ", l.PerSecond, l.Burst)
+}
+
+func (l layout) count(c counter) string {
+	if !l.counts {
+		return ""
+	}
+	return c.match()
 }
 
 func comment(label string) string { return `-m comment --comment "` + label + `" ` }

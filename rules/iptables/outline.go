@@ -44,9 +44,11 @@ func (s snapshot) readNFT(f rules.Family, table string) error {
 		return err
 	}
 	defer conn.Close()
-	err = conn.Dump(unix.NFT_MSG_GETCHAIN, f.Netfilter(), table, "", func(a netfilter.Attrs) {
-		s.chains[a.Get(unix.NFTA_CHAIN_NAME).Text()] = []string{}
-	})
+	// A chain that the listing misses is found by its rules, unless it is empty.
+	chains, err := conn.Chains(f.Netfilter(), table)
+	for name := range chains {
+		s.chains[name] = []string{}
+	}
 	return errors.Join(err, conn.Dump(unix.NFT_MSG_GETRULE, f.Netfilter(), table, "", func(a netfilter.Attrs) {
 		var jump string
 		for _, e := range a.Get(unix.NFTA_RULE_EXPRESSIONS).All() {

@@ -16,18 +16,36 @@ import (
 
 // Remove deletes wakeproxy's chains in each variant that is installed, and reports whether there
 // were any.
-func Remove(ctx context.Context) (bool, error) { return remove(ctx, isOurs, "") }
+func Remove(ctx context.Context) (bool, error) {
+	defer removeCounters()
+	return remove(ctx, inEachVariant(isOurs))
+}
 
 // RemoveKubeProxy does the same for the chains of kube-proxy's iptables mode.
-func RemoveKubeProxy(ctx context.Context) (bool, error) { return remove(ctx, isKubeProxys, "") }
+func RemoveKubeProxy(ctx context.Context) (bool, error) {
+	return remove(ctx, inEachVariant(isKubeProxys))
+}
+
+// RemoveKubeProxy deletes the chains of kube-proxy's iptables mode, except the one that b keeps up.
+func (b *Backend) RemoveKubeProxy(ctx context.Context) (bool, error) {
+	doomed := inEachVariant(isKubeProxys)
+	doomed[b.variant] = func(chain string) bool { return isKubeProxys(chain) && chain != markMasq }
+	return remove(ctx, doomed)
+}
 
 // RemoveOtherVariant deletes wakeproxy's chains in the variant that b does not use.
 func (b *Backend) RemoveOtherVariant(ctx context.Context) (bool, error) {
-	return remove(ctx, isOurs, b.variant)
+	doomed := inEachVariant(isOurs)
+	delete(doomed, b.variant)
+	return remove(ctx, doomed)
 }
 
-// markMasq is the one chain of kube-proxy's that other programs use, such as the portmap plugin.
-const markMasq = "KUBE-MARK-MASQ"
+// A selection picks chains by name.
+type selection func(chain string) bool
+
+func inEachVariant(s selection) map[variant]selection {
+	return map[variant]selection{nft: s, legacy: s}
+}
 
 // isKubeProxys lists names because kubelet and network plugins use the prefix KUBE- too.
 func isKubeProxys(chain string) bool {
@@ -40,13 +58,10 @@ func isKubeProxys(chain string) bool {
 		func(p string) bool { return strings.HasPrefix(chain, p) })
 }
 
-func remove(ctx context.Context, doomed func(chain string) bool, except variant) (removed bool, err error) {
-	for _, v := range []variant{nft, legacy} {
+func remove(ctx context.Context, byVariant map[variant]selection) (removed bool, err error) {
+	for v, doomed := range byVariant {
 		for _, f := range rules.Families {
 			t, missing := findTool(v, f)
-			if v == except {
-				continue
-			}
 			if missing != nil {
 				err = errors.Join(err, t.checkAbsent(doomed, missing))
 				continue
@@ -63,7 +78,7 @@ func remove(ctx context.Context, doomed func(chain string) bool, except variant)
 }
 
 // checkAbsent fails if there are chains to remove, for which the commands are missing.
-func (t tool) checkAbsent(doomed func(chain string) bool, missing error) error {
+func (t tool) checkAbsent(doomed selection, missing error) error {
 	found, _ := t.outline(nat.String()) // a kernel without this variant has none
 	for name := range found.chains {
 		if doomed(name) && name != markMasq {
@@ -78,7 +93,7 @@ var builtins = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING
 
 // removeChains deletes chains, and the jumps to them from built-in chains. One that another
 // program's rule leads to is emptied and stays.
-func (t tool) removeChains(ctx context.Context, table string, doomed func(chain string) bool) (bool, error) {
+func (t tool) removeChains(ctx context.Context, table string, doomed selection) (bool, error) {
 	// Most often there are none, and a large table need not be printed to find that out.
 	if found, err := t.outline(table); err == nil && !slices.ContainsFunc(slices.Collect(maps.Keys(found.chains)), doomed) {
 		return false, nil
@@ -90,6 +105,7 @@ func (t tool) removeChains(ctx context.Context, table string, doomed func(chain 
 	if err != nil {
 		return false, err
 	}
+	doomed = withMarkMasq(doomed, found)
 	var unhook []string
 	needed := map[string]bool{}
 	handles := map[string][]uint64{}
@@ -121,6 +137,16 @@ func (t tool) removeChains(ctx context.Context, table string, doomed func(chain 
 		return false, err
 	}
 	return !e.empty(), t.restore(ctx, table, e, unhook...)
+}
+
+// withMarkMasq has that chain go with the one of ours that acts on its mark, unless kube-proxy's does too.
+func withMarkMasq(doomed selection, found snapshot) selection {
+	_, ours := found.chains[prefix+"POSTROUTING"]
+	_, theirs := found.chains["KUBE-POSTROUTING"]
+	if !ours || theirs || !doomed(prefix+"POSTROUTING") {
+		return doomed
+	}
+	return func(chain string) bool { return doomed(chain) || chain == markMasq }
 }
 
 const routeLocalnet = "net/ipv4/conf/all/route_localnet"

@@ -10,11 +10,12 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// Render writes the rule set for iptables-restore --noflush, a family after the other.
+// Render writes the rule set for iptables-restore --noflush, a family after the other. It leaves out the
+// packet counters, with which it would load only where they exist.
 func Render(to io.Writer, set *rules.Set) error {
 	w := bufio.NewWriter(to)
 	for _, stack := range set.Node.Stacks {
-		l := layout{set.Node, stack}
+		l := layout{node: set.Node, stack: stack}
 		fmt.Fprintf(w, "# %s, for %s-restore --noflush\n", stack.Family, command(stack.Family))
 		for _, id := range tableIDs {
 			if !l.uses(id) {
@@ -34,12 +35,19 @@ func Render(to io.Writer, set *rules.Set) error {
 func RenderService(w io.Writer, node rules.Node, s *rules.Service) {
 	for _, stack := range node.Stacks {
 		for _, id := range tableIDs {
-			p := layout{node, stack}.service(id, s)
+			var p part
+			layout{node: node, stack: stack}.service(&p, id, s)
 			for _, l := range p.lines {
 				fmt.Fprintf(w, "%s -t %s -A %s %s\n", command(stack.Family), id, l.chain, l.text)
 			}
-			for _, name := range slices.Sorted(maps.Keys(p.chains)) {
-				for _, text := range p.chains[name] {
+			chains := listing{}
+			for _, c := range p.chains {
+				if c.body != nil {
+					chains[c.name] = c.body
+				}
+			}
+			for _, name := range slices.Sorted(maps.Keys(chains)) {
+				for _, text := range chains[name] {
 					fmt.Fprintf(w, "%s -t %s -A %s %s\n", command(stack.Family), id, name, text)
 				}
 			}
@@ -49,11 +57,11 @@ func RenderService(w io.Writer, node rules.Node, s *rules.Service) {
 
 func (l layout) fullTable(id tableID, set *rules.Set) *table {
 	t := l.newTable(id)
-	parts := make([]part, 0, len(set.Services))
+	var all part
 	for _, s := range set.Services {
-		parts = append(parts, l.service(id, s))
+		l.service(&all, id, s)
 	}
-	t.replace(nil, parts)
+	t.replace(part{}, all)
 	return t
 }
 

@@ -2,54 +2,64 @@ package iptables
 
 import (
 	"fmt"
-	"math"
 	"net/netip"
 	"slices"
-	"time"
+	"strings"
 
 	"github.com/wakeproxy/wakeproxy/internal/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
+	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
-// service returns what a Service, which may be nil, has in a table.
-func (l layout) service(id tableID, s *rules.Service) (p part) {
-	if s == nil || !l.uses(id) {
-		return p
+// service adds what a Service, which may be nil, has in a table.
+func (l layout) service(to *part, id tableID, s *rules.Service) {
+	made := memo{}
+	for u := range step.Units(s) {
+		l.unit(to, id, u, made)
 	}
-	served := false
-	for i := range s.Ports {
-		port := &s.Ports[i]
-		if port.Family != l.stack.Family {
-			continue
-		}
-		served = true
-		pl := portLayout{l, &p, s.Name, port, comment(naming.Label(s.Name, port.Name))}
-		for _, f := range port.Frontends {
-			[...]func(rules.Frontend){raw: pl.queue, nat: pl.translate, filter: pl.fallBack}[id](f)
-		}
+}
+
+// unit adds what one share of a Service has in a table.
+func (l layout) unit(to *part, id tableID, u step.Unit, made memo) {
+	if u.Kind == step.None || !l.uses(id) {
+		return
 	}
-	label := comment(naming.Label(s.Name, ""))
-	if id == filter && served && s.HealthPort != 0 {
-		leaf := p.byPort(healthRoot, rules.TCP, s.HealthPort)
-		p.lines = append(p.lines, line{chain: leaf, text: matchPort(rules.TCP, s.HealthPort) + label + "-j ACCEPT"})
+	s := u.Service
+	inFamily := func(p rules.Port) bool { return p.Family == l.stack.Family }
+	switch {
+	case u.Kind == step.Head && id == filter && s.HealthPort != 0 && slices.ContainsFunc(s.Ports, inFamily):
+		leaf := to.byPort(healthRoot, rules.TCP, s.HealthPort)
+		to.lines = append(to.lines, line{chain: leaf, text: matchPort(rules.TCP, s.HealthPort) + comment(naming.Label(s.Name, "")) + "-j ACCEPT"})
+	case u.Kind == step.Hairpin && id == nat && rules.FamilyOf(u.IP) == l.stack.Family:
+		leaf := to.byIP(hairpinRoot, u.IP)
+		to.lines = append(to.lines, line{chain: leaf, text: matchIP("-s", u.IP) + matchIP("-d", u.IP) + comment(naming.Label(s.Name, "")) + l.mark()})
+	case u.Port != nil && inFamily(*u.Port):
+		portLayout{l, to, made, s.Name, u.Port, comment(naming.Label(s.Name, u.Port.Name))}.unit(id, u)
 	}
-	for _, ip := range s.Hairpins {
-		if id == nat && rules.FamilyOf(ip) == l.stack.Family {
-			leaf := p.byIP(hairpinRoot, ip)
-			p.lines = append(p.lines, line{chain: leaf, text: matchIP("-s", ip) + matchIP("-d", ip) + label + l.mark()})
-		}
-	}
-	return p
 }
 
 // A portLayout makes the chains of one Service port.
 type portLayout struct {
 	layout
 	*part
+	made    memo
 	owner   rules.Name
 	port    *rules.Port
 	comment string
+}
+
+func (l portLayout) unit(id tableID, u step.Unit) {
+	f := *u.Frontend
+	switch {
+	case u.Kind == step.Frontend:
+		[...]func(rules.Frontend){raw: l.queue, nat: l.translate, filter: l.fallBack}[id](f)
+	case id == nat:
+		l.pageChain(f.Route, u.Page)
+		if f.Shortcut {
+			l.pageChain(rules.ToCluster, u.Page)
+		}
+	}
 }
 
 func chainName(kind string, owner rules.Name, port *rules.Port, detail string) string {
@@ -61,58 +71,108 @@ func endpointName(owner rules.Name, port *rules.Port, endpoint netip.AddrPort) s
 	return chainName("E", owner, port, endpoint.String())
 }
 
-func (l portLayout) ownChain(kind string, detail string, body []string) string {
-	name := chainName(kind, l.owner, l.port, detail)
-	l.chain(name, body)
-	return name
+// A memo has the chains that have been made, for as long as one change is being written. Each comes last in
+// its part, after all that it needs.
+type memo map[chainKey]*part
+
+type chainKey struct {
+	port         *rules.Port
+	kind, detail string
 }
 
-// lead adds a frontend to the table's tree, for the given sources or, with none, for all.
-func (l portLayout) lead(f rules.Frontend, sources []netip.Prefix, rank int, action string) {
-	var leaf, match string
+// ownChain makes a chain for this port. All of its frontends that ask for the same kind and detail share it.
+func (l portLayout) ownChain(kind, detail string, body func(portLayout) []string) string {
+	key := chainKey{l.port, kind, detail}
+	made := l.made[key]
+	if made == nil {
+		made = &part{}
+		inner := l
+		inner.part = made
+		chain := ownChain{chainName(kind, l.owner, l.port, detail), body(inner)}
+		made.chains = append(made.chains, chain)
+		l.made[key] = made
+	}
+	l.chains = append(l.chains, made.chains...)
+	l.lines = append(l.lines, made.lines...)
+	return made.chains[len(made.chains)-1].name
+}
+
+// lead adds a frontend to the table's tree, for the clients that match.
+func (l portLayout) lead(f rules.Frontend, clients string, rank int, action string) {
+	next := line{rank: rank}
+	var match string
 	if f.IsNodePort() {
 		l.lines = append(l.lines, l.toNodePorts()...)
-		leaf = l.byPort(nodePortRoot, f.Protocol, f.Port)
+		next.chain = l.byPort(nodePortRoot, f.Protocol, f.Port)
 	} else {
-		l.lines = append(l.lines, line{services, 0, "-j " + addressRoot})
-		leaf = l.byIP(addressRoot, f.IP)
+		l.lines = append(l.lines, line{chain: services, text: "-j " + addressRoot})
+		next.chain = l.byIP(addressRoot, f.IP)
+		next.ports = runOf(f.Protocol, f.Port)
 		match = matchIP("-d", f.IP)
 	}
-	text := match + matchPort(f.Protocol, f.Port) + l.comment + action
-	if len(sources) == 0 {
-		l.lines = append(l.lines, line{leaf, rank, text})
+	next.text = clients + match + matchPort(f.Protocol, f.Port) + l.comment + action
+	l.lines = append(l.lines, next)
+}
+
+// leadAllowed does so for the frontend's sources. They are in a chain of their own, which keeps the leaf short for
+// the Services that share it.
+func (l portLayout) leadAllowed(f rules.Frontend, action string) {
+	if len(f.Sources) == 0 {
+		l.lead(f, "", 0, action)
+		return
 	}
-	for _, source := range sources {
-		l.lines = append(l.lines, line{leaf, rank, matchPrefix("-s", source) + text})
+	detail := []byte(action)
+	for _, source := range f.Sources {
+		detail = source.AppendTo(append(detail, ' '))
+	}
+	l.lead(f, "", 0, "-j "+l.ownChain("R", string(detail), func(portLayout) (body []string) {
+		for _, source := range f.Sources {
+			body = append(body, fmt.Sprintf("%s-p %s %s", matchPrefix("-s", source), f.Protocol, action))
+		}
+		return body
+	}))
+}
+
+// leadOut is for an action that leaves the leaf, and so cannot be in another chain.
+func (l portLayout) leadOut(f rules.Frontend, action string) {
+	if len(f.Sources) == 0 {
+		l.lead(f, "", -1, action)
+	}
+	for _, source := range f.Sources {
+		l.lead(f, matchPrefix("-s", source), -1, action)
 	}
 }
 
 // holdChain returns a chain that applies rules to all but the ignored sources.
-func (l portLayout) holdChain(hold []string) string {
-	var body []string
-	for _, p := range l.port.Ignore {
-		body = append(body, matchPrefix("-s", p)+"-j RETURN")
-	}
-	return l.ownChain("H", l.port.Hold.String(), append(body, hold...))
+func (l portLayout) holdChain(hold func(portLayout) []string) string {
+	return l.ownChain("H", l.port.Hold.String(), func(l portLayout) (body []string) {
+		for _, p := range l.port.Ignore {
+			body = append(body, matchPrefix("-s", p)+"-j RETURN")
+		}
+		return append(body, hold(l)...)
+	})
 }
 
 func (l portLayout) toUnidler() (body []string) {
 	if l.node.LogGroup != 0 {
 		shared := prefix + "A-" + naming.Digest(l.owner.Namespace)
-		l.lines = append(l.lines, line{shared, 0, fmt.Sprintf("%s-j NFLOG --nflog-group %d", atMost(rate.LoggedInNamespace), l.node.LogGroup)})
+		l.lines = append(l.lines, line{chain: shared, text: fmt.Sprintf("%s-j NFLOG --nflog-group %d", atMost(rate.LoggedInNamespace), l.node.LogGroup)})
 		body = append(body, atMost(rate.Logged)+"-j "+shared)
 	}
 	return append(body, l.dnat("", l.stack.Unidler))
 }
 
-// queue leaves a datagram past the limits to its route. A SYN may be the retry of one that is held, and so is
-// dropped, not refused.
 func (l portLayout) queue(f rules.Frontend) {
-	if l.port.Hold != rules.Packet {
-		return
+	if l.port.Hold == rules.Packet {
+		l.leadAllowed(f, "-j "+l.holdChain(portLayout.toQueue))
 	}
+}
+
+// toQueue leaves a datagram past the limits to its route. A SYN may be the retry of one that is held, and so is
+// dropped, not refused.
+func (l portLayout) toQueue() []string {
 	var opens string
-	switch f.Protocol {
+	switch l.port.Protocol {
 	case rules.TCP:
 		opens = "-p tcp -m tcp --tcp-flags SYN,ACK SYN "
 	case rules.SCTP:
@@ -121,13 +181,13 @@ func (l portLayout) queue(f rules.Frontend) {
 	}
 	shared := prefix + "Q-" + naming.Digest(l.owner.Namespace)
 	for rank, limit := range rate.QueuedInNamespace {
-		l.lines = append(l.lines, line{shared, rank, fmt.Sprintf("%s-j NFQUEUE --queue-num %d", atMost(limit), l.node.Queue)})
+		l.lines = append(l.lines, line{chain: shared, rank: rank, text: fmt.Sprintf("%s-j NFQUEUE --queue-num %d", atMost(limit), l.node.Queue)})
 	}
 	body := []string{opens + atMost(rate.Queued) + "-j " + shared}
-	if f.Protocol != rules.UDP {
+	if l.port.Protocol != rules.UDP {
 		body = append(body, opens+"-j DROP")
 	}
-	l.lead(f, f.Sources, 0, "-j "+l.holdChain(body))
+	return body
 }
 
 // fallBack says what becomes of a connection that nat did not translate. Only the filter table can
@@ -136,13 +196,13 @@ func (l portLayout) queue(f rules.Frontend) {
 func (l portLayout) fallBack(f rules.Frontend) {
 	switch {
 	case leadsToItself(f, l.port.Pool(f.Route)):
-		l.lead(f, f.Sources, -1, "-j RETURN")
+		l.leadOut(f, "-j RETURN")
 	case f.Shortcut && leadsToItself(f, l.port.Cluster):
 		body := []string{fromNode + "-j RETURN", "-j DROP"}
 		if l.stack.Pods.Exists() {
 			body = slices.Insert(body, 0, l.fromPod()+"-j RETURN")
 		}
-		l.lead(f, f.Sources, -1, "-g "+l.ownChain("F", "", body))
+		l.leadOut(f, "-g "+l.ownChain("F", "", func(portLayout) []string { return body }))
 	}
 	target := "-j DROP"
 	if f.Route == rules.Refuse || f.Route == rules.ToCluster {
@@ -155,11 +215,11 @@ func (l portLayout) fallBack(f rules.Frontend) {
 			target = "-j REJECT --reject-with icmp6-port-unreachable"
 		}
 		if len(f.Sources) > 0 {
-			l.lead(f, f.Sources, 0, target)
+			l.leadAllowed(f, target)
 			target = "-j DROP"
 		}
 	}
-	l.lead(f, nil, 1, target)
+	l.lead(f, "", 1, target)
 }
 
 // leadsToItself reports whether a pool may have the frontend's own address, as when a pod on the
@@ -168,16 +228,25 @@ func leadsToItself(f rules.Frontend, pool []netip.AddrPort) bool {
 	return slices.ContainsFunc(pool, func(e netip.AddrPort) bool { return e.Port() == f.Port && (f.IsNodePort() || e.Addr() == f.IP) })
 }
 
-func anyLeadsToItself(p rules.Port) bool {
-	return slices.ContainsFunc(p.Frontends, func(f rules.Frontend) bool { return leadsToItself(f, p.Cluster) || leadsToItself(f, p.Local) })
-}
-
 const fromNode = "-m addrtype --src-type LOCAL "
 
 func (l portLayout) translate(f rules.Frontend) {
+	if l.port.Hold != rules.Relay && !f.Shortcut && len(l.port.Pool(f.Route)) == 0 {
+		return
+	}
+	// The name leaves out the address, so that all which are treated alike share the chain.
+	detail := fmt.Sprint(f.Route, f.Masquerade, f.Shortcut)
+	l.leadAllowed(f, "-j "+l.ownChain("S", detail, func(l portLayout) []string { return l.translation(f) }))
+	if f.IsNodePort() && l.stack.LoopbackNodePorts && l.counts {
+		text := matchPrefix("-d", l.stack.Family.Loopback()) + matchPort(f.Protocol, f.Port) + localhostNodePorts.match()
+		l.lines = append(l.lines, line{chain: l.byPort(nodePortRoot, f.Protocol, f.Port), rank: -1, text: strings.TrimSpace(text)})
+	}
+}
+
+func (l portLayout) translation(f rules.Frontend) []string {
 	var body []string
 	if l.port.Hold == rules.Relay {
-		body = append(body, "-j "+l.holdChain(l.toUnidler()))
+		body = append(body, "-j "+l.holdChain(portLayout.toUnidler))
 	}
 	if f.Shortcut {
 		toCluster := "-j " + l.poolChain(rules.ToCluster)
@@ -200,50 +269,5 @@ func (l portLayout) translate(f rules.Frontend) {
 			body = append(body, "-j "+l.poolChain(f.Route))
 		}
 	}
-	if len(body) > 0 {
-		// The name leaves out the address, so that all which are treated alike share the chain.
-		l.lead(f, f.Sources, 0, "-j "+l.ownChain("S", fmt.Sprint(f.Route, f.Masquerade, f.Shortcut), body))
-	}
-}
-
-func (l portLayout) poolChain(route rules.Route) string {
-	return l.ownChain("P", route.String(), l.pool(route))
-}
-
-// pool returns the rules that pick an endpoint: of n that are left, the next with chance 1/n.
-func (l portLayout) pool(route rules.Route) []string {
-	var recall, pick []string
-	pool := l.port.Pool(route)
-	for i, endpoint := range pool {
-		chance := probability(len(pool) - i)
-		if l.port.Affinity == 0 {
-			pick = append(pick, l.dnat(chance, endpoint))
-			continue
-		}
-		name := endpointName(l.owner, l.port, endpoint)
-		l.chain(name, []string{l.dnat(l.recent("--set", name), endpoint)})
-		recall = append(recall, l.recent(fmt.Sprintf("--rcheck --seconds %d --reap", l.port.Affinity/time.Second), name)+"-j "+name)
-		pick = append(pick, chance+"-j "+name)
-	}
-	return append(recall, pick...)
-}
-
-func probability(oneIn int) string {
-	if oneIn == 1 {
-		return ""
-	}
-	const scale = 1 << 31 // the kernel's unit
-	return fmt.Sprintf("-m statistic --mode random --probability %.11f ", math.Round(scale/float64(oneIn))/scale)
-}
-
-func (l portLayout) recent(action, name string) string {
-	mask := "255.255.255.255"
-	if l.port.Family == rules.IPv6 {
-		mask = "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff"
-	}
-	return fmt.Sprintf("-m recent %s --name %s --mask %s --rsource ", action, name, mask)
-}
-
-func (l portLayout) dnat(match string, to netip.AddrPort) string {
-	return fmt.Sprintf("-p %s %s-j DNAT --to-destination %s", l.port.Protocol, match, to)
+	return body
 }

@@ -17,6 +17,7 @@ import (
 
 	goiptables "github.com/coreos/go-iptables/iptables"
 
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/transaction"
 )
@@ -108,7 +109,7 @@ func (t tool) client() (*goiptables.IPTables, error) {
 	return goiptables.New(goiptables.IPFamily(protocol), goiptables.Path(t.name), goiptables.Timeout(lockWait))
 }
 
-// probe checks that the nat table can be read.
+// probe checks that there can be a nat table.
 func (t tool) probe() error {
 	client, err := t.client()
 	if err == nil {
@@ -120,7 +121,23 @@ func (t tool) probe() error {
 			return fmt.Errorf("%w: this kernel has no nat table for %s: %s", rules.ErrUnusable, t.name, oneLine(failed.Error()))
 		}
 	}
+	if err == nil && t.variant == nft {
+		return t.tryNATChain()
+	}
 	return err
+}
+
+// tryNATChain is for the nft variant, which lists a built-in chain that the kernel could never make.
+func (t tool) tryNATChain() error {
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if err := conn.TryNATChain(t.family.Netfilter()); err != nil {
+		return fmt.Errorf("%w: this kernel has no nat chains for %s (the module nft_chain_nat): %w", rules.ErrUnusable, t.name, err)
+	}
+	return nil
 }
 
 func oneLine(text string) string { return strings.Join(strings.Fields(text), " ") }

@@ -29,19 +29,33 @@ type line struct {
 	chain string
 	rank  int
 	text  string
+	// ports is set in the leaves of the tree of IPs, for when one grows long.
+	ports portRun
 }
 
-// A part is what one Service has in one table.
+// A portRun is 64 ports of one protocol.
+type portRun struct {
+	protocol rules.Protocol
+	from     uint16
+}
+
+func runOf(protocol rules.Protocol, port uint16) portRun { return portRun{protocol, port &^ 63} }
+
+// below returns the step to the run's child of a chain, and the child's name.
+func (r portRun) below(parent string) (match, child string) {
+	return fmt.Sprintf("-p %[1]s -m %[1]s --dport %d:%d", r.protocol, r.from, r.from+63), fmt.Sprintf("%s-%s-%d", parent, r.protocol, r.from)
+}
+
+// A part is what some units of Services have in one table. A chain or a line is in it once for each user.
 type part struct {
-	chains map[string][]string
+	chains []ownChain
 	lines  []line
 }
 
-func (p *part) chain(name string, body []string) {
-	if p.chains == nil {
-		p.chains = map[string][]string{}
-	}
-	p.chains[name] = body
+// An ownChain belongs to one Service port. With no body, it only keeps a chain of that name from being deleted.
+type ownChain struct {
+	name string
+	body []string
 }
 
 // branch adds a step to a child of a shared chain, and returns the child. It is a goto, so that a
@@ -67,16 +81,20 @@ func (p *part) byIP(root string, ip netip.Addr) string {
 
 // byPort returns the leaf for a port in the tree under root, which branches on runs of 64.
 func (p *part) byPort(root string, protocol rules.Protocol, port uint16) string {
-	from := port &^ 63
-	return p.branch(root, fmt.Sprintf("-p %[1]s -m %[1]s --dport %d:%d", protocol, from, from+63), fmt.Sprintf("%s-%s-%d", root, protocol, from))
+	match, child := runOf(protocol, port).below(root)
+	return p.branch(root, match, child)
 }
 
 // A table is our chains in one table of one family.
 type table struct {
 	// chains are the rules of each chain, as installed.
 	chains map[string][]string
+	// users counts those of each chain that belongs to one Service.
+	users map[string]int
 	// shared counts the users of each line of each shared chain.
 	shared map[string]map[line]int
+	// children has the chains that each long leaf is divided into.
+	children map[string][]string
 	// roots are the shared chains that exist even when they are empty.
 	roots []string
 }
@@ -89,8 +107,8 @@ type edit struct {
 
 func (e edit) empty() bool { return len(e.write)+len(e.remove) == 0 }
 
-// replace takes the old parts out and puts the new ones in.
-func (t *table) replace(old, now []part) edit {
+// replace takes the old part out and puts the new one in.
+func (t *table) replace(old, now part) edit {
 	wanted := map[string][]string{} // nil for a chain that goes
 	touched := map[string]bool{}
 	count := func(p part, delta int) {
@@ -106,20 +124,23 @@ func (t *table) replace(old, now []part) edit {
 			touched[l.chain] = true
 		}
 	}
-	for _, p := range old {
-		count(p, -1)
-		for name := range p.chains {
-			wanted[name] = nil
+	count(old, -1)
+	count(now, 1)
+	for _, c := range now.chains {
+		t.users[c.name]++
+		if c.body != nil {
+			wanted[c.name] = c.body
 		}
 	}
-	for _, p := range now {
-		count(p, 1)
-		for name, body := range p.chains {
-			wanted[name] = append([]string{}, body...)
+	for _, c := range old.chains {
+		t.users[c.name]--
+		if t.users[c.name] == 0 {
+			delete(t.users, c.name)
+			wanted[c.name] = nil
 		}
 	}
 	for name := range touched {
-		wanted[name] = t.sharedChain(name)
+		t.writeShared(name, wanted)
 	}
 
 	e := edit{write: map[string][]string{}}
@@ -136,16 +157,37 @@ func (t *table) replace(old, now []part) edit {
 	return e
 }
 
-func (t *table) sharedChain(name string) []string {
+// longestLeaf is the length from which a leaf branches on ports. A Service with thousands of them would
+// otherwise slow the packets and the changes of every Service that shares its leaf.
+const longestLeaf = 1024
+
+// writeShared sets what a shared chain and its children are to have.
+func (t *table) writeShared(name string, wanted map[string][]string) {
+	for _, child := range t.children[name] {
+		wanted[child] = nil
+	}
+	delete(t.children, name)
 	if len(t.shared[name]) == 0 && !slices.Contains(t.roots, name) {
 		delete(t.shared, name)
-		return nil
+		wanted[name] = nil
+		return
 	}
-	body := []string{}
-	for _, l := range slices.SortedFunc(maps.Keys(t.shared[name]), func(a, b line) int {
+	lines := slices.SortedFunc(maps.Keys(t.shared[name]), func(a, b line) int {
 		return cmp.Or(cmp.Compare(a.rank, b.rank), cmp.Compare(a.text, b.text))
-	}) {
-		body = append(body, l.text)
+	})
+	wanted[name] = []string{}
+	children := map[portRun]string{}
+	for _, l := range lines {
+		chain := name
+		if len(lines) > longestLeaf && l.ports != (portRun{}) {
+			if children[l.ports] == "" {
+				match, child := l.ports.below(name)
+				children[l.ports] = child
+				t.children[name] = append(t.children[name], child)
+				wanted[name] = append(wanted[name], match+" -g "+child)
+			}
+			chain = children[l.ports]
+		}
+		wanted[chain] = append(wanted[chain], l.text)
 	}
-	return body
 }

@@ -77,7 +77,7 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 }
 
 func (b *Backend) heard(e netfilter.Edit) {
-	if e.Chain != "" && !isOurs(e.Chain) && !slices.Contains(builtins, e.Chain) {
+	if e.Chain != "" && !isOurs(e.Chain) && e.Chain != markMasq && !slices.Contains(builtins, e.Chain) {
 		return
 	}
 	for _, f := range rules.Families {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -23,6 +24,10 @@ type affinity struct {
 	members []netip.Addr // sorted
 }
 
+const affinityPrefix = "affinity-"
+
+func isAffinityMap(name string) bool { return strings.HasPrefix(name, affinityPrefix) }
+
 func affinitiesOf(service rules.Name, p *rules.Port, route rules.Route) []affinity {
 	if p.Affinity == 0 {
 		return nil
@@ -32,7 +37,7 @@ func affinitiesOf(service rules.Name, p *rules.Port, route rules.Route) []affini
 	for _, endpoint := range p.Pool(route) {
 		i := slices.IndexFunc(all, func(a affinity) bool { return a.port == endpoint.Port() })
 		if i < 0 {
-			name := fmt.Sprintf("affinity-%s-%s-%d", naming.Digest(service.String(), p.Name, p.Protocol.String()), route, endpoint.Port())
+			name := fmt.Sprintf("%s%s-%s-%d", affinityPrefix, naming.Digest(service.String(), p.Name, p.Protocol.String()), route, endpoint.Port())
 			i = len(all)
 			all = append(all, affinity{
 				family: f, port: endpoint.Port(),

@@ -18,6 +18,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 	"github.com/wakeproxy/wakeproxy/rules/internal/transaction"
 )
 
@@ -28,6 +29,8 @@ type Backend struct {
 	log     bool
 	stacks  []rules.Family
 	timer   *transaction.Timer
+	// auditDue has one slot.
+	auditDue chan struct{}
 
 	mu         sync.Mutex
 	conn       *netfilter.Conn // nil after an error
@@ -40,7 +43,7 @@ var errClosed = errors.New("the nftables back end is closed")
 
 // New checks, without changing anything, that the kernel takes our rules in these families.
 func New(stacks []rules.Family) (*Backend, error) {
-	b := &Backend{stacks: stacks, timer: transaction.NewTimer()}
+	b := &Backend{stacks: stacks, timer: transaction.NewTimer(), auditDue: make(chan struct{}, 1)}
 	err := b.session(func() error { return b.probe(stacks) })
 	if err == nil {
 		b.monitor, err = netfilter.NewMonitor()
@@ -57,7 +60,7 @@ func New(stacks []rules.Family) (*Backend, error) {
 
 // Abilities returns those of the back end on a host that has everything.
 func Abilities() rules.Abilities {
-	return rules.Abilities{Families: rules.Families[:], Queue: true, Log: true, RefuseUnknownPorts: true, DropUnallocated: true, PreferPrimaryAddress: true}
+	return rules.Abilities{Families: rules.Families[:], Queue: true, Log: true, RefuseUnknownPorts: true, DropUnallocated: true, LoopbackRelay: true, PreferPrimaryAddress: true}
 }
 
 // Abilities implements rules.Backend.
@@ -143,16 +146,42 @@ func explained(err error) error {
 }
 
 // Update implements rules.Backend.
+func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
+	var swaps []step.Swap
+	for _, c := range changes {
+		swaps = step.Diff(swaps, c)
+	}
+	return b.write(swaps, memo{}, changes)
+}
+
+// stepWeight makes a step take about a tenth of a second.
+const stepWeight = 10_000
+
+// Steps implements rules.Stepper.
+func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
+	groups := step.Split(c, stepWeight)
+	made := memo{}
+	for i, swaps := range groups {
+		var completed []rules.Change
+		if i == len(groups)-1 {
+			completed = append(completed, c)
+		}
+		steps = append(steps, func(context.Context) error { return b.write(swaps, made, completed) })
+	}
+	return steps
+}
+
+// write commits swaps, and then frees the clients whose endpoints have gone in the changes that this completes.
 //
 // New chains are committed first, while nothing leads to them. A packet keeps the generation of
 // rules that it started with but sees the newest elements, so it would find a chain that came in
 // the same commit as its element empty, and leave untranslated.
-func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
+func (b *Backend) write(swaps []step.Swap, made memo, completed []rules.Change) error {
 	return b.session(func() error {
 		prepare := newBatch()
 		main := newBatch()
 		for _, t := range b.tables {
-			e := t.apply(changes)
+			e := t.apply(swaps, made)
 			prepare.create(t.family, e.newSets, e.newChains)
 			main.deleteElements(t.family, e.oldElements) // an element cannot be overwritten
 			main.addElements(t.family, e.newElements)
@@ -162,7 +191,7 @@ func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
 			return err
 		}
 		var shrunk []affinityID
-		for _, c := range changes {
+		for _, c := range completed {
 			shrunk = append(shrunk, b.trackAffinity(c)...)
 		}
 		return b.purge(shrunk)
@@ -197,9 +226,13 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 		t := newTable(newLayout(set.Node, stack, b.queue == xtablesQueue))
 		b.tables = append(b.tables, t)
 		var found contents
+		var err error
 		if anew {
 			main.deleteTable(t.family)
-		} else if err := b.list(t.family, &found); err != nil {
+		} else {
+			found, err = b.list(t.family)
+		}
+		if err != nil {
 			return err
 		}
 		kept = append(kept, t.rewrite(prepare, main, services, found)...)
@@ -243,7 +276,7 @@ func (t *table) rewrite(prepare, main *batch, services []*rules.Service, found c
 	main.destroy(t.family, unused(found.sets, t.sets), unused(found.chains, t.chains))
 
 	const bytesPerElement = 80 // a guess that spares most of the copying
-	main.Buffer = slices.Grow(main.Buffer, t.size.elements*bytesPerElement)
+	main.Buffer = slices.Grow(main.Buffer, all.elements*bytesPerElement)
 	w := elementWriter{batch: main, family: t.family, form: whole}
 	for _, s := range services {
 		t.service(elementsOnly(w.write), s)

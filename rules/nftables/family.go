@@ -41,7 +41,9 @@ type datatype struct {
 }
 
 var (
-	integerType  = datatype{"integer", 4, 4}
+	// slotType is for a random number. nft 1.0.2 goes by this type and not by the expression, and aborts on
+	// a concatenation that has a plain integer, which has no size.
+	slotType     = datatype{"mark", 19, 4}
 	protocolType = datatype{"inet_proto", 12, 1}
 	portType     = datatype{"inet_service", 13, 2}
 )

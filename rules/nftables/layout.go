@@ -32,7 +32,9 @@ type lane struct {
 	sources, held, queued        *set
 	sticky, members              *set
 	shortcuts, always, unlessPod *set
-	general, shortcut            *routes
+	// refused and dropped say what becomes of a connection that nobody has translated.
+	refused, dropped  *set
+	general, shortcut *routes
 }
 
 // routes are the maps that lead from a frontend to an endpoint, for one kind of client.
@@ -64,6 +66,8 @@ func newLane(f *family, prefix string, key, original tuple) *lane {
 		queued:    named("queued", verdictMap),
 		sticky:    named("sticky", verdictMap),
 		members:   &set{name: prefix + "sticky-endpoints", kind: memberSet, key: slices.Concat(original, tuple{f.daddr()})},
+		refused:   named("refused-if-untranslated", addressSet),
+		dropped:   named("dropped-if-untranslated", addressSet),
 		shortcuts: named("shortcuts", addressSet),
 		always:    named("masqueraded", addressSet),
 		unlessPod: named("masqueraded-unless-pod", addressSet),
@@ -71,6 +75,8 @@ func newLane(f *family, prefix string, key, original tuple) *lane {
 		shortcut:  &routes{prefix: prefix + "shortcut-", key: key, verdicts: named("shortcut-services", verdictMap)},
 	}
 }
+
+func (n *lane) refuse() verdict { return goTo(n.prefix + "refuse") }
 
 func (l *layout) lane(a rules.Address) *lane {
 	if a.IsNodePort() {
@@ -82,8 +88,8 @@ func (l *layout) lane(a rules.Address) *lane {
 const (
 	rawPriority    = -300
 	dstnatPriority = -100
-	// Once a chain has translated a packet, later nat chains do not see it. So unallocated
-	// addresses are dropped after every other proxy's turn, and affinity is recorded before a
+	// Once a chain has translated a packet, later nat chains do not see it. So connections are
+	// refused or dropped after every other program's turn, and affinity is recorded before a
 	// network plugin's masquerading.
 	latePriority  = dstnatPriority + 10
 	earlyPriority = 100 - 10
@@ -100,14 +106,9 @@ func (l *layout) base(to sink) {
 	to.set(l.clusterIPs)
 	to.set(l.hairpins)
 	onArrival(to, "", "nat", dstnatPriority, jump("dispatch").now())
-	l.dispatch(to, l.addresses, append(
-		[]piece{rule(l.clusterIPs.key.in(l.clusterIPs), goTo("refuse").now())},
-		l.toNodePorts(goTo("nodeport-dispatch").now())...))
+	onArrival(to, "untranslated-", "nat", latePriority, l.untranslated()...)
+	l.dispatch(to, l.addresses, l.toNodePorts(goTo("nodeport-dispatch").now()))
 	l.dispatch(to, l.nodePorts, nil)
-
-	if len(l.stack.ServiceCIDRs) > 0 {
-		onArrival(to, "unallocated-", "nat", latePriority, l.each(l.daddr(), l.stack.ServiceCIDRs, drop)...)
-	}
 
 	// Only a connection that went to a present endpoint binds its client. Any other would bind it
 	// to one that has just gone, or to another Service's whose port has a NodePort's number.
@@ -130,9 +131,27 @@ func (l *layout) base(to sink) {
 	}})
 }
 
+// untranslated returns the rules for the connections that every program has had its turn to translate, such as
+// one for a host port on a node that is its own load balancer. They name no verdict map, which the kernel would
+// walk once more each time that it validates the table.
+func (l *layout) untranslated() []piece {
+	refuse := l.addresses.refuse().now()
+	out := []piece{
+		rule(l.addresses.key.in(l.addresses.dropped), drop.now()),
+		rule(l.addresses.key.in(l.addresses.refused), refuse),
+		rule(l.clusterIPs.key.in(l.clusterIPs), refuse),
+	}
+	for _, toNodePort := range l.toNodePorts(piece{}) {
+		out = append(out,
+			rule(l.nodePorts.key.in(l.nodePorts.dropped), toNodePort, drop.now()),
+			rule(l.nodePorts.key.in(l.nodePorts.refused), toNodePort, refuse))
+	}
+	return append(out, l.each(l.daddr(), l.stack.ServiceCIDRs, drop)...)
+}
+
 // dispatch makes the chains that decide a new connection in one lane.
 func (l *layout) dispatch(to sink, n *lane, otherwise []piece) {
-	for _, s := range []*set{n.sources, n.held, n.shortcuts, n.shortcut.verdicts, n.always, n.unlessPod, n.general.verdicts, n.sticky, n.members} {
+	for _, s := range []*set{n.refused, n.dropped, n.sources, n.held, n.shortcuts, n.shortcut.verdicts, n.always, n.unlessPod, n.general.verdicts, n.sticky, n.members} {
 		to.set(s)
 	}
 	mark := setMark(l.node.Mark)
@@ -149,7 +168,7 @@ func (l *layout) dispatch(to sink, n *lane, otherwise []piece) {
 	}
 	to.chain(&chain{name: n.prefix + "dispatch", rules: slices.Concat(steps, []piece{n.key.vmap(n.general.verdicts)}, otherwise)})
 	to.chain(&chain{name: n.prefix + "shortcut", rules: append(shortcut, rule(fromNode, mark, n.key.vmap(n.shortcut.verdicts)))})
-	to.chain(&chain{name: n.prefix + "refuse", rules: []piece{
+	to.chain(&chain{name: n.refuse().chain, rules: []piece{
 		reset, // ICMP errors are rate-limited
 		l.reject(),
 	}})
@@ -158,12 +177,17 @@ func (l *layout) dispatch(to sink, n *lane, otherwise []piece) {
 // toNodePorts returns the rules that apply then to packets for the addresses with NodePorts.
 func (l *layout) toNodePorts(then piece) []piece {
 	notLoopback := l.daddr().within(false, l.stack.Family.Loopback())
-	if len(l.stack.NodePorts) == 0 {
-		return []piece{rule(notLoopback, toNode, then)}
-	}
 	var out []piece
+	if len(l.stack.NodePorts) == 0 {
+		out = append(out, rule(notLoopback, toNode, then))
+	}
 	for _, cidr := range l.stack.NodePorts {
-		out = append(out, rule(l.daddr().within(true, cidr), notLoopback, toNode, then))
+		if !cidr.Addr().IsLoopback() {
+			out = append(out, rule(l.daddr().within(true, cidr), notLoopback, toNode, then))
+		}
+	}
+	if relay := l.stack.LoopbackRelay; relay.IsValid() {
+		out = append(out, rule(l.saddr().is(relay), l.daddr().is(l.stack.Family.Localhost()), protocolIs(rules.TCP), then))
 	}
 	return out
 }

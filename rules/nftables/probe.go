@@ -32,6 +32,9 @@ func (b *Backend) probe(stacks []rules.Family) error {
 		if err := b.try(f, trial{hold: rules.Relay}); err != nil {
 			return err
 		}
+		if err := b.conn.TryNATChain(f.Netfilter()); err != nil {
+			return explained(err)
+		}
 	}
 	b.log = b.try(stacks[0], trial{hold: rules.Relay, logGroup: 1}) == nil
 	if b.try(stacks[0], trial{hold: rules.Packet}) == nil {
@@ -74,5 +77,5 @@ func unusable(err error) error {
 	if errors.Is(err, unix.EPERM) {
 		return ErrNoCapability
 	}
-	return fmt.Errorf("%w: this kernel lacks part of nftables (Linux 5.13 or later, with the nat, masq, reject, fib, ct and numgen expressions); try --proxy-mode=iptables: %w", rules.ErrUnusable, err)
+	return fmt.Errorf("%w: this kernel lacks part of nftables (Linux 5.13 or later, with nat chains and the nat, masq, reject, fib, ct and numgen expressions); try --proxy-mode=iptables: %w", rules.ErrUnusable, err)
 }

@@ -1,7 +1,6 @@
 package nftables
 
 import (
-	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -19,17 +18,35 @@ func (b *Backend) dump(f *family, kind int, set string, each func(netfilter.Attr
 // contents are the names in a table. Anonymous objects go with their rules, and are left out.
 type contents struct{ sets, chains map[string]bool }
 
-func (b *Backend) list(f *family, into *contents) error {
-	const chainFlags, boundChain = 10, 4
-	collect := func(names map[string]bool, name, flags uint16, anonymous uint64) func(netfilter.Attrs) {
-		return func(a netfilter.Attrs) {
-			if a.Get(flags).Uint()&anonymous == 0 {
-				names[a.Get(name).Text()] = true
-			}
+// list finds what a table has. It misses no chain that has a rule: to make that one again would double its
+// rules, and to overlook it would keep the sets that it names from being deleted.
+func (b *Backend) list(f *family) (contents, error) {
+	found := contents{map[string]bool{}, map[string]bool{}}
+	chains, err := b.conn.Chains(f.proto, tableName)
+	if err != nil {
+		return found, fmt.Errorf("nftables: listing the chains of table %s %s: %w", f.name, tableName, err)
+	}
+	if err := b.findSkipped(f, chains); err != nil {
+		return found, err
+	}
+	for name, c := range chains {
+		if !c.Bound {
+			found.chains[name] = true
 		}
 	}
-	*into = contents{map[string]bool{}, map[string]bool{}}
-	return errors.Join(
-		b.dump(f, unix.NFT_MSG_GETCHAIN, "", collect(into.chains, unix.NFTA_CHAIN_NAME, chainFlags, boundChain)),
-		b.dump(f, unix.NFT_MSG_GETSET, "", collect(into.sets, unix.NFTA_SET_NAME, unix.NFTA_SET_FLAGS, unix.NFT_SET_ANONYMOUS)))
+	return found, b.dump(f, unix.NFT_MSG_GETSET, "", func(a netfilter.Attrs) {
+		if a.Get(unix.NFTA_SET_FLAGS).Uint()&unix.NFT_SET_ANONYMOUS == 0 {
+			found.sets[a.Get(unix.NFTA_SET_NAME).Text()] = true
+		}
+	})
+}
+
+// findSkipped adds to a listing the chains that have a rule.
+func (b *Backend) findSkipped(f *family, chains map[string]netfilter.Chain) error {
+	return b.dump(f, unix.NFT_MSG_GETRULE, "", func(a netfilter.Attrs) {
+		name := a.Get(unix.NFTA_RULE_CHAIN).Text()
+		if _, listed := chains[name]; !listed {
+			chains[name] = netfilter.Chain{}
+		}
+	})
 }

@@ -80,7 +80,7 @@ var (
 )
 
 func random(n int) field {
-	return field{fmt.Sprintf("numgen random mod %d", n), integerType, func(r uint32) expr.Any {
+	return field{fmt.Sprintf("numgen random mod %d", n), slotType, func(r uint32) expr.Any {
 		return &expr.Numgen{Register: r, Modulus: uint32(n), Type: unix.NFT_NG_RANDOM}
 	}, typeofRandom(uint32(n))}
 }

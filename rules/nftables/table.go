@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
 // A table is what is installed in one family. It counts the users of shared objects. A Service's
@@ -14,15 +15,14 @@ type table struct {
 	*layout
 	sets, chains map[string]int
 	hairpinUsers map[netip.Addr]int
-	size         size
+	// census is by the name of a set, and has allRules too.
+	census map[string]census
 	// scratch is the last tally. Making each anew would be half of a change's garbage.
 	scratch *tally
 }
 
-type size struct{ rules, elements int }
-
 func newTable(l *layout) *table {
-	return &table{l, map[string]int{}, map[string]int{}, map[netip.Addr]int{}, size{}, nil}
+	return &table{l, map[string]int{}, map[string]int{}, map[netip.Addr]int{}, map[string]census{}, nil}
 }
 
 // count adds delta to a key's users, and reports whether it had some before and has some now.
@@ -40,6 +40,7 @@ type inventory struct {
 	table     *table
 	sets      []*set
 	chains    []*chain
+	elements  int
 	onElement func(element)
 }
 
@@ -62,7 +63,7 @@ func (v *inventory) set(s *set) {
 func (v *inventory) chain(c *chain) {
 	if before, _ := count(v.table.chains, c.name, 1); !before {
 		v.chains = append(v.chains, c)
-		v.table.size.rules += len(c.rules)
+		v.table.countIn(allRules, len(c.rules))
 	}
 }
 
@@ -72,7 +73,8 @@ func (v *inventory) element(e element) {
 			return
 		}
 	}
-	v.table.size.elements++
+	v.table.countIn(e.set.name, 1)
+	v.elements++
 	v.onElement(e)
 }
 
@@ -132,16 +134,16 @@ type edit struct {
 	newElements, oldElements []element
 }
 
-// apply counts the changes in, and returns what they alter in the kernel, which is valid until
+// apply counts the swaps in, and returns what they alter in the kernel, which is valid until
 // the next call.
-func (t *table) apply(changes []rules.Change) *edit {
+func (t *table) apply(swaps []step.Swap, made memo) *edit {
 	t.scratch = t.scratch.emptied()
 	y := t.scratch
-	for _, c := range changes {
+	for _, s := range swaps {
 		y.sign = -1
-		t.service(y, c.Old)
+		t.unit(y, s.Old, made)
 		y.sign = 1
-		t.service(y, c.New)
+		t.unit(y, s.New, made)
 	}
 	e := &y.result
 	e.newSets, e.oldSets = settle(t.sets, y.sets)
@@ -155,12 +157,15 @@ func (t *table) apply(changes []rules.Change) *edit {
 		}
 		if before && !now {
 			e.oldElements = append(e.oldElements, el)
+			t.countIn(el.set.name, -1)
 		} else if now && !before {
 			e.newElements = append(e.newElements, el)
+			t.countIn(el.set.name, 1)
 		}
 	}
-	t.size.elements += len(e.newElements) - len(e.oldElements)
-	t.size.rules += countRules(e.newChains) - countRules(e.oldChains)
+	if len(e.newChains)+len(e.oldChains) > 0 {
+		t.countIn(allRules, countRules(e.newChains)-countRules(e.oldChains))
+	}
 	return e
 }
 

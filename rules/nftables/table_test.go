@@ -9,6 +9,7 @@ import (
 	"github.com/google/nftables/expr"
 
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
 func emptyTable() *table {
@@ -66,13 +67,23 @@ func TestAWakeAddsNoRuleOrVerdict(t *testing.T) {
 	for asleep, awake := range map[rules.Hold]rules.Hold{rules.Relay: rules.NoHold, rules.Packet: rules.Packet} {
 		table, old := emptyTable(), web(rules.Refuse, asleep, 0)
 		table.fill([]*rules.Service{old}, func(element) {})
-		e := table.apply([]rules.Change{{Old: old, New: web(rules.ToCluster, awake, 0)}})
+		e := table.apply(step.Diff(nil, rules.Change{Old: old, New: web(rules.ToCluster, awake, 0)}), memo{})
 		var added []setKind
 		for _, el := range e.newElements {
 			added = append(added, el.set.kind)
 		}
 		if want := []setKind{endpointMap, endpointMap}; !slices.Equal(added, want) || len(e.newChains) > 0 {
 			t.Errorf("%v: the wake adds chains %v and elements of the kinds %v; want only %v", asleep, chainNames(e.newChains), added, want)
+		}
+	}
+}
+
+// nft 1.0.2 aborts when it lists the elements of a concatenation with a plain integer in it.
+func TestNoSetHasAPlainInteger(t *testing.T) {
+	const integer = 4
+	for _, s := range emptyTable().fill([]*rules.Service{web(rules.ToCluster, rules.Packet, time.Minute)}, func(element) {}).sets {
+		if slices.ContainsFunc(slices.Concat(s.key, s.value), func(f field) bool { return f.typ.id == integer }) {
+			t.Errorf("%s has one", s.name)
 		}
 	}
 }

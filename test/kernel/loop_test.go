@@ -136,12 +136,7 @@ func TestFailedWritesConverge(t *testing.T) {
 
 		stop()
 		got := p.Listing(t, lab.Self())
-		removeRules(t)
-		fresh := newDriver(t, p)
-		defer fresh.backend.Close()
-		fresh.planner.Apply(f.objects)
-		fresh.commit(t, time.Now())
-		lab.Must(t, lab.Same("the rules", p.Listing(t, lab.Self()), got))
+		lab.Must(t, lab.Same("the rules", freshListing(t, p, f.objects), got))
 	})
 }
 

@@ -61,9 +61,21 @@ func removeRules(t fataler) {
 	must(t, err)
 }
 
-func onEach(t *testing.T, test func(*testing.T, lab.Proxy)) {
+// freshListing removes the rules, and returns those that a new back end then writes for some objects.
+func freshListing(t *testing.T, p lab.Proxy, objects plan.Update) string {
+	removeRules(t)
+	fresh := newDriver(t, p)
+	defer fresh.backend.Close()
+	fresh.planner.Apply(objects)
+	fresh.commit(t, time.Now())
+	return p.Listing(t, lab.Self())
+}
+
+func onEach(t *testing.T, test func(*testing.T, lab.Proxy)) { onThese(t, lab.Backends, test) }
+
+func onThese(t *testing.T, proxies []lab.Proxy, test func(*testing.T, lab.Proxy)) {
 	network()
-	for _, p := range lab.Backends {
+	for _, p := range proxies {
 		t.Run(p.Name, func(t *testing.T) {
 			p.Hint(t, lab.Self())
 			defer removeRules(t)

@@ -1,0 +1,123 @@
+// Package step divides a Service's rules into units, finds those that a change alters, and groups them into
+// steps that each take the kernel a moment. It must not know a back end.
+package step
+
+import (
+	"iter"
+	"net/netip"
+
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A Kind is a sort of Unit.
+type Kind uint8
+
+// The kinds.
+const (
+	// None is the other side of a unit that comes or goes.
+	None Kind = iota
+	// Head has what belongs to no port: the cluster IPs, the health port, and the need for the queue's hooks.
+	Head
+	// Hairpin is one of the hairpins.
+	Hairpin
+	// Frontend is one of those, with all that it leads to except the later pages of its pools.
+	Frontend
+	// Page is one of those later pages.
+	Page
+)
+
+// PageSize is how many endpoints of a pool are in one unit.
+const PageSize = 1024
+
+// A Unit is a share of a Service's rules. A back end lays out each by itself, and counts the users of the objects
+// that several of them need. So a Service can be written a few units at a time.
+type Unit struct {
+	Kind    Kind
+	Service *rules.Service
+	// IP is that of a Hairpin.
+	IP netip.Addr
+	// Port and Frontend are set for a Frontend, whose Page is 0, and for a Page.
+	Port     *rules.Port
+	Frontend *rules.Frontend
+	Page     int
+}
+
+// Units yields all the units of a Service, which may be nil.
+func Units(s *rules.Service) iter.Seq[Unit] {
+	return func(yield func(Unit) bool) {
+		if s == nil || !yield(head(s)) {
+			return
+		}
+		for _, ip := range s.Hairpins {
+			if !yield(Unit{Kind: Hairpin, Service: s, IP: ip}) {
+				return
+			}
+		}
+		for u := range frontends(s) {
+			for page := range u.pages() {
+				if !yield(u.page(page)) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func head(s *rules.Service) Unit {
+	if s == nil {
+		return Unit{}
+	}
+	return Unit{Kind: Head, Service: s}
+}
+
+func frontends(s *rules.Service) iter.Seq[Unit] {
+	return func(yield func(Unit) bool) {
+		if s == nil {
+			return
+		}
+		for i := range s.Ports {
+			p := &s.Ports[i]
+			for j := range p.Frontends {
+				if !yield(Unit{Kind: Frontend, Service: s, Port: p, Frontend: &p.Frontends[j]}) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// pages returns how many units a Frontend has, itself included.
+func (u Unit) pages() int {
+	if u.Kind == None {
+		return 0
+	}
+	return max(1, Pages(u.Port.Pool(u.Frontend.Route)), Pages(u.shortcutPool()))
+}
+
+// page returns one of the units of a Frontend, or none if it has too few.
+func (u Unit) page(number int) Unit {
+	if number >= u.pages() {
+		return Unit{}
+	}
+	if number > 0 {
+		u.Kind = Page
+		u.Page = number
+	}
+	return u
+}
+
+func (u Unit) shortcutPool() []netip.AddrPort {
+	if !u.Frontend.Shortcut {
+		return nil
+	}
+	return u.Port.Cluster
+}
+
+// Pages returns how many a pool has.
+func Pages(pool []netip.AddrPort) int { return (len(pool) + PageSize - 1) / PageSize }
+
+// PageOf returns the endpoints in one page of a pool, which may be none.
+func PageOf(pool []netip.AddrPort, page int) []netip.AddrPort {
+	from := min(page*PageSize, len(pool))
+	return pool[from:min(from+PageSize, len(pool))]
+}

@@ -1,0 +1,204 @@
+package nftables
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/wakeproxy/wakeproxy/internal/naming"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
+)
+
+// targets are the verdicts of a frontend's elements. One that it lacks is zero.
+type targets struct{ allow, hold, shortcut, general, remember verdict }
+
+// A shape is all that the targets depend on. A port can have thousands of frontends, and few shapes.
+type shape struct {
+	port        *rules.Port
+	lane        *lane
+	route       rules.Route
+	shortcut    bool
+	firstSource *netip.Prefix
+	sources     int
+}
+
+// A memo has the targets that have been made, for as long as one change is being written.
+type memo map[shape]*recording
+
+// A recording is a sink for the sets and chains that some targets need.
+type recording struct {
+	targets
+	sets   []*set
+	chains []*chain
+}
+
+func (r *recording) set(s *set)      { r.sets = append(r.sets, s) }
+func (r *recording) chain(c *chain)  { r.chains = append(r.chains, c) }
+func (r *recording) element(element) {}
+
+// targets makes the sets and chains that a frontend leads to.
+func (l frontendLayout) targets(made memo) targets {
+	const ordinary = 4
+	f := l.Frontend
+	if len(l.Port.Frontends) <= ordinary {
+		return l.makeTargets()
+	}
+	key := shape{port: l.Port, lane: l.lane, route: f.Route, shortcut: f.Shortcut, sources: len(f.Sources)}
+	if len(f.Sources) > 0 {
+		key.firstSource = &f.Sources[0]
+	}
+	r := made[key]
+	if r == nil {
+		r = &recording{}
+		recorder := l
+		recorder.to = r
+		r.targets = recorder.makeTargets()
+		made[key] = r
+	}
+	for _, s := range r.sets {
+		l.to.set(s)
+	}
+	for _, c := range r.chains {
+		l.to.chain(c)
+	}
+	return r.targets
+}
+
+func (l frontendLayout) makeTargets() (to targets) {
+	f := l.Frontend
+	p := l.Port
+	if p.Affinity > 0 && len(p.Cluster)+len(p.Local) > 0 {
+		to.remember = goTo(l.rememberChain())
+	}
+	var guard []piece
+	if len(f.Sources) > 0 {
+		to.allow = jump(l.ownChain("allow", append(l.each(l.saddr(), f.Sources, back), drop.now())))
+		guard = []piece{to.allow.now()}
+	}
+	switch p.Hold {
+	case rules.Relay:
+		ignored := back
+		if f.Route == rules.Refuse {
+			ignored = l.lane.refuse()
+		}
+		to.hold = l.holdChain(nil, ignored, l.toUnidler())
+	case rules.Packet:
+		l.queueHooks(l.to)
+		to.hold = l.holdChain(guard, back, l.toQueue())
+	case rules.NoHold:
+	}
+	if f.Shortcut {
+		to.shortcut = l.toPool(l.lane.shortcut, rules.ToCluster)
+	}
+	switch {
+	case f.Route == rules.ToCluster || f.Route == rules.ToLocal:
+		to.general = l.toPool(l.lane.general, f.Route)
+	case f.Route == rules.Refuse && p.Hold != rules.NoHold:
+		// The held map decides, and this waits for the first pod. So a wake adds no verdict,
+		// for which the kernel would validate the whole table. And a packet that misses the
+		// hold as it is being committed is dropped, not refused, and held when it comes again.
+		to.general = l.toPicker(l.lane.general, 1)
+	default:
+		to.general = back // it is refused or dropped once others have had their turn
+	}
+	return to
+}
+
+// ownChain makes a chain for this port, and names it for its content.
+func (l frontendLayout) ownChain(kind string, body []piece) string {
+	parts := []string{l.label}
+	for _, r := range body {
+		parts = append(parts, r.text)
+	}
+	c := &chain{name: kind + "-" + naming.Digest(parts...), label: l.label, rules: body}
+	l.to.chain(c)
+	return c.name
+}
+
+func (l frontendLayout) holdChain(guard []piece, ignored verdict, hold []piece) verdict {
+	return jump(l.ownChain("hold", slices.Concat(guard, l.each(l.saddr(), l.Port.Ignore, ignored), hold)))
+}
+
+// toPool returns the verdict that picks an endpoint of a pool.
+func (l frontendLayout) toPool(r *routes, route rules.Route) verdict {
+	pick := l.toPicker(r, len(l.Port.Pool(route)))
+	if l.Port.Affinity > 0 {
+		return goTo(l.recallChain(route, pick))
+	}
+	return pick
+}
+
+// toPicker makes the chain that picks from a pool of a size, and the map that it looks in.
+func (l frontendLayout) toPicker(r *routes, size int) verdict {
+	shard := shardOf(l.Service.Name)
+	c := l.pickChain(pick{r, shard, size})
+	l.to.set(l.slots(r, shard))
+	l.to.chain(c)
+	return goTo(c.name)
+}
+
+func (l frontendLayout) toUnidler() (body []piece) {
+	if l.node.LogGroup != 0 {
+		shared := &chain{name: "attempt-" + naming.Digest(l.Service.Namespace)}
+		shared.rules = []piece{rule(atMost(rate.LoggedInNamespace), logTo(l.node.LogGroup))}
+		l.to.chain(shared)
+		body = append(body, rule(atMost(rate.Logged), jump(shared.name).now()))
+	}
+	return append(body, l.dnatTo(rules.TCP, l.stack.Unidler))
+}
+
+// toQueue leaves a datagram past the limits to its route. A SYN may be the retry of one that is held, and
+// so is dropped, not refused.
+func (l frontendLayout) toQueue() []piece {
+	shared := &chain{name: "enqueue-" + naming.Digest(l.Service.Namespace)}
+	for _, limit := range rate.QueuedInNamespace {
+		shared.rules = append(shared.rules, rule(atMost(limit), enqueue(l.node.Queue, l.queueViaXtables)))
+	}
+	l.to.chain(shared)
+	opens := opensConnection(l.Port.Protocol)
+	body := []piece{rule(opens, atMost(rate.Queued), jump(shared.name).now())}
+	if l.Port.Protocol != rules.UDP {
+		body = append(body, rule(opens, drop.now()))
+	}
+	return body
+}
+
+// recallChain sends a known client to its endpoint, and others on to pick one.
+func (l frontendLayout) recallChain(route rules.Route, otherwise verdict) string {
+	var body []piece
+	for _, m := range affinitiesOf(l.Service.Name, l.Port, route) {
+		body = append(body, l.recall(l.Port.Protocol, m.set, m.port))
+	}
+	return l.ownChain("recall", append(body, otherwise.now()))
+}
+
+// rememberChain binds the client of a translated connection in each pool that has its endpoint,
+// so that it keeps the endpoint whichever of the port's addresses it uses.
+func (l frontendLayout) rememberChain() string {
+	p := l.Port
+	cluster := affinitiesOf(l.Service.Name, p, rules.ToCluster)
+	local := affinitiesOf(l.Service.Name, p, rules.ToLocal)
+	for _, m := range append(cluster, local...) {
+		l.to.set(m.set)
+	}
+	var body []piece
+	record := func(m affinity, only piece) {
+		body = append(body, rule(only, portIs(m.port), l.remember(m.set, p.Affinity)))
+	}
+	if len(cluster) == 0 {
+		cluster = local
+		local = nil
+	}
+	for _, m := range local {
+		for _, ip := range m.members {
+			record(m, l.daddr().is(ip))
+			if !rules.InPool(p.Cluster, netip.AddrPortFrom(ip, m.port)) {
+				body = append(body, rule(l.daddr().is(ip), portIs(m.port), back.now()))
+			}
+		}
+	}
+	for _, m := range cluster {
+		record(m, piece{})
+	}
+	return l.ownChain("remember", body)
+}

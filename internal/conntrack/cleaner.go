@@ -1,6 +1,7 @@
 package conntrack
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -55,6 +56,9 @@ type Cleaner struct {
 	// due has the addresses that await a sweep, and the commit that last asked for it.
 	due     map[rules.Address]int
 	commits int
+	// tcpSweepTook is how long the last sweep of TCP did. ringsSoon is set while the bell has a timer.
+	tcpSweepTook time.Duration
+	ringsSoon    bool
 }
 
 type flowKey struct {
@@ -99,6 +103,12 @@ func (c *Cleaner) Committed(commit Commit) {
 	defer c.mu.Unlock()
 	c.node = commit.Node
 	c.commits++
+	urgent := commit.Full
+	// leave notes an address that has lost an endpoint. A TCP client is in no hurry, as it waits to try again.
+	leave := func(a rules.Address) {
+		c.due[a] = c.commits
+		urgent = urgent || a.Protocol != rules.TCP
+	}
 	// An address can pass from one Service to another, so all that were go before all that are.
 	was := map[rules.Address][]netip.AddrPort{}
 	for _, change := range commit.Changes {
@@ -110,28 +120,45 @@ func (c *Cleaner) Committed(commit Commit) {
 			delete(was, a)
 			lost := slices.ContainsFunc(before, func(e netip.AddrPort) bool { return !rules.InPool(serving, e) })
 			c.known[a] = address{serving: serving}
-			if !existed || lost && a.Protocol != rules.TCP {
+			if !existed {
 				c.due[a] = c.commits
+				urgent = true
+			} else if lost {
+				leave(a)
 			}
 		})
 	}
 	for a := range was {
-		if a.Protocol == rules.TCP {
-			delete(c.known, a)
-			delete(c.due, a)
-		} else {
-			c.known[a] = address{gone: true}
-			c.due[a] = c.commits
-		}
+		c.known[a] = address{gone: true}
+		leave(a)
 	}
 	if commit.Full { // while the rules were missing, flows may have gone by untranslated
 		for a := range c.known {
 			c.due[a] = c.commits
 		}
 	}
-	if len(c.due) > 0 {
+	switch {
+	case len(c.due) == 0:
+	case urgent:
 		c.ring()
+	default:
+		c.ringSoon()
 	}
+}
+
+// ringSoon asks for a sweep ahead of a SYN's first retry, unless the table is so large that pods which come and
+// go all day would keep more than a twentieth of a core busy.
+func (c *Cleaner) ringSoon() {
+	if c.ringsSoon {
+		return
+	}
+	c.ringsSoon = true
+	time.AfterFunc(max(500*time.Millisecond, 20*c.tcpSweepTook), func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.ringsSoon = false
+		c.ring()
+	})
 }
 
 func (c *Cleaner) ring() {
@@ -177,14 +204,20 @@ func (c *Cleaner) sweep() error {
 	c.deleting.Lock()
 	c.refreshed = map[flowKey]bool{}
 	c.deleting.Unlock()
+	var tcpTook time.Duration
 	for s := range scopes {
+		start := time.Now()
 		if err := c.sweepScope(s); err != nil {
 			return err
+		}
+		if s.protocol == rules.TCP {
+			tcpTook += time.Since(start)
 		}
 	}
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.tcpSweepTook = cmp.Or(tcpTook, c.tcpSweepTook)
 	maps.DeleteFunc(c.due, func(a rules.Address, commit int) bool {
 		if commit <= upTo && c.known[a].gone {
 			delete(c.known, a)
@@ -263,12 +296,18 @@ func (c *Cleaner) stale(f Flow, local func() []netip.Addr) bool {
 		}
 	}
 	switch {
-	case f.Address.Protocol == rules.TCP:
-		// Every retry of a SYN that went by before the rules came would follow it.
-		return !f.Translated && !f.Answered
+	case f.associated || f.Address.Protocol == rules.TCP && (f.Answered || c.isUnidler(f.Server)):
+		// No other endpoint could take the connection over. One with no answer is tried again, and each
+		// retry would follow the entry: past the rules, or to whichever pod gets the address next.
+		return false
 	case a.gone:
 		return f.Translated
 	default:
 		return !rules.InPool(a.serving, f.Server)
 	}
+}
+
+func (c *Cleaner) isUnidler(server netip.AddrPort) bool {
+	stack := c.node.Stack(rules.FamilyOf(server.Addr()))
+	return stack != nil && stack.Unidler == server
 }

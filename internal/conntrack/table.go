@@ -48,6 +48,8 @@ type Flow struct {
 	// Established is set for a TCP or SCTP connection that is open in both directions, and
 	// HalfClosed for a TCP one that is open in one.
 	Established, HalfClosed bool
+	// associated is set for an SCTP association that has got past its handshake.
+	associated bool
 	// Timeout is how long the entry has left. Each packet renews it.
 	Timeout time.Duration
 
@@ -85,7 +87,9 @@ func parseFlow(encoded netfilter.Attrs) Flow {
 		case attrProtoInfo:
 			tcp := value.Get(infoTCP).Get(infoState).Uint()
 			f.HalfClosed = tcp == tcpFinWait || tcp == tcpCloseWait
-			f.Established = tcp == tcpEstablished || value.Get(infoSCTP).Get(infoState).Uint() == sctpEstablished
+			sctp := value.Get(infoSCTP).Get(infoState).Uint()
+			f.Established = tcp == tcpEstablished || sctp == sctpEstablished
+			f.associated = sctp >= sctpEstablished
 		case attrTimeout:
 			f.Timeout = time.Duration(value.Uint()) * time.Second
 		case attrID:
@@ -134,7 +138,7 @@ func (s scope) filter(b *netfilter.Buffer) {
 	b.Close(filter)
 	if s.protocol == rules.TCP {
 		b.Uint32(attrStatus, 0)
-		b.Uint32(attrStatusMask, statusSeenReply|statusDNAT)
+		b.Uint32(attrStatusMask, statusSeenReply)
 	}
 }
 

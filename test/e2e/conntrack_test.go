@@ -124,3 +124,40 @@ func TestOtherFlowsAreLeftAlone(t *testing.T) {
 	})
 	lab.Must(t, lab.Has(node.Flows(t), "src=10.244.1.2 dst=10.244.1.10 ", "src=10.244.1.2 dst=198.18.0.1 "))
 }
+
+func TestASYNToAnEndpointThatHasGoneIsServedOnRetry(t *testing.T) {
+	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		const silent, draining = "198.18.0.1", "198.18.0.2" // the router has no such addresses
+		node, store := n.Nodes[0].Host, lab.NewManifests(t, web.With(silent), other.With(draining))
+		p.Start(t, node, store)
+		n.Pod().Waiting(time.Second).Try(lab.TCP, lab.At("10.96.0.11:80"))
+		var waiting []<-chan lab.Result
+		for _, to := range lab.Twins(clusterIP) {
+			waiting = append(waiting, n.Pod().Patient().Start(lab.TCP, to))
+		}
+		lab.Eventually(t, func() error { return lab.Has(node.Flows(t), "src=198.18.0.1 ", "src=fd00::c612:1 ") })
+		store.Put(t, other.With(draining+" terminating", here2), web.With(here1))
+		for _, result := range waiting {
+			lab.Must(t, (<-result).By(here1))
+		}
+		// An endpoint that still serves may yet answer.
+		lab.Must(t, lab.Has(node.Flows(t), "src=198.18.0.2 "))
+	})
+}
+
+// Not every kernel has SCTP sockets, so the entries are made directly.
+func TestEstablishedSCTPIsLeftAlone(t *testing.T) {
+	t.Parallel()
+	n, store := lab.NewNetwork(t), lab.NewManifests(t, web.With(here1))
+	node := n.Nodes[0].Host
+	lab.NFTables.Start(t, node, store)
+	for port, state := range map[string]string{"501": "ESTABLISHED", "502": "SHUTDOWN_SENT", "503": "COOKIE_WAIT"} {
+		node.Run(t, "conntrack", "-I", "-p", "sctp", "-s", "10.244.1.2", "-d", "10.96.0.10", "--sport", port, "--dport", "80",
+			"--dst-nat", here1+":8080", "--state", state, "--orig-vtag", "1", "--reply-vtag", "2", "--timeout", "600")
+	}
+	store.Put(t, web.With(here2))
+	lab.Eventually(t, func() error {
+		return lab.Equal("whether the handshake is there", lab.Has(node.Flows(t), "sport=503 ") == nil, false)
+	})
+	lab.Throughout(t, time.Second, func() error { return lab.Has(node.Flows(t), "sport=501 ", "sport=502 ") })
+}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -29,6 +30,7 @@ var standInNodeIPs = [...]netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.Mus
 type input struct {
 	flags      *config.Flags
 	files      []string
+	recursive  bool
 	connection *clientcmd.ConfigOverrides
 }
 
@@ -37,6 +39,7 @@ func addInputFlags(cmd *cobra.Command) *input {
 	fs := cmd.Flags()
 	in.flags.AddRuleFlags(fs)
 	fs.StringArrayVarP(&in.files, "filename", "f", nil, "read manifests from this `file`, directory or - (standard input), and use no cluster")
+	fs.BoolVarP(&in.recursive, "recursive", "R", false, "also read the directories below those of -f")
 	in.connection = addConnectionFlags(fs)
 	fs.Var(fs.Lookup("hostname-override").Value, "node", "the `name` of the Node to plan for; if unset, the only one in the files, or this host")
 	fs.Lookup("hostname-override").Hidden = true
@@ -60,7 +63,7 @@ func (in *input) plan(cmd *cobra.Command, families []rules.Family) (*plan.Planne
 	notice(cmd, c.Warnings...)
 	s := &c.Settings
 	s.Host = plan.Host{IPs: standInNodeIPs, LiberalConntrack: c.Conntrack.BeLiberal}
-	mode := cmp.Or(c.Mode, config.NFTables)
+	mode := c.PreferredMode()
 	abilities := agent.Syntaxes[mode].Abilities
 	abilities.Families = families
 	var objects plan.Update
@@ -85,7 +88,11 @@ func (in *input) fromFiles(cmd *cobra.Command, c *config.Config) (plan.Update, e
 	if cmd.Flags().Changed("kubeconfig") {
 		return plan.Update{}, errors.New("give either -f or --kubeconfig")
 	}
-	files, err := manifest.Load(in.files, cmd.InOrStdin())
+	load := manifest.Load
+	if in.recursive {
+		load = manifest.LoadRecursively
+	}
+	files, err := load(in.files, cmd.InOrStdin())
 	if err != nil {
 		return plan.Update{}, err
 	}
@@ -100,9 +107,18 @@ func (in *input) fromFiles(cmd *cobra.Command, c *config.Config) (plan.Update, e
 	}
 	notice(cmd, notices...)
 	if len(objects.Services) == 0 {
-		notice(cmd, "the input has no Service")
+		notice(cmd, "the input has no Service"+in.recursionHint())
 	}
 	return objects, nil
+}
+
+func (in *input) recursionHint() string {
+	for _, path := range in.files {
+		if info, err := os.Stat(path); err == nil && info.IsDir() && !in.recursive {
+			return "; -R reads the directories below " + path
+		}
+	}
+	return ""
 }
 
 func (in *input) fromCluster(cmd *cobra.Command, c *config.Config) (plan.Update, error) {

@@ -4,7 +4,6 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -24,6 +23,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/localhost"
 	"github.com/wakeproxy/wakeproxy/internal/prober"
 	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/internal/usage"
@@ -52,6 +52,7 @@ type agent struct {
 	prober  *prober.Prober
 	cleaner *conntrack.Cleaner
 	ports   *healthcheck.Ports
+	local   *localhost.NodePorts
 
 	// run starts a part. If one fails, all end.
 	run          func(part func(context.Context) error)
@@ -85,7 +86,7 @@ func DryRun(ctx context.Context, c *config.Config, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	syntax := Syntaxes[cmp.Or(c.Mode, config.NFTables)]
+	syntax := Syntaxes[c.PreferredMode()]
 	syntax.Abilities.Families = host.Families()
 	loop.Open = func(context.Context) (rules.Backend, error) { return &dryrun.Backend{Syntax: syntax, Out: out}, nil }
 	loop.Observer = newNotifier(ctx, nil, c.Settings.NodeName)
@@ -144,6 +145,7 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 		if err != nil {
 			return nil, err
 		}
+		a.registry.MustRegister(source.Collectors()...)
 		hold.Call = callByEvent(a.client.CoreV1(), c.Settings.NodeName, source)
 		a.usage = usage.NewWatcher(usage.Config{
 			Interval:  c.Hold.ReportInterval,
@@ -155,6 +157,7 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 	a.events = newNotifier(ctx, a.client, c.Settings.NodeName)
 	a.cleaner = conntrack.NewCleaner(a.registry)
 	a.ports = healthcheck.NewPorts(a.health, a.events.healthPortIsBusy)
+	a.local = localhost.New(a.registry, a.events.localhostPortIsBusy)
 	hold.Registerer = a.registry
 	hold.Blocked = func(service rules.Name, uid types.UID, client netip.Addr) {
 		a.events.portIsBlocked(service, uid, client, c.Settings.UnidlerPort)
@@ -176,6 +179,7 @@ func (a *agent) start() {
 	}
 	a.run(a.cleaner.Run)
 	a.run(a.ports.Run)
+	a.run(a.local.Run)
 	a.run(a.serve(a.config.Healthz, "FailedToStartProxierHealthcheck", healthcheck.Handler(a.health, a.registry)))
 	a.run(a.serve(a.config.Metrics, "FailedToStartMetricsServer", a.pages()))
 	a.run(a.loop.Run)

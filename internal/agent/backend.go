@@ -32,6 +32,7 @@ const (
 // A kernelBackend is what both real back ends have.
 type kernelBackend interface {
 	rules.Backend
+	rules.Stepper
 	Stick(service rules.Name, port *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error)
 	Collectors() []prometheus.Collector
 }

@@ -1,8 +1,6 @@
 package agent
 
 import (
-	"context"
-
 	"github.com/wakeproxy/wakeproxy/healthcheck"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -23,14 +21,15 @@ func (a *agent) Committed(c plan.Commit) {
 		a.ports.SetStacks(c.Node.Stacks)
 	}
 	a.ports.Update(forHealthPorts(c)...)
+	a.local.Committed(c)
 	a.events.Committed(c)
 	if a.usage != nil {
 		a.usage.Committed(c)
 	}
-	a.takeOverOnce.Do(func() {
-		fromKubeProxy := a.client != nil && a.config.Settings.ProxyName == ""
-		a.run(func(ctx context.Context) error { return takeOver(ctx, a.backend.Load(), fromKubeProxy) })
-	})
+	if c.Full {
+		a.keepKubeProxyTables()
+	}
+	a.takeOverOnce.Do(func() { a.run(a.takeOver) })
 }
 
 // ForUnidler returns what holding needs of a commit.

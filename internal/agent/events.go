@@ -60,6 +60,11 @@ func (n *notifier) healthPortIsBusy(s healthcheck.Service, err error) {
 	n.service(s.Name, s.UID, plan.Problem{Reason: "FailedToStartServiceHealthcheck", Message: message})
 }
 
+func (n *notifier) localhostPortIsBusy(p *plan.Plan, err error) {
+	message := fmt.Sprintf("A NodePort is not open on localhost of node %s, and will be tried again: %v", n.nodeName, err)
+	n.service(p.Name, p.UID, plan.Problem{Reason: "FailedToStartLocalhostNodePort", Message: message})
+}
+
 func (n *notifier) portIsBlocked(name rules.Name, uid types.UID, client netip.Addr, port uint16) {
 	message := fmt.Sprintf("A connection from %s did not reach port %d of node %s, where it would have been held. Its retry after the wake goes to a pod, "+
 		"which is slower. Open that port in the node's firewall or, if a policy binds the client, set %s: packet", client, port, n.nodeName, annotation.Hold)

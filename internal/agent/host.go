@@ -1,8 +1,8 @@
 package agent
 
 import (
-	"cmp"
 	"fmt"
+	"net/netip"
 	"os"
 	"strconv"
 
@@ -21,9 +21,11 @@ import (
 // Initialize sets the sysctls, for an agent that will run without the privileges to.
 func Initialize(c *config.Config) error {
 	tuneHost(c)
-	// With no Node to go by, primary counts as every address; it is never a loopback one.
-	node := plan.New(c.Settings, Syntaxes[cmp.Or(c.Mode, config.NFTables)].Abilities).NodeRules()
-	if node.Stack(rules.IPv4).LoopbackNodePorts && !c.Settings.PrimaryNodePorts {
+	// With no address of the node, primary would count as every address. Any will do that is not a loopback one.
+	settings := c.Settings
+	settings.NodeIP = netip.MustParseAddr("192.0.2.1")
+	node := plan.New(settings, Syntaxes[c.PreferredMode()].Abilities).NodeRules()
+	if node.Stack(rules.IPv4).LoopbackNodePorts {
 		return iptables.PrepareLoopback()
 	}
 	return nil

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/http/pprof"
 	"sync"
+	"time"
 
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 
@@ -39,6 +40,8 @@ func (a *agent) pages() http.Handler {
 		defer rendering.Unlock()
 		_ = Syntaxes[b.mode].Set(httpserver.Text(w), a.loop.Status().Rules())
 	})
+	mux.Handle("/flagz", flagz(a.config.FlagValues))
+	mux.Handle("/statusz", statusz(time.Now(), []string{"/configz", "/flagz", "/healthz", "/metrics", "/proxyMode", "/rules", "/syncError"}))
 	if a.config.Profiling {
 		mux.HandleFunc("/debug/pprof/", pprof.Index)
 		mux.HandleFunc("/debug/pprof/profile", pprof.Profile)

@@ -3,11 +3,16 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
+	"strings"
 
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/internal/resend"
+	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/iptables"
 	"github.com/wakeproxy/wakeproxy/rules/nftables"
 )
@@ -19,18 +24,20 @@ type removal struct {
 }
 
 var (
-	ourTables       = removal{"wakeproxy's nftables tables", func(context.Context) (bool, error) { return nftables.Remove() }}
-	ourChains       = removal{"wakeproxy's iptables chains", iptables.Remove}
-	ourLink         = removal{"wakeproxy's link", func(context.Context) (bool, error) { return resend.Remove() }}
-	kubeProxyTables = removal{"kube-proxy's nftables tables", func(context.Context) (bool, error) { return nftables.RemoveKubeProxy() }}
-	kubeProxyChains = removal{"kube-proxy's iptables chains", iptables.RemoveKubeProxy}
+	ourTables = removal{"wakeproxy's nftables tables", func(context.Context) (bool, error) { return nftables.Remove() }}
+	ourChains = removal{"wakeproxy's iptables chains", iptables.Remove}
+	ourLink   = removal{"wakeproxy's link", func(context.Context) (bool, error) { return resend.Remove() }}
 )
 
+// replacesKubeProxy reports whether kube-proxy's rules are ours to remove.
+func (a *agent) replacesKubeProxy() bool { return a.client != nil && a.config.Settings.ProxyName == "" }
+
 // takeOver removes the rules that ours replace. It runs only once ours serve.
-func takeOver(ctx context.Context, b *backend, fromKubeProxy bool) error {
+func (a *agent) takeOver(ctx context.Context) error {
+	b := a.backend.Load()
 	removals := b.others
-	if fromKubeProxy {
-		removals = append(removals, kubeProxyTables, kubeProxyChains)
+	if a.replacesKubeProxy() {
+		removals = append(removals, a.kubeProxyRules(b)...)
 	}
 	for wait := firstRetry; ; wait = min(2*wait, 10*longestRetry) {
 		err := remove(ctx, removals...)
@@ -39,6 +46,53 @@ func takeOver(ctx context.Context, b *backend, fromKubeProxy bool) error {
 		}
 		klog.ErrorS(err, "Could not remove an earlier proxy's rules", "retryIn", wait)
 		pause(ctx, wait)
+	}
+}
+
+// kubeProxyRules returns the removals of all but what other programs expect of a kube-proxy in the back end's mode.
+func (a *agent) kubeProxyRules(b *backend) []removal {
+	const tables, chains = "kube-proxy's nftables rules", "kube-proxy's iptables chains"
+	if ipt, ok := b.kernelBackend.(*iptables.Backend); ok {
+		return []removal{
+			{tables, func(context.Context) (bool, error) { return nftables.RemoveKubeProxy() }},
+			{chains, ipt.RemoveKubeProxy},
+		}
+	}
+	return []removal{
+		{tables, func(context.Context) (bool, error) { return nftables.EmptyKubeProxy() }},
+		{chains, func(ctx context.Context) (bool, error) {
+			removed, err := iptables.RemoveKubeProxy(ctx)
+			if removed {
+				a.events.node("ModeChanged", lostWithIPTables(a.loop.Status().Rules().Node))
+			}
+			return removed, err
+		}},
+	}
+}
+
+// lostWithIPTables says what kube-proxy's iptables mode served, and the nftables rules do not.
+func lostWithIPTables(node rules.Node) error {
+	var lost []string
+	stack := node.Stacks[0]
+	if !stack.LoopbackRelay.IsValid() {
+		lost = append(lost, "NodePorts are not on localhost (--nodeport-addresses=all,localhost)")
+	}
+	if len(stack.NodePorts) == 1 && stack.NodePorts[0].IsSingleIP() {
+		lost = append(lost, "NodePorts are on the node's primary address alone (--nodeport-addresses=all)")
+	}
+	lost = append(lost, "a FORWARD policy of DROP stops forwarded connections (--proxy-mode=iptables)")
+	return fmt.Errorf("kube-proxy was in iptables mode, and in nftables mode %s", strings.Join(lost, "; "))
+}
+
+// keepKubeProxyTables gives a cluster that started kube-proxy in nftables mode the tables that it expects.
+// It follows each full write, since whatever removed our rules may have removed them too.
+func (a *agent) keepKubeProxyTables() {
+	b := a.backend.Load()
+	if b.mode != config.NFTables || !process.AsKubeProxy() || !a.replacesKubeProxy() {
+		return
+	}
+	if err := nftables.MarkKubeProxy(b.Abilities().Families); err != nil {
+		klog.ErrorS(err, "Could not make the table kube-proxy, by which a network plugin may tell the mode")
 	}
 }
 

@@ -3,6 +3,7 @@
 package config
 
 import (
+	"cmp"
 	"net/netip"
 	"time"
 
@@ -52,9 +53,14 @@ type Config struct {
 
 	// Effective is the configuration in kube-proxy's form, for /configz and --write-config-to.
 	Effective *kubeproxy.KubeProxyConfiguration
+	// FlagValues has every flag, for /flagz.
+	FlagValues map[string]string
 	// Warnings are for the log, once it is set up.
 	Warnings []string
 }
+
+// PreferredMode returns the mode that the agent has on a host which can do both.
+func (c *Config) PreferredMode() Mode { return cmp.Or(c.Mode, NFTables) }
 
 // Hold is the bounds and times of the unidler.
 type Hold struct {

@@ -41,6 +41,11 @@ func TestValues(t *testing.T) {
 	conntrack := func(c *Config) string {
 		return fmt.Sprint(c.Conntrack.Max, c.Conntrack.Established, c.Conntrack.CloseWait, c.QPS)
 	}
+	nodePorts := func(c *Config) string { return fmt.Sprint(c.Settings.PrimaryNodePorts, c.Settings.NodePortCIDRs) }
+	gates := func(c *Config) string {
+		s := c.Settings
+		return fmt.Sprint(s.NoExternalIPs, s.NoLoopbackRelay, s.NoServiceCIDRs, s.NoNodeHints, len(c.Warnings))
+	}
 	const sections = "iptables: {masqueradeBit: 3, syncPeriod: 3s}\nnftables: {masqueradeAll: true, masqueradeBit: 0, minSyncPeriod: 2s}\n"
 	for _, c := range []struct {
 		line, file string
@@ -58,8 +63,16 @@ func TestValues(t *testing.T) {
 		{"--healthz-port=0 --metrics-bind-address=", "", servers, "invalid AddrPort invalid AddrPort"},
 		{"--service-proxy-name=x --metrics-bind-address=127.0.0.1:9", "", servers, "invalid AddrPort 127.0.0.1:9"},
 		{"--service-proxy-name=x", "", conntrack, "0 0s 0s 5"},
+		{"--conntrack-max-per-core=2000000", "", conntrack, "1048576 24h0m0s 1h0m0s 5"},
+		{"--conntrack-max-per-core=2000000 --conntrack-min=3000000", "", conntrack, "3000000 24h0m0s 1h0m0s 5"},
+		{"--nodeport-addresses=primary,localhost,10.0.0.0/8", "", nodePorts, "true [127.0.0.0/8 ::1/128 10.0.0.0/8]"},
+		{"", header + "nodePortAddresses: [all]", nodePorts, "false [0.0.0.0/0 ::/0]"},
+		{"--feature-gates=AllowServiceExternalIPs=true,Unheard=false", "", gates, "false false false false 1"},
+		{"--feature-gates=AllowServiceExternalIPs=false --feature-gates=MultiCIDRServiceAllocator=false", "", gates, "true false true false 0"},
+		{"--feature-gates=AllowServiceExternalIPs=false", header + "mode: nftables\nfeatureGates: {PreferSameTrafficDistribution: false}", gates, "true false false true 0"},
+		{"", header + "mode: nftables\nfeatureGates: {AllowServiceExternalIPs: false, KubeProxyNFTablesLocalhostNodePorts: false}", gates, "true true false false 0"},
 		{"--healthz-port=7", header + "bindAddress: '::'\nmetricsBindAddress: ''", servers, "[::]:10256 [::1]:10249"},
-		{"", header + "clientConnection: {qps: 0}\nconntrack: {maxPerCore: null, min: null, tcpEstablishedTimeout: null}", conntrack, fmt.Sprint(max(131072, 32768*host.CPUs()), " 24h0m0s 1h0m0s 5")},
+		{"", header + "clientConnection: {qps: 0}\nconntrack: {maxPerCore: null, min: null, tcpEstablishedTimeout: null}", conntrack, fmt.Sprint(max(131072, min(32768*host.CPUs(), 1<<20)), " 24h0m0s 1h0m0s 5")},
 		{"", header + "conntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}", conntrack, "0 0s 0s 5"},
 		{"--hostname-override=Flag --master=https://m -v=4 --unidle=all", header + "hostnameOverride: file", func(c *Config) string {
 			return fmt.Sprint(c.Settings.NodeName, " ", c.Master, " ", c.Logging.Verbosity, " ", c.Settings.Unidle)
@@ -77,7 +90,7 @@ func TestFaultsNameFieldValueAndWhatIsAllowed(t *testing.T) {
 	for input, want := range map[string]string{
 		"--proxy-mode=ipvs":                                      `--proxy-mode is "ipvs"; want nftables or iptables: wakeproxy has no IPVS mode`,
 		"--cluster-cidr=10.0.0.0/8,11.0.0.0/8":                   `--cluster-cidr is "10.0.0.0/8,11.0.0.0/8"; want`,
-		"--nodeport-addresses=primary,10.0.0.0/8":                `--nodeport-addresses is "primary"; want CIDRs, or primary alone`,
+		"--nodeport-addresses=primary,local":                     `--nodeport-addresses is "local"; want CIDRs, primary, localhost or all`,
 		"--iptables-masquerade-bit=32":                           `is "32"; want 0 to 31`,
 		"--detect-local-mode=BridgeInterface":                    `--pod-bridge-interface is ""`,
 		"--healthz-bind-address=localhost:1":                     `--healthz-bind-address is "localhost:1"; want an IP address`,

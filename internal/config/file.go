@@ -90,9 +90,6 @@ func readFile(path string) (*kubeproxy.KubeProxyConfiguration, []error, error) {
 	if len(documents) > 1 {
 		warnings = append(warnings, fmt.Errorf("all from line %d on is ignored", documents[1].Line))
 	}
-	if len(p.FeatureGates) > 0 {
-		warnings = append(warnings, errors.New("featureGates is ignored"))
-	}
 	applyDefaults(p)
 	return p, warnings, err
 }
@@ -100,7 +97,7 @@ func readFile(path string) (*kubeproxy.KubeProxyConfiguration, []error, error) {
 // Write saves the configuration as a file that --config reads.
 func (c *Config) Write(path string) error {
 	p := c.Effective.DeepCopy()
-	p.Mode = cmp.Or(p.Mode, kubeproxy.ProxyMode(NFTables)) // in a file, no mode would mean iptables
+	p.Mode = kubeproxy.ProxyMode(c.PreferredMode()) // in a file, no mode would mean iptables
 	text, err := yaml.Marshal(p)
 	if err != nil {
 		return err

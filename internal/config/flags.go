@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	cliflag "k8s.io/component-base/cli/flag"
 	logsapi "k8s.io/component-base/logs/api/v1"
 	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
@@ -23,6 +24,7 @@ type Flags struct {
 
 	hostname                 string
 	unidle                   string
+	gates                    map[string]bool
 	healthzPort, metricsPort uint16
 }
 
@@ -53,7 +55,7 @@ func (f *Flags) AddRuleFlags(fs *pflag.FlagSet) {
 	fs.StringVar(&p.ClientConnection.Kubeconfig, f.field("kubeconfig", "clientConnection.kubeconfig"), "", "the kubeconfig `file`")
 	fs.StringVar(&f.own.Master, "master", "", "the API server's `URL`, in place of the one in the kubeconfig or the cluster's own")
 	fs.StringVar(&f.hostname, "hostname-override", "", "the `name` of this Node, if it is not the host's name")
-	fs.StringVar((*string)(&p.Mode), f.field("proxy-mode", "mode"), "", "nftables or iptables; if unset, nftables where the kernel has it")
+	fs.StringVar((*string)(&p.Mode), f.field("proxy-mode", "mode"), "", "nftables or iptables; if unset, nftables where the kernel has it, but iptables under the name kube-proxy")
 	fs.StringVar(&p.BindAddress, f.field("bind-address", "bindAddress"), p.BindAddress, "the node's primary `IP`, in place of the Node's own")
 	fs.StringVar(&p.ClusterCIDR, f.field("cluster-cidr", "clusterCIDR"), "", "the pods' `CIDR`, or one of each family with a comma between")
 	fs.StringVar((*string)(&p.DetectLocalMode), f.field("detect-local-mode", "detectLocalMode"), string(p.DetectLocalMode),
@@ -61,10 +63,11 @@ func (f *Flags) AddRuleFlags(fs *pflag.FlagSet) {
 	fs.StringVar(&p.DetectLocal.BridgeInterface, f.field("pod-bridge-interface", "detectLocal.bridgeInterface"), "", "the `name` of the pods' bridge, for BridgeInterface")
 	fs.StringVar(&p.DetectLocal.InterfaceNamePrefix, f.field("pod-interface-name-prefix", "detectLocal.interfaceNamePrefix"), "", "the `prefix` of the pods' interfaces, for InterfaceNamePrefix")
 	fs.StringSliceVar(&p.NodePortAddresses, f.field("nodeport-addresses", "nodePortAddresses"), nil,
-		"the `CIDRs` of the node's addresses that serve NodePorts, or primary; if unset, primary with nftables and all with iptables")
+		"the node's addresses that serve NodePorts: any of `CIDRs`, primary, localhost and all; if unset, primary with nftables and all with iptables")
 	fs.BoolVar(&p.IPTables.MasqueradeAll, f.field("masquerade-all", "masqueradeAll"), false, "masquerade every connection to a cluster IP")
 	fs.Int32Var(p.IPTables.MasqueradeBit, f.field("iptables-masquerade-bit", "masqueradeBit"), *p.IPTables.MasqueradeBit, "the `bit` of the packet mark that asks for masquerading, in either mode")
 	fs.BoolVar(p.IPTables.LocalhostNodePorts, f.field("iptables-localhost-nodeports", "iptables.localhostNodePorts"), true, "serve NodePorts on 127.0.0.1, in iptables mode")
+	fs.Var(cliflag.NewMapStringBool(&f.gates), "feature-gates", "kube-proxy's `gates`, such as AllowServiceExternalIPs=false")
 
 	s := &f.own.Settings
 	fs.StringVar(&s.ProxyName, "service-proxy-name", "", "serve only the Services whose label "+plan.ProxyNameLabel+" has this `value`, beside another proxy")
@@ -128,7 +131,7 @@ func AddLoggingFlags(c *logsapi.LoggingConfiguration, fs *pflag.FlagSet) {
 
 // kube-proxy's flags that mean nothing here.
 var ignoredFlags = []string{
-	"boot-id-file", "machine-id-file", "config-sync-period", "feature-gates", "kube-api-content-type", "show-hidden-metrics-for-version",
+	"boot-id-file", "machine-id-file", "config-sync-period", "kube-api-content-type", "show-hidden-metrics-for-version",
 	"ipvs-exclude-cidrs", "ipvs-min-sync-period", "ipvs-scheduler", "ipvs-sync-period", "ipvs-tcp-timeout", "ipvs-tcpfin-timeout", "ipvs-udp-timeout",
 	"proxy-port-range",
 }

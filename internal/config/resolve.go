@@ -18,7 +18,9 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // A resolver checks the flags, or the file that replaces them, and collects every fault.
@@ -49,7 +51,11 @@ func (f *Flags) Resolve(fs *pflag.FlagSet) (*Config, error) {
 			r.Warnings = append(r.Warnings, fmt.Sprintf("--%s means nothing to wakeproxy, and is ignored", flag.Name))
 		}
 	})
+	r.FlagValues = map[string]string{}
+	fs.VisitAll(func(flag *pflag.Flag) { r.FlagValues[flag.Name] = flag.Value.String() })
 	r.resolveNode()
+	r.resolveNodePorts()
+	r.resolveGates()
 	r.resolveMode()
 	r.resolveDetector()
 	r.resolveProcess(fs)
@@ -113,20 +119,34 @@ func (r *resolver) resolveNode() {
 	if !ip.IsUnspecified() {
 		s.NodeIP = ip.Unmap()
 	}
-	s.PrimaryNodePorts = slices.Equal(p.NodePortAddresses, []string{"primary"})
-	for _, text := range p.NodePortAddresses {
-		if cidr, ok := apiaddr.ParseCIDR(text); ok {
+	r.check(len(validation.IsValidLabelValue(s.ProxyName)) == 0, "service-proxy-name", s.ProxyName, "a label's value")
+}
+
+func (r *resolver) resolveNodePorts() {
+	s := &r.Settings
+	for _, text := range r.Effective.NodePortAddresses {
+		switch strings.TrimSpace(text) {
+		case "primary":
+			s.PrimaryNodePorts = true
+		case "localhost":
+			s.NodePortCIDRs = append(s.NodePortCIDRs, rules.IPv4.Loopback(), rules.IPv6.Loopback())
+		case "all":
+			s.NodePortCIDRs = append(s.NodePortCIDRs, netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0))
+		default:
+			cidr, ok := apiaddr.ParseCIDR(text)
+			r.check(ok, "nodeport-addresses", text, "CIDRs, primary, localhost or all")
 			s.NodePortCIDRs = append(s.NodePortCIDRs, cidr)
-		} else {
-			r.check(s.PrimaryNodePorts, "nodeport-addresses", text, "CIDRs, or primary alone")
 		}
 	}
-	r.check(len(validation.IsValidLabelValue(s.ProxyName)) == 0, "service-proxy-name", s.ProxyName, "a label's value")
 }
 
 func (r *resolver) resolveMode() {
 	p := r.Effective
 	s := &r.Settings
+	if p.Mode == "" && process.AsKubeProxy() {
+		p.Mode = kubeproxy.ProxyMode(IPTables)
+		r.Warnings = append(r.Warnings, "no mode is given, which under the name kube-proxy means iptables; --proxy-mode=nftables is much faster")
+	}
 	r.Mode = Mode(p.Mode)
 	s.LocalhostNodePorts = *p.IPTables.LocalhostNodePorts
 	want := "nftables or iptables"
@@ -213,6 +233,9 @@ func (r *resolver) resolveProcess(fs *pflag.FlagSet) {
 	r.check(r.Manifests == "" || r.Master == "" && !fs.Changed("kubeconfig"), "manifests", r.Manifests, "either it or a cluster (--kubeconfig, --master)")
 }
 
+// maxScaledConntrack is kube-proxy's cap, which keeps a machine with many CPUs from a table of gigabytes.
+const maxScaledConntrack = 1 << 20
+
 func (r *resolver) resolveConntrack() {
 	c := r.Effective.Conntrack
 	r.check(*c.MaxPerCore >= 0, "conntrack-max-per-core", *c.MaxPerCore, "0 or more")
@@ -229,7 +252,8 @@ func (r *resolver) resolveConntrack() {
 		BeLiberal:        c.TCPBeLiberal,
 	}
 	if *c.MaxPerCore > 0 {
-		r.Conntrack.Max = max(int(*c.MaxPerCore)*host.CPUs(), int(*c.Min))
+		scaled := min(int(*c.MaxPerCore)*host.CPUs(), maxScaledConntrack)
+		r.Conntrack.Max = max(scaled, int(*c.Min))
 	}
 	if r.Settings.ProxyName != "" { // and so are the sysctls
 		r.Conntrack = conntrack.Settings{}

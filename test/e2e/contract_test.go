@@ -190,7 +190,7 @@ func TestGeneratedServicesAgreeWithKubeProxy(t *testing.T) {
 	}
 	t.Parallel()
 	s := newStage(t, lab.NewCluster(t), slices.Concat(lab.Backends, lab.KubeProxies), nil)
-	for seed := range uint64(12) {
+	for seed := range *seeds {
 		services, probes := generate(seed)
 		s.set(t, services)
 		for _, reference := range lab.KubeProxies {

@@ -20,6 +20,9 @@ import (
 
 var balanced = edited(externalLocal, func(s *lab.Service) { s.HealthPort = 32000 })
 
+// ourMarkMasq matches the chain that iptables mode has too, and not the jumps to it.
+var ourMarkMasq = regexp.MustCompile(`(:|-A )KUBE-MARK-MASQ`)
+
 func TestTakingOverFromKubeProxyLosesNothing(t *testing.T) {
 	t.Parallel()
 	c := lab.NewCluster(t)
@@ -37,6 +40,12 @@ func TestTakingOverFromKubeProxyLosesNothing(t *testing.T) {
 				after.Hint(t, node)
 				old := before.Start(t, node, c)
 				kept := []string{"KUBE-FIREWALL", "KUBE-KUBELET-CANARY", "KUBE-IPTABLES-HINT"}
+				// Other programs expect these of a proxy in that mode.
+				if after.Mode == "iptables" {
+					kept = append(kept, "KUBE-MARK-MASQ")
+				} else if before.Mode == "nftables" {
+					kept = append(kept, "kube-proxy")
+				}
 				if before.Mode == "iptables" {
 					node.Feed(t, "*nat\n:PLUGIN - [0:0]\n-A PLUGIN -j KUBE-MARK-MASQ\nCOMMIT\n", "iptables-nft-restore", "--noflush")
 					kept = append(kept, "KUBE-MARK-MASQ")
@@ -47,12 +56,15 @@ func TestTakingOverFromKubeProxyLosesNothing(t *testing.T) {
 
 				// Beside kube-proxy, or without a cluster, its rules are not ours to remove.
 				theirs := regexp.MustCompile(`kube-proxy|KUBE-[A-Z-]+`)
-				left := theirs.FindAllString(everything(), -1)
+				countTheirs := func() int {
+					return len(theirs.FindAllString(ourMarkMasq.ReplaceAllString(everything(), ""), -1))
+				}
+				left := countTheirs()
 				for _, store := range []lab.Store{c, lab.NewManifests(t)} {
 					guest := after.Start(t, node, store, map[bool][]string{true: {"--service-proxy-name=wakeproxy"}}[store == c]...)
 					traffic.Let(t, 300)
 					guest.Stop(t)
-					lab.Must(t, lab.Equal("the number of kube-proxy's chains and jumps", len(theirs.FindAllString(everything(), -1)), len(left)))
+					lab.Must(t, lab.Equal("the number of kube-proxy's chains and jumps", countTheirs(), left))
 				}
 
 				agent := after.Start(t, node, c)
@@ -62,7 +74,8 @@ func TestTakingOverFromKubeProxyLosesNothing(t *testing.T) {
 							return fmt.Errorf("%s is left", name)
 						}
 					}
-					return nil
+					chains := regexp.MustCompile(`(?s)table ip6? kube-proxy \{.*?\n\}`).FindAllString(node.Run(t, "nft", "list", "chains"), -1)
+					return lab.Equal("the chains in kube-proxy's tables", strings.Count(strings.Join(chains, ""), "chain "), len(chains))
 				})
 				lab.Must(t, lab.Has(everything(), ":KUBE-FIREWALL", "-j KUBE-FIREWALL", ":KUBE-KUBELET-CANARY"))
 				traffic.Let(t, 100)
@@ -77,7 +90,7 @@ func TestTakingOverFromKubeProxyLosesNothing(t *testing.T) {
 				traffic.Finish(t)
 				quiet(t, n)
 				back.Kill()
-				if text := everything(); strings.Contains(text, "wakeproxy") || strings.Contains(text, "WAKE-") {
+				if text := everything() + node.Run(t, "nft", "list", "chains"); strings.Contains(text, "wakeproxy") || strings.Contains(text, "WAKE-") {
 					t.Errorf("--cleanup left:\n%s", text)
 				}
 			})
@@ -147,8 +160,7 @@ func TestHTTPAnswersAreKubeProxys(t *testing.T) {
 		lab.Must(t, lab.Equal(noLocal, agents[ours].Metric(noLocal), agents[theirs].Metric(noLocal)))
 		have := agents[ours].Get("/metrics").Body
 		for _, m := range series.FindAllStringSubmatch(agents[theirs].Get("/metrics").Body, -1) {
-			// The two nfacct counters are the differences that docs/migrating.md lists.
-			if !strings.Contains(have, "\n"+m[0]) && !strings.HasPrefix(m[0], "kubeproxy_iptables_") {
+			if !strings.Contains(have, "\n"+m[0]) {
 				t.Errorf("%s lacks %s", ours.Name, m[1])
 			}
 		}
@@ -285,7 +297,7 @@ conntrack: {maxPerCore: 0}`))
 		"k3s": {"--cluster-cidr=10.244.0.0/16 --conntrack-max-per-core=0 --conntrack-tcp-timeout-close-wait=0s --conntrack-tcp-timeout-established=0s " +
 			"--healthz-bind-address=127.0.0.1 --hostname-override=node1 --proxy-mode=iptables --kubeconfig=" + kubeconfig, "iptables", "432000", "Serving"},
 		"Talos": {"--cluster-cidr=10.244.0.0/16 --conntrack-max-per-core=0 --hostname-override=node1 --proxy-mode=nftables --feature-gates=Unheard=true --kubeconfig=" + kubeconfig,
-			"nftables", "86400", "--feature-gates means nothing"},
+			"nftables", "86400", `gate \"Unheard\" means nothing`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := lab.NewNetwork(t)

@@ -8,7 +8,10 @@ import (
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
-var parity = flag.Bool("parity", false, "run the scenarios against the real kube-proxy too")
+var (
+	parity = flag.Bool("parity", false, "run the scenarios against the real kube-proxy too")
+	seeds  = flag.Uint64("seeds", 12, "with -parity, how many sets of Services to generate, up to 12")
+)
 
 func TestMain(m *testing.M) { lab.Main(m, lab.BuildWithRaceDetector, lab.BuildReleased) }
 

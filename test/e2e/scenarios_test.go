@@ -185,6 +185,20 @@ var scenarios = []scenario{
 		{given(exposed.With(here1)), `pod 198.51.100.1:80 -> 10.244.1.10 masqueraded`},
 		{given(lab.Service{Name: "headless", IP: "None", Only: corev1.IPv4Protocol, ExternalIP: "198.51.100.1"}.With(here1)), `pod 198.51.100.1:80 -> untouched`},
 	}},
+	{name: "the label headless", steps: []step{
+		{given(edited(exposed.With(here1), func(s *lab.Service) {
+			s.Labels = map[string]string{corev1.IsHeadlessService: ""}
+		})), `pod 198.51.100.1:80 -> untouched`},
+		{given(exposed.With(here1)), `pod 198.51.100.1:80 -> 10.244.1.10 masqueraded`},
+	}},
+	{name: "external IPs are not allowed", beyond: true, flags: []string{"--feature-gates=AllowServiceExternalIPs=false"}, steps: []step{
+		{given(exposed.With(here1), edited(other.With(here2), func(s *lab.Service) { s.ExternalIP = "198.51.100.2" })), `
+			pod,node,outside 198.51.100.1:80 -> untouched
+			pod 198.51.100.2:80 -> 10.244.1.10 masqueraded`},
+	}},
+	{name: "no hints for nodes", flags: []string{"--feature-gates=PreferSameTrafficDistribution=false"}, steps: []step{
+		{given(web.With(here1+" zone=a node=node2", here2+" zone=b node=node1")), `pod 10.96.0.10:80 -> 10.244.1.10`},
+	}},
 	{name: "only those with our name", beyond: true, flags: []string{"--service-proxy-name=wakeproxy"}, steps: []step{
 		{given(exposed.With(here1), edited(other.With(here2), func(s *lab.Service) { s.Labels = ours })), `
 			pod 10.96.0.10:80,10.96.0.99:80,198.51.100.1:80 -> untouched
@@ -238,6 +252,17 @@ var scenarios = []scenario{
 		{given(exposed.With(there1)), `
 			outside 192.168.10.11:30080 -> 10.244.2.10 masqueraded
 			outside 192.168.10.21:30080 -> refused [tcp]`},
+	}},
+	{name: "NodePort addresses all", beyond: true, flags: []string{"--nodeport-addresses=all"}, steps: []step{
+		{given(exposed.With(there1)), `
+			outside 192.168.10.11:30080,192.168.10.21:30080 -> 10.244.2.10 masqueraded
+			node 127.0.0.1:30080 -> refused [v6] [tcp]`},
+	}},
+	{name: "NodePort addresses mixed", beyond: true, flags: []string{"--nodeport-addresses=primary,localhost"}, steps: []step{
+		{given(exposed.With(there1)), `
+			outside 192.168.10.11:30080 -> 10.244.2.10 masqueraded
+			outside 192.168.10.21:30080 -> refused [tcp]
+			node 127.0.0.1:30080 -> 10.244.2.10 masqueraded [v4] [tcp]`},
 	}},
 	{name: "masquerade all", flags: []string{"--masquerade-all", "--iptables-masquerade-bit=3"}, steps: []step{
 		{given(externalLocal.With(here1)), `

@@ -12,11 +12,13 @@ import (
 var (
 	elementList = regexp.MustCompile(`(?s)elements = \{ (.*?) \}`)
 	object      = regexp.MustCompile(`(?ms)^\t(set|map|chain) .*?^\t\}$`)
-	table       = regexp.MustCompile(`(?ms)^table (ip6?) wakeproxy \{$.*?^\}$`)
+	// counting is a rule that only counts, or the match that has another one count.
+	counting = regexp.MustCompile(`(?m)^.* -m nfacct --nfacct-name +\S+\n|-m nfacct --nfacct-name +\S+ `)
+	table    = regexp.MustCompile(`(?ms)^table (ip6?) wakeproxy \{$.*?^\}$`)
 )
 
 // Listing returns wakeproxy's rules on a host as the host's own tools list them, in a fixed order.
-// The clients in affinity maps are left out.
+// The clients in affinity maps are left out, and so are the packet counters, which render does not print.
 func (p Proxy) Listing(t T, h *Host) string {
 	t.Helper()
 	var parts []string
@@ -42,7 +44,7 @@ func (p Proxy) Listing(t T, h *Host) string {
 	}
 	for _, command := range []string{"iptables-", "ip6tables-"} {
 		var name string
-		for line := range strings.Lines(h.Run(t, command+p.Variant+"-save")) {
+		for line := range strings.Lines(counting.ReplaceAllString(h.Run(t, command+p.Variant+"-save"), "")) {
 			if line[0] == '*' {
 				name = command + strings.TrimSpace(line)
 			} else if strings.Contains(line, "WAKE-") {

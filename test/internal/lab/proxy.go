@@ -27,6 +27,8 @@ type Proxy struct {
 	DetectRaces bool
 	// Released runs the last release.
 	Released bool
+	// AsKubeProxy starts wakeproxy under kube-proxy's name.
+	AsKubeProxy bool
 	// Descriptors, unless it is 0, is the limit that it starts with.
 	Descriptors int
 }
@@ -94,6 +96,11 @@ func (p Proxy) Launch(t T, node *Host, store Store, flags ...string) *Agent {
 	}
 	if p.DetectRaces {
 		c.Args[0] = raceBinary()
+	}
+	if p.AsKubeProxy {
+		link := filepath.Join(t.TempDir(), "kube-proxy")
+		Must(t, os.Symlink(c.Args[0], link))
+		c.Args[0] = link
 	}
 	if p.Reference {
 		Need(t, "kube-proxy", "nft", "iptables")

@@ -1,0 +1,19 @@
+package process
+
+import (
+	"os"
+	"path/filepath"
+)
+
+const kubeProxy = "kube-proxy"
+
+// AsKubeProxy reports whether the program was started under kube-proxy's name, by a cluster that expects that.
+func AsKubeProxy() bool { return filepath.Base(os.Args[0]) == kubeProxy }
+
+// Name returns the component that the program is.
+func Name() string {
+	if AsKubeProxy() {
+		return kubeProxy
+	}
+	return "wakeproxy"
+}

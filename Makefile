@@ -53,7 +53,7 @@ test-kernel:
 	CGO_ENABLED=1 $(LAB) -race -v ./test/kernel 2>&1 | hack/brief.sh
 
 test-e2e:
-	$(LAB) -v ./test/e2e 2>&1 | hack/brief.sh
+	$(LAB) -v ./test/e2e $(E2E_FLAGS) 2>&1 | hack/brief.sh
 
 test-image:
 	$(LAB) -v ./test/demo ./hack/image 2>&1 | hack/brief.sh

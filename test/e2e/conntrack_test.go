@@ -140,6 +140,7 @@ func TestASYNToAnEndpointThatHasGoneIsServedOnRetry(t *testing.T) {
 		for _, result := range waiting {
 			lab.Must(t, (<-result).By(here1))
 		}
+		lab.Must(t, lab.Equal("the connections that were retried", n.Pod().LostSYNsOfClients(), 2))
 		// An endpoint that still serves may yet answer.
 		lab.Must(t, lab.Has(node.Flows(t), "src=198.18.0.2 "))
 	})

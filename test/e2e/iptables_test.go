@@ -28,9 +28,10 @@ func busyNetwork(t *testing.T, n *lab.Network) *lab.Traffic {
 // quiet fails if any client had to send a SYN again, which a timeout would only show on a slow machine.
 func quiet(t *testing.T, n *lab.Network) {
 	t.Helper()
-	for _, h := range []*lab.Host{n.Nodes[0].Pod, n.Nodes[0].Host, n.Outside} {
+	for _, h := range []*lab.Host{n.Nodes[0].Pod, n.Outside} {
 		lab.Must(t, lab.Equal("the number of SYNs lost by "+h.Name, h.LostSYNs(t), 0))
 	}
+	lab.Must(t, lab.Equal("the number of SYNs lost by the node's clients", n.Nodes[0].LostSYNsOfClients(), 0))
 }
 
 func TestSwitchingBackEndLosesNothing(t *testing.T) {

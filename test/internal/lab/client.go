@@ -15,6 +15,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -123,10 +125,24 @@ func (c Client) Dial(protocol rules.Protocol, to netip.AddrPort) (conn net.Conn,
 		dialer.LocalAddr = &net.UDPAddr{IP: from.Addr().AsSlice(), Port: int(c.Port)}
 	}
 	c.Do(func() { conn, err = dialer.Dial(protocol.String(), to.String()) })
-	if err == nil {
-		err = conn.SetDeadline(dialer.Deadline)
+	if err != nil {
+		return nil, err
 	}
-	return conn, err
+	if tcp, ok := conn.(*net.TCPConn); ok && !to.Addr().IsLoopback() && hasResent(tcp) {
+		c.resentSYNs.Add(1)
+	}
+	return conn, conn.SetDeadline(dialer.Deadline)
+}
+
+func hasResent(conn *net.TCPConn) (resent bool) {
+	raw, err := conn.SyscallConn()
+	if err == nil {
+		err = raw.Control(func(fd uintptr) {
+			info, err := unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO)
+			resent = err != nil || info.Total_retrans > 0
+		})
+	}
+	return resent || err != nil
 }
 
 // Try makes one connection.

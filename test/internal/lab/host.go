@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"sync"
+	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
@@ -23,6 +24,8 @@ type Host struct {
 	nl *netlink.Handle
 	// xtablesLock is the host's own, as a real one's is. With one for all, each would wait for the others.
 	xtablesLock string
+	// resentSYNs counts its clients' connections, other than to localhost, that had to send a SYN again.
+	resentSYNs atomic.Int64
 }
 
 // Self returns the namespace of this process.

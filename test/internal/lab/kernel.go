@@ -25,6 +25,10 @@ func (h *Host) LostSYNs(t T) int {
 	return n
 }
 
+// LostSYNsOfClients counts only those of the lab's clients, to other addresses than localhost. A node also makes
+// connections that no proxy serves: its proxy's own, and polls of a metrics port that is just being opened.
+func (h *Host) LostSYNsOfClients() int { return int(h.resentSYNs.Load()) }
+
 // WatchNFTables returns a function that counts the objects written to nftables from now on.
 func WatchNFTables(t T, h *Host) func() int {
 	var monitor *netfilter.Monitor

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"unicode/utf8"
 
 	yamlv2 "go.yaml.in/yaml/v2"
@@ -13,13 +14,21 @@ import (
 	"sigs.k8s.io/yaml"
 )
 
-// maxAliased is how much a file's aliases may add to it. A few kilobytes of them can stand for gigabytes.
-const maxAliased = 16 << 20
+// aliasAllowance is how much more than its own size a file's aliases may add to it. A few kilobytes of them can stand
+// for gigabytes, and converting takes up to thirty times that.
+const aliasAllowance = 1 << 20
+
+// The parsers know only YAML 1.1, in which a document that follows an end marker needs a start marker too.
+var (
+	versionDirective = regexp.MustCompile(`(?m)^%YAML .*`)
+	endMarker        = regexp.MustCompile(`(?m)^\.\.\.(\s|$)`)
+)
 
 // splitYAML parses the whole stream first, and then has each document converted as Kubernetes does it.
 // apimachinery's own readers would not do for the first part: they drop whatever follows a document's end without
 // a marker, count no lines, and expand aliases before anything can be measured.
 func splitYAML(data []byte) (documents []Document, err error) {
+	data = endMarker.ReplaceAll(versionDirective.ReplaceAll(data, nil), []byte("---$1"))
 	outline, err := outlineYAML(data)
 	if err != nil {
 		return nil, err
@@ -46,7 +55,7 @@ func splitYAML(data []byte) (documents []Document, err error) {
 // outlineYAML returns every document without its content.
 func outlineYAML(data []byte) (documents []Document, err error) {
 	decoder := yamlv3.NewDecoder(bytes.NewReader(data))
-	m := measurer{sizes: map[*yamlv3.Node]int{}}
+	m := measurer{sizes: map[*yamlv3.Node]int{}, limit: len(data) + aliasAllowance}
 	for {
 		var root yamlv3.Node
 		err := decoder.Decode(&root)
@@ -58,8 +67,8 @@ func outlineYAML(data []byte) (documents []Document, err error) {
 		}
 		m.repeated = nil
 		m.measure(&root)
-		if m.aliased > maxAliased {
-			return nil, fmt.Errorf("its YAML aliases, up to the document at line %d, stand for more than %d MiB", root.Line, maxAliased>>20)
+		if m.aliased > m.limit {
+			return nil, fmt.Errorf("its YAML aliases, up to the document at line %d, stand for over %d MiB more than the file's own size", root.Line, aliasAllowance>>20)
 		}
 		documents = append(documents, Document{Line: root.Line, Repeated: m.repeated})
 	}
@@ -89,6 +98,7 @@ type measurer struct {
 	// sizes has those of the nodes that have an anchor, and aliased the sum for all aliases so far.
 	sizes   map[*yamlv3.Node]int
 	aliased int
+	limit   int
 	// repeated is the first key that a mapping has twice.
 	repeated error
 }
@@ -96,7 +106,7 @@ type measurer struct {
 // measure returns about how many bytes a node takes once it is expanded.
 func (m *measurer) measure(n *yamlv3.Node) int {
 	const overhead = 8
-	if m.aliased > maxAliased {
+	if m.aliased > m.limit {
 		return 0
 	}
 	if n.Kind == yamlv3.AliasNode {

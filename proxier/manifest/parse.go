@@ -55,9 +55,11 @@ func Parse(name string, data []byte) (*File, error) {
 // A header is what is needed to tell what a document is.
 type header struct {
 	metav1.TypeMeta `json:",inline"`
-	Spec            json.RawMessage                           `json:"spec"`
-	Metadata        struct{ Name, Namespace json.RawMessage } `json:"metadata"`
-	Items           json.RawMessage                           `json:"items"`
+	// Name is at the top in a Helm chart, whose apiVersion can be v1 too.
+	Name     json.RawMessage                           `json:"name"`
+	Spec     json.RawMessage                           `json:"spec"`
+	Metadata struct{ Name, Namespace json.RawMessage } `json:"metadata"`
+	Items    json.RawMessage                           `json:"items"`
 }
 
 func (h *header) String() string {
@@ -70,7 +72,7 @@ func (h *header) String() string {
 
 // resemblesObject tells a manifest that has lost its kind from a kustomization, a chart's values and the like.
 func (h *header) resemblesObject() bool {
-	return h.Spec != nil || h.Items != nil || h.Metadata.Name != nil || isRead(h.APIVersion)
+	return h.Spec != nil || h.Items != nil || h.Metadata.Name != nil || isRead(h.APIVersion) && h.Name == nil
 }
 
 func isRead(apiVersion string) bool {

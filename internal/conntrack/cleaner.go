@@ -285,16 +285,20 @@ func (c *Cleaner) refresh(key flowKey) error {
 func (c *Cleaner) stale(f Flow, local func() []netip.Addr) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	a, ok := c.known[f.Address]
-	if !ok {
-		a, ok = c.known[f.Address.AsNodePort()]
-		if !ok {
-			return false
-		}
-		if _, ok := c.node.NodePortOf(f.Address, local()); !ok {
+	to := f.Address
+	if _, known := c.known[to]; !known {
+		to = to.AsNodePort()
+	}
+	// The flows of other addresses may be another program's, or meet rules that are still being written.
+	if c.due[to] == 0 {
+		return false
+	}
+	if to != f.Address {
+		if _, served := c.node.NodePortOf(f.Address, local()); !served {
 			return false
 		}
 	}
+	a := c.known[to]
 	switch {
 	case f.associated || f.Address.Protocol == rules.TCP && (f.Answered || c.isUnidler(f.Server)):
 		// No other endpoint could take the connection over. One with no answer is tried again, and each

@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
@@ -109,20 +111,24 @@ func TestSYNThatCameTooEarlyIsServedOnRetry(t *testing.T) {
 
 func TestOtherFlowsAreLeftAlone(t *testing.T) {
 	t.Parallel()
-	n, store := lab.NewNetwork(t), lab.NewManifests(t, exposed.With(here1))
+	n, store := lab.NewNetwork(t), lab.NewManifests(t, exposed.With(here1), edited(other, func(s *lab.Service) {
+		s.ExternalIP, s.Ports = "192.168.10.11", []corev1.ServicePort{{Name: "dns", Protocol: corev1.ProtocolUDP, Port: 53}}
+	}))
 	node := n.Nodes[0].Host
-	lab.NFTables.Start(t, node, store)
-	// They go straight to the endpoint, and to the NodePort's number on another machine.
-	for _, to := range []string{here1 + ":8080", "198.18.0.1:30080", nodePort} {
+	agent := lab.NFTables.Start(t, node, store)
+	agent.AwaitMetric(t, `kubeproxy_conntrack_reconciler_sync_duration_seconds_count{ip_family="IPv4"}`, 3)
+	node.Run(t, "nft", "table ip theirs { chain ports { type nat hook prerouting priority -100; udp dport 53 dnat to 10.244.1.11:8080; }; }")
+	// They go straight to the endpoint, to the NodePort's number on another machine, and to a host port beside an empty Service.
+	for _, to := range []string{here1 + ":8080", "192.168.10.11:53", "198.18.0.1:30080", nodePort} {
 		_, err := dial(t, n.Pod(), lab.UDP, lab.At(to)).Write([]byte("?"))
 		lab.Must(t, err)
 	}
-	lab.Must(t, lab.Has(node.Flows(t), "dst=192.168.10.11 sport"))
+	lab.Must(t, lab.Has(node.Flows(t), "dport=30080 src=10.244.1.10 "))
 	store.Put(t, exposed.With(here2))
 	lab.Eventually(t, func() error {
-		return lab.Equal("whether the stale flow is there", lab.Has(node.Flows(t), "src=10.244.1.2 dst=192.168.10.11 sport") == nil, false)
+		return lab.Equal("whether the stale flow is there", lab.Has(node.Flows(t), "dport=30080 src=10.244.1.10 ") == nil, false)
 	})
-	lab.Must(t, lab.Has(node.Flows(t), "src=10.244.1.2 dst=10.244.1.10 ", "src=10.244.1.2 dst=198.18.0.1 "))
+	lab.Must(t, lab.Has(node.Flows(t), "src=10.244.1.2 dst=10.244.1.10 ", "src=10.244.1.2 dst=198.18.0.1 ", "dport=53 "))
 }
 
 func TestASYNToAnEndpointThatHasGoneIsServedOnRetry(t *testing.T) {

@@ -23,9 +23,13 @@ type longWrite struct {
 	began, since time.Time
 }
 
+// eachAddress passes on what only one Service can have in the kernel. A cluster IP comes with no port too.
 func eachAddress(p *plan.Plan, do func(rules.Address)) {
 	if p == nil {
 		return
+	}
+	for _, ip := range p.ClusterIPs {
+		do(rules.Address{IP: ip})
 	}
 	for _, port := range p.Ports {
 		for _, f := range port.Frontends {
@@ -62,46 +66,60 @@ func (l *Loop) takeWritable(backend rules.Backend, now time.Time) []plan.Change 
 
 	// No two Services may have one address in the kernel. So a change that takes one over is committed with the
 	// change that gives it up, or after that.
-	takers, chained := l.takers(ready)
-	var whole, taking []plan.Change
+	givers := giversOf(ready)
+	var rest []plan.Change
 	for _, c := range ready {
-		switch large := steps[c.Name] != nil; {
-		case !takers[c.Name] && large:
+		if steps[c.Name] != nil && len(givers[c.Name]) == 0 && !l.takesFromLongWrite(c) {
 			l.startLongWrite(c, steps[c.Name], now)
-		case !takers[c.Name]:
-			whole = append(whole, c)
-		case !large || chained:
-			taking = append(taking, c)
+		} else {
+			rest = append(rest, c)
 		}
 	}
-	if slices.ContainsFunc(taking, l.takesFromLongWrite) {
-		return whole
+	waits := map[rules.Name]bool{}
+	awaitsLongWrite := false
+	for _, c := range rest {
+		takes := l.takesFromLongWrite(c)
+		awaitsLongWrite = awaitsLongWrite || takes
+		waits[c.Name] = takes || steps[c.Name] != nil
 	}
-	return append(whole, taking...)
+	awaitsGiver := spreadWaiting(waits, givers)
+	if !awaitsLongWrite && !awaitsGiver {
+		return rest // any that wait do so for each other, as when two Services swap addresses
+	}
+	return slices.DeleteFunc(rest, func(c plan.Change) bool { return waits[c.Name] })
 }
 
-// takers returns the changes that have an address which is still another Service's in the kernel. chained is set
-// if one takes from another, so that neither can be left for later.
-func (l *Loop) takers(changes []plan.Change) (takers map[rules.Name]bool, chained bool) {
+// giversOf returns, for each change, the others whose Services still have one of its addresses in the kernel.
+func giversOf(changes []plan.Change) map[rules.Name][]rules.Name {
 	owners := map[rules.Address]rules.Name{}
 	for _, c := range changes {
 		eachAddress(c.Old, func(a rules.Address) { owners[a] = c.Name })
 	}
-	takers = map[rules.Name]bool{}
-	givers := map[rules.Name]bool{}
+	givers := map[rules.Name][]rules.Name{}
 	for _, c := range changes {
-		takers[c.Name] = l.takesFromLongWrite(c)
 		eachAddress(c.New, func(a rules.Address) {
-			if owner, owned := owners[a]; owned && owner != c.Name {
-				takers[c.Name] = true
-				givers[owner] = true
+			if owner, owned := owners[a]; owned && owner != c.Name && !slices.Contains(givers[c.Name], owner) {
+				givers[c.Name] = append(givers[c.Name], owner)
 			}
 		})
 	}
-	for name := range givers {
-		chained = chained || takers[name]
+	return givers
+}
+
+// spreadWaiting has each change wait whose giver does. It reports whether one that waits has a giver that does not.
+func spreadWaiting(waits map[rules.Name]bool, givers map[rules.Name][]rules.Name) (awaitsGiver bool) {
+	for spreading := true; spreading; {
+		spreading = false
+		awaitsGiver = false
+		for taker := range givers {
+			for _, giver := range givers[taker] {
+				spreading = spreading || waits[giver] && !waits[taker]
+				waits[taker] = waits[taker] || waits[giver]
+				awaitsGiver = awaitsGiver || waits[taker] && !waits[giver]
+			}
+		}
 	}
-	return takers, chained
+	return awaitsGiver
 }
 
 func (l *Loop) takesFromLongWrite(c plan.Change) (takes bool) {

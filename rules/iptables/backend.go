@@ -241,8 +241,8 @@ func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
 	return b.write(ctx, swaps, memo{})
 }
 
-// stepWeight makes a step take a few tenths of a second at most.
-const stepWeight = 4000
+// weights make a step take a few tenths of a second. The kernel finds a recent list by a linear search.
+var weights = step.Weights{Step: 4000, StickyEndpoint: 40}
 
 // Steps implements rules.Stepper. The legacy variant has none, as it replaces the whole table at any change.
 func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
@@ -250,7 +250,7 @@ func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
 		return nil
 	}
 	made := memo{}
-	for _, swaps := range step.Split(c, stepWeight) {
+	for _, swaps := range weights.Split(c) {
 		steps = append(steps, func(ctx context.Context) error { return b.write(ctx, swaps, made) })
 	}
 	return steps

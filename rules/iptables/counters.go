@@ -11,7 +11,8 @@ import (
 )
 
 // A counter is one of kube-proxy's two named packet counters. They live outside the tables, so a rewrite of the
-// rules does not reset them, and a rule that names one which does not exist is refused.
+// rules does not reset them, and a rule that names one which does not exist is refused. So they are never
+// removed, as kube-proxy may be back and count on them.
 type counter string
 
 const (
@@ -28,9 +29,8 @@ var counterMetrics = map[counter]*prometheus.Desc{
 
 // The numbers of linux/netfilter/nfnetlink_acct.h.
 const (
-	counterNew    = netfilter.Type(unix.NFNL_SUBSYS_ACCT<<8 | 0)
-	counterGet    = netfilter.Type(unix.NFNL_SUBSYS_ACCT<<8 | 1)
-	counterDelete = netfilter.Type(unix.NFNL_SUBSYS_ACCT<<8 | 3)
+	counterNew = netfilter.Type(unix.NFNL_SUBSYS_ACCT<<8 | 0)
+	counterGet = netfilter.Type(unix.NFNL_SUBSYS_ACCT<<8 | 1)
 
 	attrCounterName, attrCounterPackets = 1, 2
 )
@@ -58,13 +58,6 @@ func makeCounters() error {
 		}
 	}
 	return nil
-}
-
-// removeCounters does what it can. The kernel keeps a counter that a rule names, as kube-proxy's may.
-func removeCounters() {
-	for c := range counterMetrics {
-		_ = c.ask(counterDelete, 0, nil)
-	}
 }
 
 // counterCollector reads the counters at each scrape.

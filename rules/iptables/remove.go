@@ -17,7 +17,6 @@ import (
 // Remove deletes wakeproxy's chains in each variant that is installed, and reports whether there
 // were any.
 func Remove(ctx context.Context) (bool, error) {
-	defer removeCounters()
 	return remove(ctx, inEachVariant(isOurs))
 }
 

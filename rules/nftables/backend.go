@@ -154,12 +154,12 @@ func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
 	return b.write(swaps, memo{}, changes)
 }
 
-// stepWeight makes a step take about a tenth of a second.
-const stepWeight = 10_000
+// weights make a step take about a tenth of a second.
+var weights = step.Weights{Step: 10_000, StickyPort: 80, StickyEndpoint: 2}
 
 // Steps implements rules.Stepper.
 func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
-	groups := step.Split(c, stepWeight)
+	groups := weights.Split(c)
 	made := memo{}
 	for i, swaps := range groups {
 		var completed []rules.Change

@@ -189,7 +189,20 @@ func TestOtherChangesGoBetweenTheStepsOfALargeOne(t *testing.T) {
 		expect("[large] [s0] false")
 		expect("[s0] [] false")
 
-		// The same holds the other way round.
+		// So does a cluster IP, whatever the ports.
+		small.ExternalIP = ""
+		begin(small, big)
+		expect("[s0] [large] false")
+		expect("[large] [] false")
+		heir := lab.Service{Name: "heir", IP: big.IP, Only: corev1.IPv4Protocol, Ports: lab.TCPOn(9)}
+		begin(small, heir)
+		expect("[large] [heir] false")
+		expect("[heir] [] false")
+		small.ExternalIP = "198.18.0.255"
+		f.put(t, small)
+		expect("[heir s0] [] false")
+
+		// A large change waits for the address that it takes.
 		begin(small, big)
 		expect("[s0] [large] false")
 

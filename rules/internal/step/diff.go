@@ -12,7 +12,7 @@ import (
 type Swap struct{ Old, New Unit }
 
 // Diff appends the swaps that make a change. The rules are sound after each: every address has either its old
-// rules or its new ones, and leads only to endpoints that it had or will have.
+// rules or its new ones, and leads only to endpoints that the Service had or will have.
 func Diff(swaps []Swap, c rules.Change) []Swap {
 	d := differ{Change: c, swaps: swaps, samePorts: map[[2]*rules.Port]bool{}}
 	for _, ip := range missing(hairpins(c.New), hairpins(c.Old)) {

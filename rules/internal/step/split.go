@@ -6,27 +6,33 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A weight is about the number of rules or elements that something takes.
+// Weights are a back end's, in about the time that one rule or element takes.
+type Weights struct {
+	// Step is what one may weigh.
+	Step int
+	// StickyPort and StickyEndpoint are for the chains and the lists of clients that affinity needs.
+	StickyPort, StickyEndpoint int
+}
+
 const (
 	frontendWeight = 4
-	// affinityWeight is for a port's maps or lists of clients, which the kernel is slow to make.
-	affinityWeight = 40
+	sourceWeight   = 2
 )
 
-// Split returns a change as steps that each weigh about so much. It returns nil for a change of less than two.
-func Split(c rules.Change, stepWeight int) (steps [][]Swap) {
+// Split returns a change as steps. It returns nil for a change that weighs less than two.
+func (w Weights) Split(c rules.Change) (steps [][]Swap) {
 	// This spares an ordinary change the work of being compared twice.
-	if weightOf(c.Old)+weightOf(c.New) < 2*stepWeight {
+	if w.total(c.Old)+w.total(c.New) < 2*w.Step {
 		return nil
 	}
 	swaps := Diff(nil, c)
 	// Shared chains come with the first unit that needs them, and go with the last.
 	weights := make([]int, len(swaps))
-	added := scale{}
+	added := w.scale()
 	for i, s := range swaps {
 		weights[i] = added.weigh(s.New)
 	}
-	removed := scale{}
+	removed := w.scale()
 	for i, s := range slices.Backward(swaps) {
 		weights[i] += removed.weigh(s.Old)
 	}
@@ -34,7 +40,7 @@ func Split(c rules.Change, stepWeight int) (steps [][]Swap) {
 	weight := 0
 	for i := range swaps {
 		weight += weights[i]
-		if weight >= stepWeight || i == len(swaps)-1 {
+		if weight >= w.Step || i == len(swaps)-1 {
 			steps = append(steps, swaps[from:i+1])
 			from = i + 1
 			weight = 0
@@ -46,23 +52,28 @@ func Split(c rules.Change, stepWeight int) (steps [][]Swap) {
 	return steps
 }
 
-func weightOf(s *rules.Service) (weight int) {
-	seen := scale{}
+func (w Weights) total(s *rules.Service) (weight int) {
+	all := w.scale()
 	for u := range Units(s) {
-		weight += seen.weigh(u)
+		weight += all.weigh(u)
 	}
 	return weight
 }
 
 // A scale has the ports that it has weighed. Their own chains count once, however many frontends share them.
-type scale map[sharedChains]bool
+type scale struct {
+	Weights
+	seen map[sharedChains]bool
+}
+
+func (w Weights) scale() scale { return scale{w, map[sharedChains]bool{}} }
 
 type sharedChains struct {
 	port    *rules.Port
 	sources int
 }
 
-func (seen scale) weigh(u Unit) int {
+func (s scale) weigh(u Unit) int {
 	if u.Port == nil {
 		return 1
 	}
@@ -77,9 +88,9 @@ func (seen scale) weigh(u Unit) int {
 		sticky = len(p.Cluster) + len(p.Local)
 	}
 	chains := sharedChains{p, len(u.Frontend.Sources)}
-	if !seen[chains] {
-		seen[chains] = true
-		weight += 2 * (len(p.Ignore) + chains.sources + sticky + min(sticky, 1)*affinityWeight)
+	if !s.seen[chains] {
+		s.seen[chains] = true
+		weight += (len(p.Ignore)+chains.sources)*sourceWeight + sticky*s.StickyEndpoint + min(sticky, 1)*s.StickyPort
 	}
 	return weight + sticky
 }

@@ -111,6 +111,12 @@ func (t tool) client() (*goiptables.IPTables, error) {
 
 // probe checks that there can be a nat table.
 func (t tool) probe() error {
+	if t.variant == nft {
+		// Without the capability, the listing fails too, and says so.
+		if err := t.tryNATChain(); err != nil && !errors.Is(err, syscall.EPERM) {
+			return fmt.Errorf("%w: this kernel has no nat chains for %s (the modules nf_tables and nft_chain_nat): %w", rules.ErrUnusable, t.name, err)
+		}
+	}
 	client, err := t.client()
 	if err == nil {
 		_, err = client.List("nat", "INPUT")
@@ -120,9 +126,6 @@ func (t tool) probe() error {
 		if !errors.Is(err, errLocked) && !errors.Is(err, rules.ErrUnusable) {
 			return fmt.Errorf("%w: this kernel has no nat table for %s: %s", rules.ErrUnusable, t.name, oneLine(failed.Error()))
 		}
-	}
-	if err == nil && t.variant == nft {
-		return t.tryNATChain()
 	}
 	return err
 }
@@ -134,10 +137,7 @@ func (t tool) tryNATChain() error {
 		return err
 	}
 	defer conn.Close()
-	if err := conn.TryNATChain(t.family.Netfilter()); err != nil {
-		return fmt.Errorf("%w: this kernel has no nat chains for %s (the module nft_chain_nat): %w", rules.ErrUnusable, t.name, err)
-	}
-	return nil
+	return conn.TryNATChain(t.family.Netfilter())
 }
 
 func oneLine(text string) string { return strings.Join(strings.Fields(text), " ") }

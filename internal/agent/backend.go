@@ -11,6 +11,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/pause"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/dryrun"
@@ -68,7 +69,7 @@ func openBackend(ctx context.Context, c *config.Config) (*backend, error) {
 			return nil, errors.Join(nftErr, err)
 		}
 		klog.ErrorS(err, "Cannot write rules yet", "retryIn", wait)
-		if !pause(ctx, wait) {
+		if !pause.For(ctx, wait) {
 			return nil, ctx.Err()
 		}
 	}
@@ -99,14 +100,4 @@ func openIn(ctx context.Context, mode config.Mode, families []rules.Family, mayQ
 		return nil, err
 	}
 	return &backend{b, mode, []removal{ourTables, {"wakeproxy's chains in the other variant of iptables", b.RemoveOtherVariant}}}, nil
-}
-
-// pause reports whether the time passed before ctx ended.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

@@ -11,6 +11,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/httpserver"
+	"github.com/wakeproxy/wakeproxy/internal/pause"
 )
 
 // busy returns what to do about a port that is in use: tell of it once, and try again.
@@ -60,7 +61,7 @@ func (a *agent) holdPackets(ctx context.Context) error {
 			break
 		}
 		_ = busy(err)
-		pause(ctx, httpserver.RetryPeriod)
+		pause.For(ctx, httpserver.RetryPeriod)
 	}
 	return nil
 }
@@ -74,7 +75,7 @@ func (a *agent) followAttempts(ctx context.Context) error {
 	for ctx.Err() == nil {
 		if err := a.unidler.ServeLog(ctx, a.config.Settings.UnidlerPort); err != nil {
 			_ = busy(err)
-			pause(ctx, httpserver.RetryPeriod)
+			pause.For(ctx, httpserver.RetryPeriod)
 		}
 	}
 	return nil

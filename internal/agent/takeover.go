@@ -10,6 +10,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/pause"
 	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/internal/resend"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -45,7 +46,7 @@ func (a *agent) takeOver(ctx context.Context) error {
 			return nil
 		}
 		klog.ErrorS(err, "Could not remove an earlier proxy's rules", "retryIn", wait)
-		pause(ctx, wait)
+		pause.For(ctx, wait)
 	}
 }
 

@@ -11,17 +11,17 @@ import (
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
-func (b *bench) editService(name string, edit func(*corev1.Service)) {
-	b.services[name] = b.services[name].DeepCopy()
-	edit(b.services[name])
-	b.annotate(name)
+func (b *bench) editWeb(edit func(*corev1.Service)) {
+	b.services["web"] = b.services["web"].DeepCopy()
+	edit(b.services["web"])
+	b.annotate("web")
 }
 
 func (b *bench) rollout(r Rollout) { b.editWorkload("web", func(w *Workload) { w.Rollout = r }) }
 
 // sendsToNamedPort gives web's Service the target port http, and a second workload with its labels.
 func (b *bench) sendsToNamedPort() {
-	b.editService("web", func(s *corev1.Service) {
+	b.editWeb(func(s *corev1.Service) {
 		s.Spec.Ports = []corev1.ServicePort{{Port: 80, Protocol: corev1.ProtocolTCP, TargetPort: intstr.FromString("http")}}
 	})
 	b.editWorkload("jobs", func(w *Workload) {
@@ -93,7 +93,7 @@ func TestWhatMustStayUp(t *testing.T) {
 		},
 		"such a worker with one of several ports": func(b *bench) {
 			b.sendsToNamedPort()
-			b.editService("web", func(s *corev1.Service) {
+			b.editWeb(func(s *corev1.Service) {
 				s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{Port: 90, TargetPort: intstr.FromString("metrics")})
 			})
 			b.editWorkload("web", func(w *Workload) {
@@ -156,11 +156,11 @@ func TestWhatMustStayUp(t *testing.T) {
 			b.after(time.Minute).did(goesToSleep, "asleep")
 		},
 		"one that the nodes skip for its label": func(b *bench) {
-			b.editService("web", func(s *corev1.Service) { s.Labels = map[string]string{corev1.IsHeadlessService: ""} })
+			b.editWeb(func(s *corev1.Service) { s.Labels = map[string]string{corev1.IsHeadlessService: ""} })
 			b.after(time.Hour).did("SleepRefused", "awake: it has no cluster IP, or is labelled headless")
 		},
 		"another proxy's": func(b *bench) {
-			b.editService("web", func(s *corev1.Service) { s.Labels = map[string]string{plan.ProxyNameLabel: "other"} })
+			b.editWeb(func(s *corev1.Service) { s.Labels = map[string]string{plan.ProxyNameLabel: "other"} })
 			b.after(time.Hour).did("", "awake: its label service-proxy-name")
 		},
 		"one that is kept awake by hand, through a wake": func(b *bench) {

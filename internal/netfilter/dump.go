@@ -15,13 +15,7 @@ func (c *Conn) Dump(kind int, family uint8, table, set string, each func(Attrs))
 
 // dump also reports whether anyone committed between two parts of the reply.
 func (c *Conn) dump(kind int, family uint8, table, set string, each func(Attrs)) (interrupted bool, err error) {
-	var request Buffer
-	start := request.Begin(Nftables(kind), unix.NLM_F_DUMP, family, 0)
-	request.Text(unix.NFTA_TABLE_NAME, table)
-	if set != "" {
-		request.Text(unix.NFTA_SET_ELEM_LIST_SET, set)
-	}
-	request.End(start)
+	request := requestFor(kind, unix.NLM_F_DUMP, family, table, unix.NFTA_SET_ELEM_LIST_SET, set)
 	c.interrupted = false
 	err = c.Do(request, func(m Message) {
 		if m.Attrs().Get(unix.NFTA_TABLE_NAME).Text() == table { // chains come for every table
@@ -73,16 +67,21 @@ func (c *Conn) HasChain(family uint8, table, chain string) (bool, error) {
 }
 
 func (c *Conn) has(kind int, family uint8, table, chain string) (bool, error) {
-	var request Buffer
-	start := request.Begin(Nftables(kind), unix.NLM_F_ACK, family, 0)
-	request.Text(unix.NFTA_TABLE_NAME, table)
-	if chain != "" {
-		request.Text(unix.NFTA_CHAIN_NAME, chain)
-	}
-	request.End(start)
+	request := requestFor(kind, unix.NLM_F_ACK, family, table, unix.NFTA_CHAIN_NAME, chain)
 	err := c.Do(request, nil)
 	if errors.Is(err, unix.ENOENT) {
 		return false, nil
 	}
 	return err == nil, err
+}
+
+// requestFor asks about a table or, unless name is "", about one object in it.
+func requestFor(kind int, flags uint16, family uint8, table string, nameAttr uint16, name string) (request Buffer) {
+	start := request.Begin(Nftables(kind), flags, family, 0)
+	request.Text(unix.NFTA_TABLE_NAME, table)
+	if name != "" {
+		request.Text(nameAttr, name)
+	}
+	request.End(start)
+	return request
 }

@@ -29,7 +29,7 @@ var counterMetrics = map[counter]*prometheus.Desc{
 
 // The numbers of linux/netfilter/nfnetlink_acct.h.
 const (
-	counterNew = netfilter.Type(unix.NFNL_SUBSYS_ACCT<<8 | 0)
+	counterNew = netfilter.Type(unix.NFNL_SUBSYS_ACCT << 8)
 	counterGet = netfilter.Type(unix.NFNL_SUBSYS_ACCT<<8 | 1)
 
 	attrCounterName, attrCounterPackets = 1, 2

@@ -9,6 +9,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/pause"
 )
 
 const (
@@ -70,7 +71,7 @@ func (b *Backend) audit(ctx context.Context, damaged func(string)) {
 			damaged(damage)
 			continue
 		}
-		pause(ctx, 4*time.Since(start))
+		pause.For(ctx, 4*time.Since(start))
 	}
 }
 
@@ -87,7 +88,7 @@ func (b *Backend) findDamage(ctx context.Context) (string, error) {
 	for _, s := range b.subjects() {
 		lastCounts[s] = noCount
 	}
-	for round := 0; round < maxCounts && len(lastCounts) > 0 && pause(ctx, auditPause); round++ {
+	for round := 0; round < maxCounts && len(lastCounts) > 0 && pause.For(ctx, auditPause); round++ {
 		for s, last := range lastCounts {
 			want, _ := b.censusOf(s)
 			found, err := s.count(conn)
@@ -147,14 +148,4 @@ func (s subject) count(conn *netfilter.Conn) (n int, err error) {
 		}
 	})
 	return len(keys), err
-}
-
-// pause reports whether the time passed before ctx ended.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

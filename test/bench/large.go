@@ -31,6 +31,7 @@ var giants = []giant{
 	{ports: 1, endpoints: 100_000},
 	{ports: 100, balancers: 10, ranges: 480, endpoints: 3},
 	{ports: 1000, endpoints: 20, affinity: true},
+	{ports: 1, endpoints: 10_000, affinity: true},
 }
 
 func (g giant) String() string {
@@ -90,8 +91,11 @@ func large(t *lab.Script) {
 	c := small.cluster(t)
 	header("The slowest change of a small Service, beside a large one", "ports × endpoints", "back end",
 		"created", "gets endpoints", "labelled", "loses an endpoint", "deleted", "longest edit of its own")
-	for _, g := range giants {
+	for i, g := range giants {
 		for _, p := range lab.Backends {
+			if p == lab.IPTablesLegacy && i > 0 {
+				continue // it has no steps, and each change costs it the whole table
+			}
 			if strings.Contains(g.String(), *named) && strings.Contains(p.Name, *backend) {
 				t.Scope(func(t *lab.Script) { g.measure(t, begin(t, small, c, p)) })
 			}

@@ -32,7 +32,7 @@ type lane struct {
 	sources, held, queued        *set
 	sticky, members              *set
 	shortcuts, always, unlessPod *set
-	// refused and dropped say what becomes of a connection that nobody has translated.
+	// refused and dropped say what becomes of a connection that nobody has translated. The second goes first.
 	refused, dropped  *set
 	general, shortcut *routes
 }

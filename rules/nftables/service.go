@@ -93,11 +93,12 @@ func (l frontendLayout) make(made memo) {
 	case rules.Never:
 	}
 	l.add(n.general.verdicts, to.general)
-	// These stand while there are endpoints too, as a commit can land between a packet's two turns.
-	switch {
-	case f.Route == rules.Drop || f.Route == rules.ToLocal:
+	// A commit can land between any two look-ups. So these stand while there are endpoints too, and an address
+	// that is dropped is among the refused as well: in moving from one set to the other, it could be missed in both.
+	if f.Route == rules.Drop || f.Route == rules.ToLocal {
 		l.add(n.dropped, verdict{})
-	case !slices.Contains(l.Service.ClusterIPs, f.IP):
+	}
+	if !slices.Contains(l.Service.ClusterIPs, f.IP) {
 		l.add(n.refused, verdict{})
 	}
 	if to.remember != (verdict{}) {

@@ -185,7 +185,12 @@ func (s *site) state(service string) annotation.State {
 // awaitAsleep waits until a Service sleeps, and the pods of the same name have gone.
 func (s *site) awaitAsleep(name string) {
 	s.t.Helper()
-	s.eventually(func() error { return lab.Equal("whether "+name+" is asleep", s.state(name).Asleep(), true) })
+	s.eventually(func() error {
+		if s.state(name).Asleep() {
+			return nil
+		}
+		return fmt.Errorf("%s is not asleep:\n%s", name, s.wakeproxy("status"))
+	})
 	s.awaitPods(name, 0)
 }
 

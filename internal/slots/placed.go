@@ -1,0 +1,79 @@
+package slots
+
+import (
+	"encoding/binary"
+	"math"
+	"math/bits"
+	"net/netip"
+	"slices"
+)
+
+// Empty is in a slot that has no endpoint.
+const Empty = math.MaxUint32
+
+// leastScattered is the size of a pool from which it takes long to move half of its endpoints.
+const leastScattered = 65
+
+// mostSteps bounds how far endpoints are, on average, from where they point. In the fullest table it is 1.5 by chance.
+const mostSteps = 16
+
+// leastFilled is half of the fewest slots that a connection draws among. Each draw of an empty one costs it a look-up.
+const leastFilled = 8
+
+// Placed returns the index of each slot's endpoint, for a pool in which each has the same chance. It is nil where a
+// slot for each, in order, is best. The result must not be changed.
+func Placed(sorted []netip.AddrPort) []uint32 {
+	if len(sorted) < leastFilled {
+		return repeated[len(sorted)]
+	}
+	return scattered(sorted)
+}
+
+// repeated has, by the size of a pool, its endpoints over and over.
+var repeated = func() (tables [leastFilled][]uint32) {
+	for size := 1; size < leastFilled; size++ {
+		for slot := 0; slot < leastFilled || slot%size != 0; slot++ {
+			tables[size] = append(tables[size], uint32(slot%size))
+		}
+	}
+	return tables
+}()
+
+// scattered returns nil for a small pool. Otherwise the number of slots is a power of two,
+// and from a quarter to five eighths of them are Empty. Each endpoint has one, at or soon after where its address
+// points, so few move when another comes or goes. The first endpoint has the first slot.
+//
+// It also returns nil for addresses that were chosen to point at one place, which would take quadratic time.
+func scattered(sorted []netip.AddrPort) []uint32 {
+	if len(sorted) < leastScattered {
+		return nil
+	}
+	width := bits.Len(uint(len(sorted) * 4 / 3))
+	table := slices.Repeat([]uint32{Empty}, 1<<width)
+	table[0] = 0
+	stepsLeft := mostSteps * len(sorted)
+	for index := 1; index < len(sorted); index++ {
+		slot := int(mixed(sorted[index]) >> (64 - width))
+		for table[slot] != Empty {
+			slot = (slot + 1) & (len(table) - 1)
+			stepsLeft--
+		}
+		if stepsLeft < 0 {
+			return nil
+		}
+		table[slot] = uint32(index)
+	}
+	return table
+}
+
+// mixed returns a number whose high bits depend on all of an endpoint.
+func mixed(endpoint netip.AddrPort) uint64 {
+	const odd = 0x9e3779b97f4a7c15
+	ip := endpoint.Addr().As16()
+	var sum uint64
+	for _, part := range [...]uint64{binary.BigEndian.Uint64(ip[:8]), binary.BigEndian.Uint64(ip[8:]), uint64(endpoint.Port())} {
+		sum = (sum ^ part) * odd
+		sum ^= sum >> 32
+	}
+	return sum
+}

@@ -52,6 +52,12 @@ func Example_planAndRender() {
 	// Output:
 	// 10.96.0.10 . tcp . 80 . 0 : 10.244.1.10 . 8080, # shop/web
 	// 10.96.0.10 . tcp . 80 . 1 : 10.244.2.10 . 8080, # shop/web
+	// 10.96.0.10 . tcp . 80 . 2 : 10.244.1.10 . 8080, # shop/web
+	// 10.96.0.10 . tcp . 80 . 3 : 10.244.2.10 . 8080, # shop/web
+	// 10.96.0.10 . tcp . 80 . 4 : 10.244.1.10 . 8080, # shop/web
+	// 10.96.0.10 . tcp . 80 . 5 : 10.244.2.10 . 8080, # shop/web
+	// 10.96.0.10 . tcp . 80 . 6 : 10.244.1.10 . 8080, # shop/web
+	// 10.96.0.10 . tcp . 80 . 7 : 10.244.2.10 . 8080, # shop/web
 }
 
 // A source sends what is put into it. The packages cluster and manifest have real ones.

@@ -3,6 +3,7 @@ package rules
 import (
 	"cmp"
 	"net/netip"
+	"slices"
 	"strconv"
 )
 
@@ -80,6 +81,12 @@ func Contains(prefixes []netip.Prefix, ip netip.Addr) bool {
 		}
 	}
 	return false
+}
+
+// Has reports whether sorted addresses have ip.
+func Has(sorted []netip.Addr, ip netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(sorted, ip, netip.Addr.Compare)
+	return found
 }
 
 // A Protocol is an IP protocol number.

@@ -22,7 +22,8 @@ func Example() {
 	}
 	nftables.RenderService(os.Stdout, node, web)
 	// Output:
-	// map slots-68: 10.96.0.10 . tcp . 80 . 0 : 10.244.1.10 . 8080, # shop/web
-	// map services: 10.96.0.10 . tcp . 80 comment "shop/web" : goto pick-68-of-1,
+	// map pools-10: 10.96.0.10 . tcp . 80 . 0 : 10.244.1.10 . 8080, # shop/web
+	// set frontends: 10.96.0.10 . tcp . 80 comment "shop/web",
+	// map shards: 0.0.0.10 : jump random-10-of-16,
 	// set refused-if-untranslated: 10.96.0.10 . tcp . 80, # shop/web
 }

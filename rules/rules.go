@@ -44,6 +44,8 @@ type Node struct {
 	Guest bool `json:"guest,omitempty"`
 	// Ahead is set if that proxy has rules for the same Services, and ours must come first.
 	Ahead bool `json:"ahead,omitempty"`
+	// CountConnections has the kernel count each port's new and refused connections.
+	CountConnections bool `json:"countConnections,omitempty"`
 }
 
 // Stack returns the settings of a family, or nil if the node lacks it.
@@ -59,15 +61,16 @@ func (n *Node) Stack(f Family) *Stack {
 // NodePortOf returns the NodePort that a connection to an address would meet, given the node's own
 // addresses, sorted.
 func (n *Node) NodePortOf(a Address, local []netip.Addr) (Address, bool) {
-	_, isLocal := slices.BinarySearchFunc(local, a.IP, netip.Addr.Compare)
 	stack := n.Stack(FamilyOf(a.IP))
-	return a.AsNodePort(), (isLocal || a.IP.IsLoopback()) && stack != nil && (stack.ServesNodePorts(a.IP) || stack.relays(a))
+	return a.AsNodePort(), (Has(local, a.IP) || a.IP.IsLoopback()) && stack != nil && (stack.ServesNodePorts(a.IP) || stack.relays(a))
 }
 
 // A Stack is the node's settings for one family.
 type Stack struct {
 	Family Family   `json:"family"`
 	Pods   Detector `json:"pods,omitzero"`
+	// MasqueradeNode masquerades each translated connection of the node's own, whatever its frontend says.
+	MasqueradeNode bool `json:"masqueradeNode,omitempty"`
 	// NodePorts limits the node's addresses that serve NodePorts. Empty means all of them.
 	NodePorts []netip.Prefix `json:"nodePortAddresses,omitempty"`
 	// LoopbackNodePorts serves NodePorts on loopback addresses too.
@@ -125,6 +128,13 @@ type Port struct {
 	Cluster   []netip.AddrPort `json:"clusterPool,omitempty"`
 	Local     []netip.AddrPort `json:"localPool,omitempty"`
 	Frontends []Frontend       `json:"frontends"`
+	// Balancing is nil if each endpoint has the same chance.
+	Balancing *Balancing `json:"balancing,omitempty"`
+	// Placement is nil unless the back end can skip empty slots, and a pool is small or large.
+	Placement *Placement `json:"-"`
+	// Resets is set for a TCP port whose connections are reset once their endpoint has gone. Where a route
+	// drops, a packet from the middle of a connection then gets a reset.
+	Resets bool `json:"resetConnections,omitempty"`
 	// Hold takes new connections ahead of their route, except those from Ignore.
 	Hold   Hold           `json:"hold,omitempty"`
 	Ignore []netip.Prefix `json:"ignoreSources,omitempty"`
@@ -180,7 +190,7 @@ type Backend interface {
 	Name() string
 	// Abilities says what the back end can do on this host. The planner asks for nothing else.
 	Abilities() Abilities
-	// Replace makes the kernel hold exactly set, whatever it held before. It keeps affinity.
+	// Replace makes the kernel hold exactly set, whatever it held before. It keeps affinity, and the counts of connections.
 	Replace(ctx context.Context, set *Set) error
 	// Update writes what differs for the changed Services. It may only follow a Replace or an
 	// Update that succeeded, with the same Node. It cannot make a set bare, or add to one that is.
@@ -216,6 +226,15 @@ type Abilities struct {
 	// PreferPrimaryAddress is set if NodePorts are to be on the node's primary address alone, unless the
 	// operator says otherwise.
 	PreferPrimaryAddress bool
+	// RoundRobin is set if it can balance so, and Hash if it can by SourceHash and FlowHash.
+	RoundRobin, Hash bool
+	// SkipEmptySlots is set if it acts on Port.Placement.
+	SkipEmptySlots bool
+}
+
+// Balances reports whether a back end can balance so.
+func (a Abilities) Balances(b Balance) bool {
+	return b == Random || b == RoundRobin && a.RoundRobin || b.Hashes() && a.Hash
 }
 
 // A Change replaces one Service's rules. Old is nil for a new Service, and New for one that went.

@@ -41,7 +41,7 @@ func (u *Unidler) ServeLog(ctx context.Context, group uint16) error {
 	var checker sync.WaitGroup
 	checker.Go(func() { u.checkAttempts(ctx, unchecked) })
 	log.Listen(func(start []byte) {
-		if f, ok := parsePacket(start); ok {
+		if f, ok := parsePacket(start); ok && isSYN(start) {
 			select {
 			case unchecked <- attempt{f, time.Now()}:
 			default:

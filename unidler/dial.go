@@ -70,13 +70,14 @@ func (u *Unidler) dial(k *socket) (server *net.TCPConn, busy bool) {
 	return server, false
 }
 
-// choose picks an endpoint. Connections begin at each in turn, and each goes on from where it last tried.
+// choose picks an endpoint. Unless a hash decides, connections begin at each slot in turn, and each goes on from where
+// it last tried. sticks is set if it would get the same endpoint again.
 func (u *Unidler) choose(k *socket) (endpoint netip.AddrPort, sticks, ok bool) {
 	u.mu.Lock()
 	s := k.service
-	pool := s.destinations(k.address)
+	pool := s.targets[k.address].pool
 	port := s.targets[k.address].port
-	if len(pool) == 0 {
+	if len(s.destinations(k.address)) == 0 {
 		u.mu.Unlock()
 		return endpoint, false, false
 	}
@@ -85,10 +86,10 @@ func (u *Unidler) choose(k *socket) (endpoint netip.AddrPort, sticks, ok bool) {
 		k.turn = s.turn
 	}
 	k.turn++
-	endpoint = pool[k.turn%uint64(len(pool))]
+	endpoint = pool.Choose(addrPort(k.conn.RemoteAddr()), k.turn)
 	u.mu.Unlock()
 	if port.Affinity == 0 || u.config.Stick == nil {
-		return endpoint, false, true
+		return endpoint, pool.Balance.Hashes(), true
 	}
 
 	// The back end has one lock, at which a sync must not queue behind all of these.
@@ -96,7 +97,7 @@ func (u *Unidler) choose(k *socket) (endpoint netip.AddrPort, sticks, ok bool) {
 	defer s.sticking.Unlock()
 	if bound, err := u.config.Stick(s.name, port, k.client, endpoint); err != nil {
 		klog.ErrorS(err, "Could not bind a client to its endpoint", "service", s.name)
-	} else if rules.InPool(pool, bound) {
+	} else if rules.InPool(pool.Endpoints, bound) {
 		endpoint = bound
 	}
 	return endpoint, true, true

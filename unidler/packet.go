@@ -35,6 +35,14 @@ func parsePacket(b []byte) (f flow, ok bool) {
 	return f, true
 }
 
+// isSYN reports whether a TCP packet opens a connection. The rules also meet packets from the middle of one that
+// conntrack has forgotten, and those get a reset.
+func isSYN(b []byte) bool {
+	const flags, syn, ack = 13, 0x02, 0x10
+	_, at := transportOf(b)
+	return at+flags < len(b) && b[at+flags]&(syn|ack) == syn
+}
+
 // transportOf returns an IP packet's protocol, and where that header begins. It returns zeros for anything else.
 func transportOf(b []byte) (_ rules.Protocol, at int) {
 	var protocol byte

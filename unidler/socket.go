@@ -158,11 +158,32 @@ func (u *Unidler) hold(k *socket) {
 	_ = k.conn.Close()
 }
 
+// relayed is a connection that has been released.
+type relayed struct {
+	endpoint netip.Addr
+	reset    func()
+}
+
 func (u *Unidler) relay(k *socket, server *net.TCPConn) {
-	u.copier.Run(u.ctx, k.conn, server)
+	ctx, reset := context.WithCancel(u.ctx)
+	defer reset()
+	u.mu.Lock()
+	k.service.relays[k] = relayed{addrPort(server.RemoteAddr()).Addr(), reset}
+	u.mu.Unlock()
+	u.copier.Run(ctx, k.conn, server)
 	u.mu.Lock()
 	defer u.mu.Unlock()
+	delete(k.service.relays, k)
 	u.take(k.service, socketCost.negated())
+}
+
+// resetRelays ends the connections whose endpoint has gone, if their port asks for that.
+func (s *service) resetRelays() {
+	for k, r := range s.relays {
+		if port := s.targets[k.address].port; port != nil && port.Resets && !rules.Has(s.Present, r.endpoint) {
+			r.reset()
+		}
+	}
 }
 
 // await reports whether the connection may go now. If not, it waits for that to change. It reads

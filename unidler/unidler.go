@@ -55,6 +55,8 @@ type Service struct {
 	UID types.UID
 	// Ports are those of its rules.
 	Ports []rules.Port
+	// Present has, if a port resets connections, the IPs of the endpoints that keep theirs, sorted.
+	Present []netip.Addr
 	// HoldTimeout is how long each connection waits.
 	HoldTimeout time.Duration
 	// IdledAt is when it was put to sleep, or zero. No call is dated before it.
@@ -126,6 +128,8 @@ type service struct {
 	// turn is that of the last connection to begin dialling.
 	turn  uint64
 	dials map[netip.AddrPort]slots
+	// relays has the connections that have been released, and are still open.
+	relays map[*socket]relayed
 	// sticking is held, without the Unidler's lock, around Config.Stick.
 	sticking      sync.Mutex
 	warnedOfBlock bool
@@ -140,7 +144,7 @@ type service struct {
 // A target is where the rules send connections to one address. It is zero while that is about to change.
 type target struct {
 	port *rules.Port
-	pool []netip.AddrPort
+	pool rules.Pool
 	// refuses is set if the rules neither hold connections nor have any endpoint for them.
 	refuses bool
 }
@@ -191,7 +195,7 @@ func (u *Unidler) expect(s *service, now *Service) {
 	s.answers = now.HTTP
 	distrustBegins := now.Distrust > 0 && s.Distrust == 0
 	for address, t := range targetsOf(now) {
-		if _, known := s.targets[address]; !known || len(t.pool) == 0 || distrustBegins {
+		if _, known := s.targets[address]; !known || t.pool.Size() == 0 || distrustBegins {
 			u.addresses[address] = s
 			s.targets[address] = target{}
 		}
@@ -202,7 +206,7 @@ func targetsOf(s *Service) map[rules.Address]target {
 	targets := map[rules.Address]target{}
 	for i := range s.Ports {
 		for _, f := range s.Ports[i].Frontends {
-			targets[f.Address] = target{&s.Ports[i], s.Ports[i].Pool(f.Route), f.Route == rules.Refuse && s.Ports[i].Hold == rules.NoHold}
+			targets[f.Address] = target{&s.Ports[i], s.Ports[i].Balanced(f.Route), f.Route == rules.Refuse && s.Ports[i].Hold == rules.NoHold}
 		}
 	}
 	return targets
@@ -211,7 +215,10 @@ func targetsOf(s *Service) map[rules.Address]target {
 func (u *Unidler) service(name rules.Name, initial *Service) *service {
 	s := u.services[name]
 	if s == nil {
-		s = &service{name: name, Service: initial, targets: map[rules.Address]target{}, turn: uint64(rand.Uint32()), dials: map[netip.AddrPort]slots{}}
+		s = &service{
+			name: name, Service: initial, targets: map[rules.Address]target{}, turn: uint64(rand.Uint32()),
+			dials: map[netip.AddrPort]slots{}, relays: map[*socket]relayed{},
+		}
 		u.services[name] = s
 	}
 	return s
@@ -255,6 +262,7 @@ func (u *Unidler) update(s *service, now *Service) {
 			u.addresses[address] = s
 		}
 		u.metrics.measure(s)
+		s.resetRelays()
 	}
 	s.waitedInVain = s.waitedInVain && !s.hasEndpoints()
 	sleptAgain := !s.IdledAt.IsZero() && !s.IdledAt.Equal(old.IdledAt)
@@ -270,7 +278,7 @@ func (u *Unidler) update(s *service, now *Service) {
 
 func (s *service) hasEndpoints() bool {
 	for _, t := range s.targets {
-		if len(t.pool) > 0 {
+		if t.pool.Size() > 0 {
 			return true
 		}
 	}

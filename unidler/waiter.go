@@ -111,7 +111,7 @@ func (u *Unidler) consider(w *waiter) {
 	u.callForPods(w)
 	if len(s.destinations(w.address)) > 0 {
 		w.mayGo()
-	} else if len(t.pool) > 0 && s.distrustTimer == nil {
+	} else if t.pool.Size() > 0 && s.distrustTimer == nil {
 		var timer clock.Timer
 		timer = u.after(s.Distrust, func() {
 			if s.distrustTimer == timer {
@@ -128,12 +128,12 @@ func (s *service) destinations(address rules.Address) []netip.AddrPort {
 	if s.Distrust > 0 && !s.distrustOver {
 		return nil
 	}
-	return s.targets[address].pool
+	return s.targets[address].pool.Endpoints
 }
 
 // lacksPods reports whether a connection to a target calls for a wake.
 func (s *service) lacksPods(t target) bool {
-	return t.port == nil || s.Distrust > 0 || t.port.Hold != rules.NoHold && len(t.pool) == 0
+	return t.port == nil || s.Distrust > 0 || t.port.Hold != rules.NoHold && t.pool.Size() == 0
 }
 
 func (s *service) needsPods() bool {

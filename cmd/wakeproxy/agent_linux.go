@@ -10,6 +10,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/agent"
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -93,7 +94,8 @@ func printVersion(w io.Writer, value string) (done bool, err error) {
 }
 
 func completeRuleFlags(cmd *cobra.Command) {
-	complete(cmd, "proxy-mode", config.NFTables, config.IPTables)
+	complete(cmd, "proxy-mode", config.NFTables, config.IPTables, config.IPVS)
+	complete(cmd, "balance", annotation.Balances...)
 	complete(cmd, "detect-local-mode", plan.ByClusterCIDR, plan.ByNodeCIDR, plan.ByBridge, plan.ByInterfacePrefix)
 	complete(cmd, "unidle", plan.UnidleAnnotated, plan.UnidleAll, plan.UnidleOff)
 }

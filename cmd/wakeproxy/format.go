@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // A format is the value of -o.
@@ -55,10 +57,10 @@ func printJSON[T any](w io.Writer, value T) error {
 	return encoder.Encode(value)
 }
 
-func complete[T ~string](cmd *cobra.Command, flag string, values ...T) {
+func complete[T ~string | rules.Balance](cmd *cobra.Command, flag string, values ...T) {
 	var choices []string
 	for _, v := range values {
-		choices = append(choices, string(v))
+		choices = append(choices, fmt.Sprint(v))
 	}
 	if err := cmd.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp)); err != nil {
 		panic(fmt.Sprint("completing a flag that does not exist: ", err))

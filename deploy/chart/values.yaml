@@ -5,7 +5,7 @@ imagePullSecrets: []
 
 # beside leaves every Service that is awake to kube-proxy. replace serves them all.
 mode: beside
-# nftables or iptables. If it is empty, the agent uses nftables where the kernel has it.
+# nftables or iptables, or ipvs to serve as that mode of kube-proxy did. If it is empty, the agent uses nftables where the kernel has it.
 proxyMode: ""
 # The mode replace needs these two: the API server's own URL, and the pods' range or one of each family.
 apiServer: ""

@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net/netip"
 	"sync"
@@ -57,12 +58,16 @@ type agent struct {
 	local   *localhost.NodePorts
 	// follower is nil unless the agent runs beside kube-proxy.
 	follower *follower
+	// ipvs is nil unless the agent replaces kube-proxy.
+	ipvs *ipvsDrain
 
 	// run starts a part. If one fails, all end.
 	run          func(part func(context.Context) error)
 	takeOverOnce sync.Once
 	// portFreed is set when a port that was in use has been opened, which is a sign that kube-proxy has ended.
 	portFreed atomic.Bool
+	// metricsOpen is set once the agent has its metrics port.
+	metricsOpen atomic.Bool
 	// backend is set once it is open. unbound counts what the unidler has yet to bind.
 	backend atomic.Pointer[backend]
 	unbound atomic.Int32
@@ -178,6 +183,9 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 		a.follower = a.newFollower()
 		hold.Stray = a.ports.Answer
 	}
+	if a.replacesKubeProxy() {
+		a.ipvs = a.newIPVSDrain()
+	}
 	hold.Registerer = a.registry
 	hold.Blocked = func(service rules.Name, uid types.UID, client netip.Addr) {
 		a.events.portIsBlocked(service, uid, client, c.Settings.UnidlerPort)
@@ -219,6 +227,12 @@ func (a *agent) open(ctx context.Context) (rules.Backend, error) {
 			return nil, errors.Join(err, b.Close())
 		}
 		a.run(a.follower.run)
+	}
+	if a.ipvs != nil {
+		a.ipvs.look()
+	}
+	if balance := a.config.Settings.Balance; a.follower == nil && !b.Abilities().Balances(balance) {
+		a.events.node("CannotBalance", fmt.Errorf("the node's rules cannot balance by %s, which is its default, so Services get the nearest that they can do", balance))
 	}
 	tuneHost(a.config)
 	if a.config.Settings.Unidle != plan.UnidleOff {

@@ -27,7 +27,7 @@ func removeOurs(ctx context.Context) error {
 	if err := remove(ctx, ourTables); err != nil {
 		return err
 	}
-	return remove(ctx, ourChains, ourLink)
+	return remove(ctx, ourChains, ourLink, ourRoutes)
 }
 
 // handBack removes the rules of an agent that has ended, if kube-proxy serves the node. Those of a Service that

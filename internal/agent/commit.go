@@ -11,7 +11,10 @@ import (
 )
 
 // Committing implements proxier.Observer.
-func (a *agent) Committing(c plan.Commit) { a.unidler.Committing(ForUnidler(c)) }
+func (a *agent) Committing(c plan.Commit) {
+	a.cleaner.Committing(ForCleaner(c))
+	a.unidler.Committing(ForUnidler(c))
+}
 
 // Committed implements proxier.Observer, by giving each part the little that it needs of a commit.
 func (a *agent) Committed(c plan.Commit) {
@@ -46,7 +49,7 @@ func ForUnidler(c plan.Commit) unidler.Changes {
 		changes[change.Name] = nil
 		if p := change.New; p != nil && p.Sleep != nil {
 			changes[change.Name] = &unidler.Service{
-				UID: p.UID, Ports: p.Ports, HoldTimeout: p.Sleep.HoldTimeout, IdledAt: p.Sleep.IdledAt, Distrust: p.Sleep.Distrust,
+				UID: p.UID, Ports: p.Ports, Present: p.Present, HoldTimeout: p.Sleep.HoldTimeout, IdledAt: p.Sleep.IdledAt, Distrust: p.Sleep.Distrust,
 				HTTP: p.Sleep.HTTP,
 			}
 		}
@@ -60,7 +63,7 @@ func ForCleaner(c plan.Commit) conntrack.Commit {
 		if p.Rules() == nil {
 			return conntrack.Service{}
 		}
-		return conntrack.Service{Ports: p.Ports, Serving: p.Serving}
+		return conntrack.Service{Ports: p.Ports, Serving: p.Serving, Present: p.Present}
 	}
 	changes := make([]conntrack.Change, len(c.Changes))
 	for i, change := range c.Changes {

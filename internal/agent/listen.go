@@ -43,6 +43,9 @@ func (a *agent) serve(at netip.AddrPort, reason string, handler http.Handler) fu
 		if waited {
 			a.portFreed.Store(true)
 		}
+		if at == a.config.Metrics {
+			a.metricsOpen.Store(true)
+		}
 		return httpserver.Serve(ctx, l, handler)
 	}
 }

@@ -33,9 +33,7 @@ func (a *agent) pages(health http.Handler) http.Handler {
 	mux.HandleFunc("/syncError", func(w http.ResponseWriter, _ *http.Request) { httpserver.JSON(w, a.loop.Status().LastFailure()) })
 	withBackend("/proxyMode", func(w http.ResponseWriter, b *backend) { _, _ = io.WriteString(httpserver.Text(w), string(b.mode)) })
 	withBackend("/configz", func(w http.ResponseWriter, b *backend) {
-		effective := *a.config.Effective
-		effective.Mode = kubeproxy.ProxyMode(b.mode)
-		httpserver.JSON(w, map[string]kubeproxy.KubeProxyConfiguration{kubeproxy.GroupName: effective})
+		httpserver.JSON(w, map[string]*kubeproxy.KubeProxyConfiguration{kubeproxy.GroupName: a.config.EffectiveWith(b.mode)})
 	})
 	var rendering sync.Mutex // a large rule set takes tens of megabytes
 	withBackend("/rules", func(w http.ResponseWriter, b *backend) {

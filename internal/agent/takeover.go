@@ -46,16 +46,29 @@ func (a *agent) takeOver(ctx context.Context, node rules.Node) error {
 	canAsk := a.config.Metrics.Port() != config.KubeProxyMetrics.Port()
 	for due := true; ctx.Err() == nil; pause.For(ctx, lookPeriod) {
 		due = a.portFreed.Swap(false) || due
-		if canAsk && neighbour.Runs(ctx) {
+		hasIPVS := a.ipvs.look()
+		switch {
+		case canAsk && neighbour.Runs(ctx):
 			due = true // it would be slow to notice that its rules had gone, and the way back needs them
-		} else if due && ctx.Err() == nil {
+			a.ipvs.stop()
+		case ctx.Err() != nil:
+		case due && (!hasIPVS || hasOtherModesRules()):
 			removals = append(removals, a.kubeProxyRules(b, node)...)
 			due = false
+		case hasIPVS && (canAsk || a.metricsOpen.Load()): // otherwise kube-proxy still has that port
+			a.ipvs.advance(ctx, kubeProxyChains(b))
 		}
 		removePatiently(ctx, removals)
 		removals = nil
 	}
 	return nil
+}
+
+// hasOtherModesRules is for a node with the link of IPVS mode, which kube-proxy leaves behind when it changes mode.
+// The rules of its other modes translate, and so must not wait for the drain.
+func hasOtherModesRules() bool {
+	facts, err := neighbour.Look(nil)
+	return err == nil && (facts.Mode == config.IPTables || facts.Mode == config.NFTables)
 }
 
 func removePatiently(ctx context.Context, removals []removal) {
@@ -71,23 +84,29 @@ func removePatiently(ctx context.Context, removals []removal) {
 
 // kubeProxyRules returns the removals of all but what other programs expect of a kube-proxy in the back end's mode.
 func (a *agent) kubeProxyRules(b *backend, node rules.Node) []removal {
-	const tables, chains = "kube-proxy's nftables rules", "kube-proxy's iptables chains"
-	if ipt, ok := b.kernelBackend.(*iptables.Backend); ok {
-		return []removal{
-			{tables, func(context.Context) (bool, error) { return nftables.RemoveKubeProxy() }},
-			{chains, ipt.RemoveKubeProxy},
-		}
+	const tables = "kube-proxy's nftables rules"
+	chains := kubeProxyChains(b)
+	if b.mode == config.IPTables {
+		return []removal{{tables, func(context.Context) (bool, error) { return nftables.RemoveKubeProxy() }}, chains}
 	}
 	return []removal{
 		{tables, func(context.Context) (bool, error) { return nftables.EmptyKubeProxy() }},
-		{chains, func(ctx context.Context) (bool, error) {
-			removed, err := iptables.RemoveKubeProxy(ctx)
+		{chains.what, func(ctx context.Context) (bool, error) {
+			removed, err := chains.do(ctx)
 			if removed {
 				a.events.node("ModeChanged", lostWithIPTables(node))
 			}
 			return removed, err
 		}},
 	}
+}
+
+func kubeProxyChains(b *backend) removal {
+	const what = "kube-proxy's iptables chains"
+	if ipt, ok := b.kernelBackend.(*iptables.Backend); ok {
+		return removal{what, ipt.RemoveKubeProxy}
+	}
+	return removal{what, iptables.RemoveKubeProxy}
 }
 
 // lostWithIPTables says what kube-proxy's iptables mode served, and the nftables rules do not.
@@ -108,7 +127,7 @@ func lostWithIPTables(node rules.Node) error {
 // It follows each full write, since whatever removed our rules may have removed them too.
 func (a *agent) keepKubeProxyTables() {
 	b := a.backend.Load()
-	if b.mode != config.NFTables || !process.AsKubeProxy() || !a.replacesKubeProxy() {
+	if b.mode != config.NFTables || a.config.Settings.AsIPVS || !process.AsKubeProxy() || !a.replacesKubeProxy() {
 		return
 	}
 	if err := nftables.MarkKubeProxy(b.Abilities().Families); err != nil {

@@ -1,5 +1,5 @@
-// Package annotation reads the annotations that put a Service to sleep and wake it. The agent and
-// the controller both read them here, so that they agree. It must not act on them.
+// Package annotation reads the annotations that put a Service to sleep and wake it, and those that say how it
+// is served. The agent and the controller both read them here, so that they agree. It must not act on them.
 package annotation
 
 import (
@@ -139,7 +139,7 @@ func ParseWith(annotations map[string]string, defaults Defaults) *Policy {
 			err = p.set(key, strings.TrimSpace(value))
 		}
 		if err != nil && len(p.Errors) < maxErrors {
-			p.Errors = append(p.Errors, fmt.Errorf("%s has the value %.80q: %w", describe(key, own), value, err))
+			p.Errors = append(p.Errors, badValue(describe(key, own), value, err))
 		}
 	}
 	if p.Observe {
@@ -237,6 +237,7 @@ func (p *Policy) set(key, value string) (err error) {
 		publish, err := boolean(value, true)
 		p.NoPlaceholder = !publish
 		return err
+	case Balance, ResetConnections, Weight: // ParseTraffic reads these
 	default:
 		return p.State.set(key, value)
 	}

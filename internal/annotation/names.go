@@ -14,17 +14,17 @@ const PlaceholderManager = "controller.wakeproxy.io"
 // UnitName stands for a Service's on the slices that list the pods of a unit. No Service can have it.
 const UnitName = "wakeproxy.unit"
 
-var ownersKeys = slices.Concat(inheritable, []string{Targets, DependsOn, Together})
+var ownersKeys = slices.Concat(inheritable, trafficKeys, []string{Targets, DependsOn, Together})
 
 // knownKeys is sorted. In this order ours follow OpenShift's, and so win.
 var knownKeys = slices.Sorted(slices.Values(slices.Concat(ownersKeys, StateKeys)))
 
 func known(key string) bool { return slices.Contains(knownKeys, key) }
 
-// Any reports whether some annotation is ours, or has our prefix.
+// Any reports whether some annotation is one of ours about sleep, or has our prefix and may be.
 func Any(annotations map[string]string) bool {
 	for key := range annotations {
-		if strings.HasPrefix(key, prefix) || known(key) {
+		if (strings.HasPrefix(key, prefix) || known(key)) && !slices.Contains(trafficKeys, key) {
 			return true
 		}
 	}

@@ -24,6 +24,8 @@ func (r *resolver) checkBeside() {
 	}
 	const want = "none with --beside-kube-proxy"
 	r.check(s.ProxyName == "", "service-proxy-name", s.ProxyName, want)
+	r.check(r.balance == "", "balance", r.balance, want)
+	r.check(!s.CountConnections, "service-metrics", s.CountConnections, want)
 	r.check(r.Manifests == "", "manifests", r.Manifests, want)
 	r.check(s.Unidle != plan.UnidleOff, "unidle", s.Unidle, "annotated or all with --beside-kube-proxy, which does nothing but hold")
 }
@@ -82,6 +84,7 @@ func (c *Config) SettingsLike(configz []byte) (plan.Settings, error) {
 	r.resolveNodePorts()
 	r.resolveGates()
 	r.resolveMode()
+	r.resolveIPVS()
 	r.resolveDetector()
 	return r.Settings, errors.Join(r.faults...)
 }

@@ -22,6 +22,8 @@ type Mode string
 const (
 	NFTables Mode = "nftables"
 	IPTables Mode = "iptables"
+	// IPVS is only ever kube-proxy's. An agent that is given it chooses its back end.
+	IPVS Mode = "ipvs"
 )
 
 // Config is everything that the agent is told.
@@ -50,6 +52,7 @@ type Config struct {
 	Logging          *logsapi.LoggingConfiguration
 
 	Hold Hold
+	IPVS IPVSSettings
 
 	// Effective is the configuration in kube-proxy's form, for /configz and --write-config-to.
 	Effective *kubeproxy.KubeProxyConfiguration
@@ -61,6 +64,15 @@ type Config struct {
 
 // PreferredMode returns the mode that the agent has on a host which can do both.
 func (c *Config) PreferredMode() Mode { return cmp.Or(c.Mode, NFTables) }
+
+// EffectiveWith returns Effective for an agent that has a back end. The mode IPVS stays, as other fields depend on it.
+func (c *Config) EffectiveWith(mode Mode) *kubeproxy.KubeProxyConfiguration {
+	p := c.Effective.DeepCopy()
+	if !c.Settings.AsIPVS {
+		p.Mode = kubeproxy.ProxyMode(mode)
+	}
+	return p
+}
 
 // Hold is the bounds and times of the unidler.
 type Hold struct {

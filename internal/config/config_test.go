@@ -46,6 +46,7 @@ func TestValues(t *testing.T) {
 		s := c.Settings
 		return fmt.Sprint(s.NoExternalIPs, s.NoLoopbackRelay, s.NoServiceCIDRs, s.NoNodeHints, len(c.Warnings))
 	}
+	balance := func(c *Config) string { return fmt.Sprint(c.Settings.Balance, c.Warnings) }
 	const sections = "iptables: {masqueradeBit: 3, syncPeriod: 3s}\nnftables: {masqueradeAll: true, masqueradeBit: 0, minSyncPeriod: 2s}\n"
 	for _, c := range []struct {
 		line, file string
@@ -57,6 +58,22 @@ func TestValues(t *testing.T) {
 		{"--proxy-mode=nftables --masquerade-all", header + sections, rules, "iptables false 3 3s 0s"},
 		{"", header + sections + "mode: nftables", rules, "nftables true 0 30s 2s"},
 		{"", header + "mode: ipvs\nmode: nftables\n---\nkind: Other", rules, "nftables false 14 30s 0s"},
+		{"", header + sections + "mode: ipvs\nipvs: {syncPeriod: 7s, minSyncPeriod: 1s}", rules, " false 3 7s 1s"},
+		{"--proxy-mode=ipvs --masquerade-all --ipvs-sync-period=8s --iptables-sync-period=9s", "", rules, " true 14 8s 0s"},
+		{"--proxy-mode=ipvs", "", nodePorts, "false [0.0.0.0/0 ::/0]"},
+		{"--proxy-mode=ipvs --nodeport-addresses=primary", "", nodePorts, "true []"},
+		{"", header + "mode: ipvs\nipvs: {excludeCIDRs: [10.1.0.0/16]}", func(c *Config) string {
+			return fmt.Sprint(c.IPVS.Others, " ", c.PreferredMode(), " ", c.EffectiveWith(NFTables).Mode)
+		}, "[10.1.0.0/16] nftables ipvs"},
+		{"--ipvs-scheduler=sh", "", balance, "random []"},
+		{"--balance=flow-hash", header + "mode: nftables", balance, "flow-hash []"},
+		{"", header + "mode: ipvs", balance, "round-robin []"},
+		{"", header + "mode: ipvs\nipvs: {scheduler: wrr, strictARP: true}", balance, "round-robin []"},
+		{"--proxy-mode=ipvs --ipvs-scheduler=sh", "", balance, "source-hash []"},
+		{"--proxy-mode=ipvs --ipvs-scheduler=mh", "", balance, "flow-hash []"},
+		{"--proxy-mode=ipvs --ipvs-scheduler=lc --balance=random", "", balance, "random []"},
+		{"--proxy-mode=ipvs --ipvs-scheduler=lc", "", balance,
+			`round-robin [wakeproxy has nothing like the IPVS scheduler "lc", and balances by round-robin; --balance chooses another way]`},
 		{"--bind-address= --cluster-cidr=0.0.0.0/0", "", func(c *Config) string { return fmt.Sprint(c.Settings.NodeIP, c.Settings.ClusterCIDRs) }, "invalid IP [0.0.0.0/0]"},
 		{"--healthz-bind-address=127.0.0.1 --metrics-bind-address=[::]:9", "", servers, "127.0.0.1:10256 [::]:9"},
 		{"--healthz-bind-address=127.0.0.1 --healthz-port=7 --metrics-port=8", "", servers, "127.0.0.1:7 127.0.0.1:8"},
@@ -88,7 +105,14 @@ func TestValues(t *testing.T) {
 
 func TestFaultsNameFieldValueAndWhatIsAllowed(t *testing.T) {
 	for input, want := range map[string]string{
-		"--proxy-mode=ipvs":                                      `--proxy-mode is "ipvs"; want nftables or iptables: wakeproxy has no IPVS mode`,
+		"--proxy-mode=userspace":                                 `--proxy-mode is "userspace"; want nftables, iptables or ipvs`,
+		"--balance=rr":                                           `--balance is "rr"; want random, round-robin, source-hash or flow-hash`,
+		"--balance=random --beside-kube-proxy":                   `--balance is "random"; want none with --beside-kube-proxy`,
+		"--service-metrics --beside-kube-proxy":                  `--service-metrics is "true"; want none with --beside-kube-proxy`,
+		"--proxy-mode=ipvs --ipvs-min-sync-period=1h":            `--ipvs-min-sync-period is "1h0m0s"; want from 0`,
+		header + "mode: ipvs\nipvs: {excludeCIDRs: [10.0.0.1]}":  `ipvs.excludeCIDRs is "10.0.0.1"; want CIDRs`,
+		header + "mode: ipvs\niptables: {masqueradeBit: 40}":     `iptables.masqueradeBit is "40"`,
+		header + "mode: ipvs\nipvs: {syncPeriod: -1s}":           `ipvs.syncPeriod is "-1s"`,
 		"--cluster-cidr=10.0.0.0/8,11.0.0.0/8":                   `--cluster-cidr is "10.0.0.0/8,11.0.0.0/8"; want`,
 		"--nodeport-addresses=primary,local":                     `--nodeport-addresses is "local"; want CIDRs, primary, localhost or all`,
 		"--iptables-masquerade-bit=32":                           `is "32"; want 0 to 31`,

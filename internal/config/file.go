@@ -61,6 +61,7 @@ func applyDefaults(p *kubeproxy.KubeProxyConfiguration) {
 	nft.MasqueradeBit = cmp.Or(nft.MasqueradeBit, new(masqueradeBit))
 	ipt.SyncPeriod.Duration = cmp.Or(ipt.SyncPeriod.Duration, syncPeriod)
 	nft.SyncPeriod.Duration = cmp.Or(nft.SyncPeriod.Duration, syncPeriod)
+	p.IPVS.SyncPeriod.Duration = cmp.Or(p.IPVS.SyncPeriod.Duration, syncPeriod)
 	ipt.LocalhostNodePorts = cmp.Or(ipt.LocalhostNodePorts, new(true))
 	logsapi.SetRecommendedLoggingConfiguration(&p.Logging)
 }
@@ -100,9 +101,7 @@ func readFile(path string) (*kubeproxy.KubeProxyConfiguration, []error, error) {
 
 // Write saves the configuration as a file that --config reads.
 func (c *Config) Write(path string) error {
-	p := c.Effective.DeepCopy()
-	p.Mode = kubeproxy.ProxyMode(c.PreferredMode()) // in a file, no mode would mean iptables
-	text, err := yaml.Marshal(p)
+	text, err := yaml.Marshal(c.EffectiveWith(c.PreferredMode())) // in a file, no mode would mean iptables
 	if err != nil {
 		return err
 	}

@@ -11,6 +11,7 @@ import (
 	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
@@ -23,7 +24,7 @@ type Flags struct {
 	own     Config
 
 	hostname                 string
-	unidle                   string
+	unidle, balance          string
 	gates                    map[string]bool
 	healthzPort, metricsPort uint16
 }
@@ -55,7 +56,8 @@ func (f *Flags) AddRuleFlags(fs *pflag.FlagSet) {
 	fs.StringVar(&p.ClientConnection.Kubeconfig, f.field("kubeconfig", "clientConnection.kubeconfig"), "", "the kubeconfig `file`")
 	fs.StringVar(&f.own.Master, "master", "", "the API server's `URL`, in place of the one in the kubeconfig or the cluster's own")
 	fs.StringVar(&f.hostname, "hostname-override", "", "the `name` of this Node, if it is not the host's name")
-	fs.StringVar((*string)(&p.Mode), f.field("proxy-mode", "mode"), "", "nftables or iptables; if unset, nftables where the kernel has it, but iptables under the name kube-proxy")
+	fs.StringVar((*string)(&p.Mode), f.field("proxy-mode", "mode"), "",
+		"nftables or iptables, or ipvs to be served as by that mode; if unset, nftables where the kernel has it, but iptables under the name kube-proxy")
 	fs.StringVar(&p.BindAddress, f.field("bind-address", "bindAddress"), p.BindAddress, "the node's primary `IP`, in place of the Node's own")
 	fs.StringVar(&p.ClusterCIDR, f.field("cluster-cidr", "clusterCIDR"), "", "the pods' `CIDR`, or one of each family with a comma between")
 	fs.StringVar((*string)(&p.DetectLocalMode), f.field("detect-local-mode", "detectLocalMode"), string(p.DetectLocalMode),
@@ -67,11 +69,14 @@ func (f *Flags) AddRuleFlags(fs *pflag.FlagSet) {
 	fs.BoolVar(&p.IPTables.MasqueradeAll, f.field("masquerade-all", "masqueradeAll"), false, "masquerade every connection to a cluster IP")
 	fs.Int32Var(p.IPTables.MasqueradeBit, f.field("iptables-masquerade-bit", "masqueradeBit"), *p.IPTables.MasqueradeBit, "the `bit` of the packet mark that asks for masquerading, in either mode")
 	fs.BoolVar(p.IPTables.LocalhostNodePorts, f.field("iptables-localhost-nodeports", "iptables.localhostNodePorts"), true, "serve NodePorts on 127.0.0.1, in iptables mode")
+	fs.StringVar(&p.IPVS.Scheduler, f.field("ipvs-scheduler", "ipvs.scheduler"), "", "with the mode ipvs, the default of --balance: rr, wrr, sh or mh")
 	fs.Var(cliflag.NewMapStringBool(&f.gates), "feature-gates", "kube-proxy's `gates`, such as AllowServiceExternalIPs=false")
 
 	s := &f.own.Settings
 	fs.StringVar(&s.ProxyName, "service-proxy-name", "", "serve only the Services whose label "+plan.ProxyNameLabel+" has this `value`, beside another proxy")
 	fs.BoolVar(&s.BesideKubeProxy, "beside-kube-proxy", false, "leave the Services to kube-proxy, and have rules only for those that sleep or have just woken")
+	fs.StringVar(&f.balance, "balance", "", "how to pick an endpoint, unless a Service says: "+annotation.BalanceNames+"; if unset, random, or with the mode ipvs as its scheduler does")
+	fs.BoolVar(&s.CountConnections, "service-metrics", false, "count new and refused connections for each Service port")
 	fs.StringVar(&f.unidle, "unidle", f.unidle, "which Services are held when they have no endpoints: annotated, all or off")
 	fs.Uint16Var(&s.UnidlerPort, "unidler-port", s.UnidlerPort, "the TCP `port` for held connections, and the number of the netfilter queue and log group")
 }
@@ -93,6 +98,10 @@ func (f *Flags) AddAgentFlags(fs *pflag.FlagSet) {
 
 	duration(&p.IPTables.SyncPeriod, "iptables-sync-period", "syncPeriod", "/livez fails once a change has waited twice this long, in either mode")
 	duration(&p.IPTables.MinSyncPeriod, "iptables-min-sync-period", "minSyncPeriod", "the least time between commits, in either mode; it never delays a wake")
+	duration(&p.IPVS.SyncPeriod, "ipvs-sync-period", "syncPeriod", "with the mode ipvs, in place of --iptables-sync-period")
+	duration(&p.IPVS.MinSyncPeriod, "ipvs-min-sync-period", "minSyncPeriod", "with the mode ipvs, in place of --iptables-min-sync-period")
+	fs.StringSliceVar(&p.IPVS.ExcludeCIDRs, f.field("ipvs-exclude-cidrs", "ipvs.excludeCIDRs"), nil, "the `CIDRs` of other programs' virtual servers, which a take-over from IPVS leaves alone")
+	fs.DurationVar(&f.own.IPVS.DrainTimeout, "ipvs-drain-timeout", 0, "how long after a take-over the connections that IPVS still has are broken; if 0, never")
 	fs.StringVar(&p.HealthzBindAddress, f.field("healthz-bind-address", "healthzBindAddress"), p.HealthzBindAddress, "the `address` for /healthz, /livez and /readyz; empty turns them off")
 	fs.StringVar(&p.MetricsBindAddress, f.field("metrics-bind-address", "metricsBindAddress"), p.MetricsBindAddress, "the `address` for /metrics and /rules; empty turns them off")
 	fs.Uint16Var(&f.healthzPort, f.field("healthz-port", "healthzBindAddress"), f.healthzPort, "")
@@ -133,7 +142,7 @@ func AddLoggingFlags(c *logsapi.LoggingConfiguration, fs *pflag.FlagSet) {
 // kube-proxy's flags that mean nothing here.
 var ignoredFlags = []string{
 	"boot-id-file", "machine-id-file", "config-sync-period", "kube-api-content-type", "show-hidden-metrics-for-version",
-	"ipvs-exclude-cidrs", "ipvs-min-sync-period", "ipvs-scheduler", "ipvs-sync-period", "ipvs-tcp-timeout", "ipvs-tcpfin-timeout", "ipvs-udp-timeout",
+	"ipvs-tcp-timeout", "ipvs-tcpfin-timeout", "ipvs-udp-timeout",
 	"proxy-port-range",
 }
 

@@ -57,6 +57,8 @@ func (f *Flags) Resolve(fs *pflag.FlagSet) (*Config, error) {
 	r.resolveNodePorts()
 	r.resolveGates()
 	r.resolveMode()
+	r.resolveIPVS()
+	r.resolveBalance()
 	r.resolveDetector()
 	r.resolveProcess(fs)
 	r.resolveConntrack()
@@ -99,7 +101,9 @@ func (r *resolver) check(ok bool, flag string, value any, want string) {
 	}
 	where := "--" + flag
 	if field := r.fieldOf[flag]; field != "" && r.File != "" {
-		if slices.Contains([]string{"masqueradeBit", "syncPeriod", "minSyncPeriod"}, field) {
+		if field == "masqueradeBit" && r.Settings.AsIPVS {
+			field = "iptables." + field
+		} else if slices.Contains([]string{"masqueradeBit", "syncPeriod", "minSyncPeriod"}, field) {
 			field = string(r.Effective.Mode) + "." + field
 		}
 		where = r.File + ": " + field
@@ -132,13 +136,17 @@ func (r *resolver) resolveNodePorts() {
 		case "localhost":
 			s.NodePortCIDRs = append(s.NodePortCIDRs, rules.IPv4.Loopback(), rules.IPv6.Loopback())
 		case "all":
-			s.NodePortCIDRs = append(s.NodePortCIDRs, netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0))
+			s.NodePortCIDRs = append(s.NodePortCIDRs, everyAddress()...)
 		default:
 			cidr, ok := apiaddr.ParseCIDR(text)
 			r.check(ok, "nodeport-addresses", text, "CIDRs, primary, localhost or all")
 			s.NodePortCIDRs = append(s.NodePortCIDRs, cidr)
 		}
 	}
+}
+
+func everyAddress() []netip.Prefix {
+	return []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)}
 }
 
 func (r *resolver) resolveMode() {
@@ -150,15 +158,19 @@ func (r *resolver) resolveMode() {
 	}
 	r.Mode = Mode(p.Mode)
 	s.LocalhostNodePorts = *p.IPTables.LocalhostNodePorts
-	want := "nftables or iptables"
-	if p.Mode == "ipvs" {
-		want += ": wakeproxy has no IPVS mode, and nftables replaces it"
-	}
-	r.check(r.Mode == "" || r.Mode == NFTables || r.Mode == IPTables, "proxy-mode", p.Mode, want)
+	r.check(slices.Contains([]Mode{"", NFTables, IPTables, IPVS}, r.Mode), "proxy-mode", p.Mode, "nftables, iptables or ipvs")
 
 	section := p.NFTables
-	if ipt := p.IPTables; r.Mode == IPTables {
+	if ipt := p.IPTables; r.Mode == IPTables || r.Mode == IPVS {
 		section = kubeproxy.KubeProxyNFTablesConfiguration{MasqueradeBit: ipt.MasqueradeBit, MasqueradeAll: ipt.MasqueradeAll, SyncPeriod: ipt.SyncPeriod, MinSyncPeriod: ipt.MinSyncPeriod}
+	}
+	flagPrefix := "iptables"
+	if r.Mode == IPVS {
+		section.SyncPeriod = p.IPVS.SyncPeriod
+		section.MinSyncPeriod = p.IPVS.MinSyncPeriod
+		flagPrefix = "ipvs"
+		r.Settings.AsIPVS = true
+		r.Mode = ""
 	}
 	bit := *section.MasqueradeBit
 	s.MasqueradeAll = section.MasqueradeAll
@@ -166,8 +178,8 @@ func (r *resolver) resolveMode() {
 	r.SyncPeriod = section.SyncPeriod.Duration
 	r.MinSyncPeriod = section.MinSyncPeriod.Duration
 	r.check(0 <= bit && bit <= 31, "iptables-masquerade-bit", bit, "0 to 31")
-	r.check(r.SyncPeriod > 0, "iptables-sync-period", r.SyncPeriod, "more than 0")
-	r.check(0 <= r.MinSyncPeriod && r.MinSyncPeriod <= max(0, r.SyncPeriod), "iptables-min-sync-period", r.MinSyncPeriod, "from 0 to the sync period")
+	r.check(r.SyncPeriod > 0, flagPrefix+"-sync-period", r.SyncPeriod, "more than 0")
+	r.check(0 <= r.MinSyncPeriod && r.MinSyncPeriod <= max(0, r.SyncPeriod), flagPrefix+"-min-sync-period", r.MinSyncPeriod, "from 0 to the sync period")
 }
 
 var interfaceName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,14}$`)

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
@@ -25,6 +23,8 @@ type Service struct {
 	Ports []rules.Port
 	// Serving has, for each port, the endpoints to which a flow may go on.
 	Serving [][]netip.AddrPort
+	// Present has, for the ports that reset connections, the IPs of the endpoints that keep theirs, sorted.
+	Present []netip.Addr
 }
 
 // A Change replaces a Service.
@@ -70,6 +70,32 @@ type flowKey struct {
 type address struct {
 	serving []netip.AddrPort
 	gone    bool
+	// resets is nil unless the port has its connections reset.
+	resets *resets
+}
+
+type resets struct {
+	present []netip.Addr
+	// coming has the endpoints of a commit that is under way, to which the rules may lead already.
+	coming []netip.AddrPort
+}
+
+// loses reports whether some flow that was right for a is not for next.
+func (a address) loses(next address) bool {
+	if !includes(next.serving, a.serving) {
+		return true
+	}
+	return next.resets != nil && (a.resets == nil || !includes(next.resets.present, a.resets.present))
+}
+
+// includes reports whether all has each of some. Both are sorted, and have nothing twice.
+func includes[T comparable](all, some []T) bool {
+	for _, each := range all {
+		if len(some) > 0 && some[0] == each {
+			some = some[1:]
+		}
+	}
+	return len(some) == 0
 }
 
 // NewCleaner returns a Cleaner with nothing to do.
@@ -90,11 +116,28 @@ func NewCleaner(registerer prometheus.Registerer) *Cleaner {
 	}
 }
 
-func eachAddress(s Service, do func(rules.Address, []netip.AddrPort)) {
+func eachAddress(s Service, do func(rules.Address, address)) {
 	for i, port := range s.Ports {
 		for _, f := range port.Frontends {
-			do(f.Address, s.Serving[i])
+			a := address{serving: s.Serving[i]}
+			if port.Resets {
+				a.resets = &resets{present: s.Present}
+			}
+			do(f.Address, a)
 		}
+	}
+}
+
+// Committing is told of a commit before it is made, so that no connection to a new endpoint is reset.
+func (c *Cleaner) Committing(commit Commit) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, change := range commit.Changes {
+		eachAddress(change.New, func(a rules.Address, next address) {
+			if known := c.known[a]; known.resets != nil {
+				known.resets.coming = next.serving
+			}
+		})
 	}
 }
 
@@ -111,20 +154,19 @@ func (c *Cleaner) Committed(commit Commit) {
 		urgent = urgent || a.Protocol != rules.TCP
 	}
 	// An address can pass from one Service to another, so all that were go before all that are.
-	was := map[rules.Address][]netip.AddrPort{}
+	was := map[rules.Address]address{}
 	for _, change := range commit.Changes {
-		eachAddress(change.Old, func(a rules.Address, serving []netip.AddrPort) { was[a] = serving })
+		eachAddress(change.Old, func(a rules.Address, before address) { was[a] = before })
 	}
 	for _, change := range commit.Changes {
-		eachAddress(change.New, func(a rules.Address, serving []netip.AddrPort) {
+		eachAddress(change.New, func(a rules.Address, now address) {
 			before, existed := was[a]
 			delete(was, a)
-			lost := slices.ContainsFunc(before, func(e netip.AddrPort) bool { return !rules.InPool(serving, e) })
-			c.known[a] = address{serving: serving}
+			c.known[a] = now
 			if !existed {
 				c.due[a] = c.commits
 				urgent = true
-			} else if lost {
+			} else if before.loses(now) {
 				leave(a)
 			}
 		})
@@ -200,7 +242,8 @@ func (c *Cleaner) sweep() error {
 	upTo := c.commits
 	scopes := map[scope]bool{}
 	for a := range c.due {
-		scopes[scope{rules.FamilyOf(a.IP), a.Protocol}] = true
+		s := scope{family: rules.FamilyOf(a.IP), protocol: a.Protocol}
+		scopes[s] = scopes[s] || c.known[a].resets != nil
 	}
 	c.mu.Unlock()
 
@@ -208,7 +251,8 @@ func (c *Cleaner) sweep() error {
 	c.refreshed = map[flowKey]bool{}
 	c.deleting.Unlock()
 	var tcpTook time.Duration
-	for s := range scopes {
+	for s, answered := range scopes {
+		s.answered = answered
 		start := time.Now()
 		if err := c.sweepScope(s); err != nil {
 			return err
@@ -221,12 +265,16 @@ func (c *Cleaner) sweep() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.tcpSweepTook = cmp.Or(tcpTook, c.tcpSweepTook)
-	maps.DeleteFunc(c.due, func(a rules.Address, commit int) bool {
-		if commit <= upTo && c.known[a].gone {
+	// A new map, because one that has held every address stays slow to walk.
+	stillDue := map[rules.Address]int{}
+	for a, commit := range c.due {
+		if commit > upTo {
+			stillDue[a] = commit
+		} else if c.known[a].gone {
 			delete(c.known, a)
 		}
-		return commit <= upTo
-	})
+	}
+	c.due = stillDue
 	return nil
 }
 
@@ -303,6 +351,11 @@ func (c *Cleaner) stale(f Flow, local func() []netip.Addr) bool {
 	}
 	a := c.known[to]
 	switch {
+	case a.resets != nil && f.Answered && f.Translated && !c.isUnidler(f.Server):
+		// Conntrack takes the client's next packet for a new connection's, and whatever that meets resets it.
+		// On an address of the node, a host port may be what translated it.
+		mayBeOthers := !to.IsNodePort() && rules.Has(local(), to.IP)
+		return !mayBeOthers && !rules.Has(a.resets.present, f.Server.Addr()) && !rules.InPool(a.resets.coming, f.Server)
 	case f.associated || f.Address.Protocol == rules.TCP && (f.Answered || c.isUnidler(f.Server)):
 		// No other endpoint could take the connection over. One with no answer is tried again, and each
 		// retry would follow the entry: past the rules, or to whichever pod gets the address next.

@@ -33,7 +33,8 @@ const (
 
 	statusSeenReply, statusDNAT              = 1 << 1, 1 << 5
 	tcpEstablished, tcpFinWait, tcpCloseWait = 3, 4, 5
-	sctpEstablished                          = 4
+	tcpTimeWait, tcpClose                    = 7, 8
+	sctpClosed, sctpEstablished              = 1, 4
 )
 
 // A Flow is one entry.
@@ -50,6 +51,8 @@ type Flow struct {
 	// Established is set for a TCP or SCTP connection that is open in both directions, and
 	// HalfClosed for a TCP one that is open in one.
 	Established, HalfClosed bool
+	// Closed is set for one that has ended.
+	Closed bool
 	// associated is set for an SCTP association that has got past its handshake.
 	associated bool
 	// Timeout is how long the entry has left. Each packet renews it.
@@ -91,6 +94,7 @@ func parseFlow(encoded netfilter.Attrs) Flow {
 			f.HalfClosed = tcp == tcpFinWait || tcp == tcpCloseWait
 			sctp := value.Get(infoSCTP).Get(infoState).Uint()
 			f.Established = tcp == tcpEstablished || sctp == sctpEstablished
+			f.Closed = tcp == tcpTimeWait || tcp == tcpClose || sctp == sctpClosed
 			f.associated = sctp >= sctpEstablished
 		case attrTimeout:
 			f.Timeout = time.Duration(value.Uint()) * time.Second
@@ -126,6 +130,8 @@ func walk(family uint8, filter func(*netfilter.Buffer), each func(Flow)) error {
 type scope struct {
 	family   rules.Family
 	protocol rules.Protocol
+	// answered includes the TCP connections that have had an answer, which are most of the table.
+	answered bool
 }
 
 // filter spares copying. A kernel that is too old for it ignores it.
@@ -138,7 +144,7 @@ func (s scope) filter(b *netfilter.Buffer) {
 	filter := b.Open(attrFilter)
 	b.HostUint32(filterOriginal, filterByProto)
 	b.Close(filter)
-	if s.protocol == rules.TCP {
+	if s.protocol == rules.TCP && !s.answered {
 		b.Uint32(attrStatus, 0)
 		b.Uint32(attrStatusMask, statusSeenReply)
 	}

@@ -2,32 +2,52 @@
 package host
 
 import (
-	"net"
+	"errors"
 	"net/netip"
 	"os"
 	"runtime"
 	"slices"
 	"strings"
 
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/cpuset"
 
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// Addresses returns the addresses of every interface, sorted.
-func Addresses() (ips []netip.Addr) {
-	all, err := net.InterfaceAddrs()
-	if err != nil {
+// IPVSLink is where kube-proxy's IPVS mode binds every Service's addresses. They are not the node's own.
+const IPVSLink = "kube-ipvs0"
+
+// Addresses returns the node's addresses, sorted.
+func Addresses() []netip.Addr {
+	own, _ := addresses()
+	return own
+}
+
+// IPVSAddresses returns those of IPVSLink.
+func IPVSAddresses() []netip.Addr {
+	_, bound := addresses()
+	return bound
+}
+
+func addresses() (own, bound []netip.Addr) {
+	all, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		klog.ErrorS(err, "Could not list the node's addresses")
 	}
+	link, _ := netlink.LinkByName(IPVSLink) // most nodes have none
 	for _, a := range all {
-		if p, err := netip.ParsePrefix(a.String()); err == nil {
-			ips = append(ips, p.Addr())
+		ip, _ := netip.AddrFromSlice(a.IP)
+		if link == nil || a.LinkIndex != link.Attrs().Index {
+			own = append(own, ip.Unmap())
+		} else if a.Scope == unix.RT_SCOPE_UNIVERSE { // a link that is up has an address of its own too
+			bound = append(bound, ip.Unmap())
 		}
 	}
-	slices.SortFunc(ips, netip.Addr.Compare)
-	return slices.Compact(ips)
+	slices.SortFunc(own, netip.Addr.Compare)
+	return slices.Compact(own), bound
 }
 
 // IPs returns one address of each family that other machines could reach, where there is one.

@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
+	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/ipvs"
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/iptables"
@@ -32,7 +34,7 @@ var signs = []sign{
 	{"bpfin.cali", "Calico's eBPF data plane translates connections to Services before netfilter sees them"},
 	{"antrea-gw0", "Antrea translates connections to Services before netfilter sees them"},
 	{"ovn0", "Kube-OVN translates connections to Services before netfilter sees them"},
-	{"kube-ipvs0", "kube-proxy is in IPVS mode, and wakeproxy goes only beside its iptables and nftables modes"},
+	{host.IPVSLink, "kube-proxy is in IPVS mode, and wakeproxy goes only beside its iptables and nftables modes"},
 }
 
 // Facts are what a node shows of its proxy.
@@ -108,6 +110,9 @@ func findMode(f rules.Family) (config.Mode, error) {
 	}
 	if found, err := iptables.HasChain(f, iptablesChain); found || err != nil {
 		return config.IPTables, err
+	}
+	if ipvs.Serves(f) {
+		return config.IPVS, nil
 	}
 	return "", nil
 }

@@ -32,6 +32,31 @@ func (c *Conn) dump(kind int, family uint8, table, set string, each func(Attrs))
 type Chain struct {
 	// Bound is set for one that is part of a rule, and goes with it.
 	Bound bool
+	// Hook is nil for one that only other chains lead to.
+	Hook *Hook
+	// Drops is set if that is its policy.
+	Drops bool
+}
+
+// A Hook is where packets enter a chain.
+type Hook struct {
+	Type     string
+	Number   uint32
+	Priority int32
+}
+
+func chainIn(a Attrs) Chain {
+	const attrFlags, bound, drop = 10, 4, 0
+	c := Chain{Bound: a.Get(attrFlags).Uint()&bound != 0}
+	if hook := a.Get(unix.NFTA_CHAIN_HOOK); hook != nil {
+		c.Hook = &Hook{
+			Type:     a.Get(unix.NFTA_CHAIN_TYPE).Text(),
+			Number:   uint32(hook.Get(unix.NFTA_HOOK_HOOKNUM).Uint()),
+			Priority: int32(hook.Get(unix.NFTA_HOOK_PRIORITY).Uint()),
+		}
+		c.Drops = a.Get(unix.NFTA_CHAIN_POLICY).Uint() == drop
+	}
+	return c
 }
 
 // maxChainDumps bounds the tries for a listing that no commit interrupts.
@@ -43,11 +68,10 @@ const maxChainDumps = 4
 // own, the listing skips as many of ours. One that is marked as interrupted is read again, and the result is all
 // that any try found. But a commit that was already under way when a listing began leaves no mark.
 func (c *Conn) Chains(family uint8, table string) (map[string]Chain, error) {
-	const attrFlags, bound = 10, 4
 	chains := map[string]Chain{}
 	for range maxChainDumps {
 		interrupted, err := c.dump(unix.NFT_MSG_GETCHAIN, family, table, "", func(a Attrs) {
-			chains[a.Get(unix.NFTA_CHAIN_NAME).Text()] = Chain{Bound: a.Get(attrFlags).Uint()&bound != 0}
+			chains[a.Get(unix.NFTA_CHAIN_NAME).Text()] = chainIn(a)
 		})
 		if err != nil || !interrupted {
 			return chains, err
@@ -58,17 +82,31 @@ func (c *Conn) Chains(family uint8, table string) (map[string]Chain, error) {
 
 // HasTable asks for one table by name, which unlike a listing no commit can disturb.
 func (c *Conn) HasTable(family uint8, table string) (bool, error) {
-	return c.has(unix.NFT_MSG_GETTABLE, family, table, "")
+	return c.get(unix.NFT_MSG_GETTABLE, family, table, "", nil)
 }
 
-// HasChain does the same for a chain.
+// IsAwake reports whether a table exists and is not dormant.
+func (c *Conn) IsAwake(family uint8, table string) (awake bool, err error) {
+	_, err = c.get(unix.NFT_MSG_GETTABLE, family, table, "", func(m Message) {
+		awake = m.Attrs().Get(unix.NFTA_TABLE_FLAGS).Uint()&unix.NFT_TABLE_F_DORMANT == 0
+	})
+	return awake, err
+}
+
+// HasChain asks for one chain by name.
 func (c *Conn) HasChain(family uint8, table, chain string) (bool, error) {
-	return c.has(unix.NFT_MSG_GETCHAIN, family, table, chain)
+	return c.get(unix.NFT_MSG_GETCHAIN, family, table, chain, nil)
 }
 
-func (c *Conn) has(kind int, family uint8, table, chain string) (bool, error) {
+// Chain is HasChain, with what a listing would tell.
+func (c *Conn) Chain(family uint8, table, name string) (chain Chain, exists bool, err error) {
+	exists, err = c.get(unix.NFT_MSG_GETCHAIN, family, table, name, func(m Message) { chain = chainIn(m.Attrs()) })
+	return chain, exists, err
+}
+
+func (c *Conn) get(kind int, family uint8, table, chain string, read func(Message)) (exists bool, err error) {
 	request := requestFor(kind, unix.NLM_F_ACK, family, table, unix.NFTA_CHAIN_NAME, chain)
-	err := c.Do(request, nil)
+	err = c.Do(request, read)
 	if errors.Is(err, unix.ENOENT) {
 		return false, nil
 	}
@@ -84,4 +122,12 @@ func requestFor(kind int, flags uint16, family uint8, table string, nameAttr uin
 	}
 	request.End(start)
 	return request
+}
+
+// Generation returns the number that each commit in the namespace raises.
+func (c *Conn) Generation() (n uint64, err error) {
+	var request Buffer
+	request.End(request.Begin(Nftables(unix.NFT_MSG_GETGEN), unix.NLM_F_ACK, unix.NFPROTO_UNSPEC, 0))
+	err = c.Do(request, func(m Message) { n = m.Attrs().Get(unix.NFTA_GEN_ID).Uint() })
+	return n, err
 }

@@ -66,9 +66,9 @@ func (s *scan) judgeOf(p *plan.Plan, f conntrack.Flow, toEndpoint bool) judge {
 			return conntrackAlone // the pod's node may ignore the relay
 		}
 		return otherNode
-	case isHere(p, server) && len(s.doubts) < maxSightings:
+	case rules.Has(p.Here, server) && len(s.doubts) < maxSightings:
 		return tapHere
-	case isHere(p, server) || !toEndpoint:
+	case rules.Has(p.Here, server) || !toEndpoint:
 		return conntrackAlone
 	case s.members[member{p, seenAs}] || rules.Contains(p.Sleep.IgnoredSources, seenAs):
 		return conntrackAlone // it is masqueraded as a client that the pod's node ignores

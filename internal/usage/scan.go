@@ -124,7 +124,7 @@ func (s *scan) see(f conntrack.Flow) {
 	if active && slices.ContainsFunc(owners, func(p *plan.Plan) bool { return len(p.Sleep.Tapped) > 0 }) {
 		s.noteState(f)
 	}
-	fromNode := s.isLocal(client) && !f.Translated && f.Address.Protocol == rules.TCP && isHere(owners[0], f.Server.Addr())
+	fromNode := s.isLocal(client) && !f.Translated && f.Address.Protocol == rules.TCP && rules.Has(owners[0].Here, f.Server.Addr())
 	// It is kubelet's probe, unless it lasts.
 	likeKubelets := fromNode && (!was.established || !f.Established)
 	for _, p := range owners {
@@ -151,12 +151,4 @@ func (s *scan) count(p *plan.Plan, client netip.Addr, lastPacket time.Time) {
 	}
 }
 
-func (s *scan) isLocal(ip netip.Addr) bool {
-	_, local := slices.BinarySearchFunc(s.local, ip, netip.Addr.Compare)
-	return local
-}
-
-func isHere(p *plan.Plan, ip netip.Addr) bool {
-	_, here := slices.BinarySearchFunc(p.Here, ip, netip.Addr.Compare)
-	return here
-}
+func (s *scan) isLocal(ip netip.Addr) bool { return rules.Has(s.local, ip) }

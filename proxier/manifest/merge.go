@@ -118,7 +118,7 @@ func (m *merger) allocated(s *corev1.Service, name rules.Name, standIns bool) *c
 // mirror returns the slices that the control plane would make of an Endpoints object.
 func mirror(e *v1Endpoints) (out []*discoveryv1.EndpointSlice) {
 	for _, subset := range e.Subsets {
-		s := discoveryv1.EndpointSlice{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: e.Name}}}
+		s := discoveryv1.EndpointSlice{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: e.Name}, Annotations: e.Annotations}}
 		for _, p := range subset.Ports {
 			s.Ports = append(s.Ports, discoveryv1.EndpointPort{Name: &p.Name, Protocol: &p.Protocol, Port: &p.Port})
 		}

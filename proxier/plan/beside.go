@@ -15,7 +15,7 @@ func (d *draft) shareWithKubeProxy() {
 	out := d.out
 	if !d.goesAhead() {
 		out.LeftToKubeProxy = true
-		if !d.entry.service.policy.Holds() && len(d.entry.service.policy.Errors) == 0 {
+		if s := d.entry.service; !s.policy.Holds() && len(s.policy.Errors) == 0 && !s.traffic.Any() {
 			out.Problems = nil // they are not ours to tell
 		}
 		return

@@ -47,6 +47,8 @@ type Explanation struct {
 	From    Client        `json:"from"`
 	Outcome Outcome       `json:"outcome"`
 	Reason  string        `json:"reason"`
+	// Balance is how an endpoint is picked, unless that is at random.
+	Balance rules.Balance `json:"balance,omitempty"`
 	// Notes are conditions that the answer depends on.
 	Notes     []string `json:"notes,omitempty"`
 	Endpoints []Share  `json:"endpoints,omitempty"`
@@ -178,15 +180,22 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 	if port.Affinity > 0 && x.Outcome == Forwarded {
 		x.Notes = append(x.Notes, fmt.Sprintf("a client that connected within %v keeps its endpoint", port.Affinity.Round(time.Second)))
 	}
+	var shares map[netip.AddrPort]float64
+	if x.Outcome == Forwarded {
+		shares = x.share(port.Balanced(route))
+	}
+	if port.Resets {
+		x.Notes = append(x.Notes, "a connection is reset once its endpoint has left every slice")
+	}
 
-	all, _ := e.gather(port.Family)
+	all, _ := p.place.gather(e, port.Family)
 	id := familyPort{portID{port.Name, port.Protocol}, port.Family}
 	candidates := p.place.distinct(all[id.portID])
 	pick := p.place.selector(candidates, route == rules.ToLocal || route == rules.Drop, e.plan.sleeps(id))
 	for _, candidate := range candidates {
 		share := Share{Endpoint: candidate.address(), LeftOut: pick.excludes(candidate)}
 		if share.LeftOut == "" && x.Outcome == Forwarded {
-			share.Probability = 1 / float64(len(port.Pool(route)))
+			share.Probability = shares[share.Endpoint]
 			// A packet for the node itself, from elsewhere, never reaches the hook that masquerades.
 			leaves := c.Origin == FromNode || !p.place.isNode(candidate.ip)
 			share.Masqueraded = leaves && (masqueraded || candidate.ip == c.IP && slices.Contains(e.plan.Hairpins, c.IP))
@@ -194,6 +203,24 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 		x.Endpoints = append(x.Endpoints, share)
 	}
 	return x
+}
+
+// share returns each endpoint's chance, and notes how it comes about.
+func (x *Explanation) share(pool rules.Pool) map[netip.AddrPort]float64 {
+	x.Balance = pool.Balance
+	switch pool.Balance {
+	case rules.Random:
+	case rules.RoundRobin:
+		x.Notes = append(x.Notes, fmt.Sprintf("the endpoints take turns, which on this node begin at %s", pool.At(0)))
+	case rules.SourceHash:
+		x.Notes = append(x.Notes, "a hash of the client's address picks the endpoint, alike on each node that has the same pool")
+		if x.From.IP.IsValid() {
+			return map[netip.AddrPort]float64{pool.Choose(netip.AddrPortFrom(x.From.IP, 0), 0): 1}
+		}
+	case rules.FlowHash:
+		x.Notes = append(x.Notes, "a hash of the client's address and port picks the endpoint, alike on each node that has the same pool")
+	}
+	return pool.Shares()
 }
 
 func (s *Service) sleepNotes(port *rules.Port, held bool) (notes []string) {

@@ -23,7 +23,7 @@ const (
 	forcedDistrust = 30 * time.Second
 )
 
-// graces are the only memory that planning has: what happened around a Service's last wake.
+// graces are what planning remembers of what happened around a Service's last wake.
 type graces struct {
 	wasIdled bool
 	// holdUntil is set when idled-at goes before an endpoint has come.

@@ -37,6 +37,7 @@ type Service struct {
 	ports      []servicePort
 	affinity   time.Duration
 	policy     *annotation.Policy
+	traffic    *annotation.Traffic
 	healthPort uint16
 	// ignoredPorts has the names of those that are neither use nor a reason to wake.
 	ignoredPorts []string
@@ -91,6 +92,7 @@ func ServiceOf(s *corev1.Service) *Service {
 		external:      parseAll(spec.ExternalIPs, apiaddr.ParseIP),
 		sources:       parseAll(spec.LoadBalancerSourceRanges, apiaddr.ParseCIDR),
 		policy:        annotation.Parse(s.Annotations),
+		traffic:       annotation.ParseTraffic(s.Annotations),
 		internalLocal: ptr.Deref(spec.InternalTrafficPolicy, "") == corev1.ServiceInternalTrafficPolicyLocal,
 		externalLocal: spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal,
 	}
@@ -132,7 +134,10 @@ type Slice struct {
 	service   string
 	Family    rules.Family
 	ports     []slicePort
-	endpoints []endpoint
+	endpoints []endpoint // sorted by IP
+	// weight is that of each endpoint. badWeight is set if an annotation fails to give one.
+	weight    uint16
+	badWeight error
 	// Triggered is when the change that led to this version of the slice happened, if known.
 	Triggered time.Time
 	// LocalPods has the names of its pods on this node, if the source knows them. Planning does not read it.
@@ -169,6 +174,7 @@ func SliceOf(s *discoveryv1.EndpointSlice) *Slice {
 	if at, ok := s.Annotations[corev1.EndpointsLastChangeTriggerTime]; ok {
 		out.Triggered, _ = time.Parse(time.RFC3339Nano, at) // it only feeds a metric
 	}
+	out.weight, out.badWeight = annotation.ParseWeight(s.Annotations)
 	for _, p := range s.Ports {
 		// The API server does not check a slice's port numbers.
 		if port := ptr.Deref(p.Port, 0); 0 < port && port <= 0xffff {
@@ -189,12 +195,14 @@ func SliceOf(s *discoveryv1.EndpointSlice) *Slice {
 			})
 		}
 	}
+	slices.SortStableFunc(out.endpoints, func(a, b endpoint) int { return a.ip.Compare(b.ip) })
 	return out
 }
 
 // plansLike reports whether two slices differ in nothing that planning reads.
 func (s *Slice) plansLike(other *Slice) bool {
 	return s.service == other.service && s.Family == other.Family && slices.Equal(s.ports, other.ports) &&
+		s.weight == other.weight && reflect.DeepEqual(s.badWeight, other.badWeight) &&
 		slices.EqualFunc(s.endpoints, other.endpoints, func(a, b endpoint) bool {
 			sameHints := a.hints == b.hints || reflect.DeepEqual(a.hints, b.hints)
 			a.hints = b.hints

@@ -21,6 +21,8 @@ type Plan struct {
 	Health [len(rules.Families)]Health `json:"-"`
 	// Serving has, for each of Ports, the endpoints to which a flow may go on.
 	Serving [][]netip.AddrPort `json:"-"`
+	// Present has, if a port resets connections, the IPs of the endpoints that keep theirs, sorted.
+	Present []netip.Addr `json:"-"`
 	// Here has the endpoints on this node, sorted, if the Service sleeps by itself.
 	Here []netip.Addr `json:"-"`
 	// Hosted is set if such a Service has an endpoint that is on this node, or names no node.
@@ -160,6 +162,8 @@ type entry struct {
 	slices         []namedSlice // sorted
 	plan           *Plan
 	graces         *graces
+	// missing says since when each of the plan's Present has been in no slice.
+	missing map[netip.Addr]time.Time
 }
 
 type namedSlice struct {
@@ -304,6 +308,7 @@ func (p *Planner) Plan(now time.Time) []Change {
 		delete(p.alarms, e)
 		if e.service == nil {
 			e.graces = nil
+			e.missing = nil
 			if len(e.slices) == 0 {
 				delete(p.entries, e.name)
 			}

@@ -9,8 +9,11 @@ import (
 // A candidate is an endpoint of one Service port.
 type candidate struct {
 	*endpoint
-	port uint16
+	port, weight uint16
 }
+
+// serves reports whether new connections may go to it.
+func (c candidate) serves() bool { return c.ready && c.weight > 0 }
 
 func (c candidate) address() netip.AddrPort { return netip.AddrPortFrom(c.ip, c.port) }
 
@@ -27,6 +30,9 @@ func preferring(a, b bool) int {
 // distinct sorts candidates and keeps the best copy of each address. Ties go by the order of the
 // slices' names, so the order of events has no say.
 func (p *place) distinct(candidates []candidate) []candidate {
+	if ascending(candidates) {
+		return candidates
+	}
 	slices.SortStableFunc(candidates, func(a, b candidate) int {
 		if c := a.address().Compare(b.address()); c != 0 {
 			return c
@@ -34,6 +40,16 @@ func (p *place) distinct(candidates []candidate) []candidate {
 		return cmp.Or(preferring(!a.terminating, !b.terminating), preferring(a.ready, b.ready), preferring(a.node == p.self, b.node == p.self))
 	})
 	return slices.CompactFunc(candidates, func(a, b candidate) bool { return a.address() == b.address() })
+}
+
+// ascending is true of what gather returns, unless an IP is listed twice.
+func ascending(candidates []candidate) bool {
+	for i := 1; i < len(candidates); i++ {
+		if !candidates[i-1].ip.Less(candidates[i].ip) {
+			return false
+		}
+	}
+	return true
 }
 
 // An Exclusion is why an endpoint is not in a pool. It is empty for one that is.
@@ -44,6 +60,7 @@ const (
 	onOtherNode    Exclusion = "on another node"
 	forOtherNode   Exclusion = "hinted for another node"
 	forOtherZone   Exclusion = "hinted for another zone"
+	drained        Exclusion = "its slice has the weight 0"
 	notLastResort  Exclusion = "terminating, and others are ready"
 	notWhileAsleep Exclusion = "terminating, and the Service is asleep"
 )
@@ -79,6 +96,9 @@ func (p *place) selector(candidates []candidate, local, asleep bool) selector {
 func (s selector) outOfReach(c candidate) Exclusion {
 	if s.local && c.node != s.self {
 		return onOtherNode
+	}
+	if c.weight == 0 {
+		return drained
 	}
 	if s.asleep && c.terminating {
 		return notWhileAsleep

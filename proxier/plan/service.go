@@ -34,6 +34,13 @@ type draft struct {
 	// notHeld has the clients that are not, even then.
 	notHeld []netip.Prefix
 	alarm   time.Time
+
+	// balance and affinity are what this node does, whatever was asked. weighted is set if any slice has a weight.
+	balance  rules.Balance
+	affinity time.Duration
+	weighted bool
+	// members has those of each port of out, if it may need slots.
+	members []portMembers
 }
 
 func (d *draft) problem(reason, format string, args ...any) {
@@ -55,6 +62,8 @@ func (d *draft) make() *Plan {
 	if s.externalRemoved {
 		d.problem("ExternalIPsNotAllowed", "spec.externalIPs is not served, as the feature gate AllowServiceExternalIPs is off")
 	}
+	d.decideBalance()
+	d.decidePresent()
 	d.decideHolding()
 	if d.out.Sleep != nil {
 		d.decideIgnored()
@@ -93,7 +102,7 @@ func (d *draft) planPorts() error {
 	sticky := 0
 	for _, clusterIP := range d.out.ClusterIPs {
 		family := rules.FamilyOf(clusterIP)
-		candidates, ok := d.entry.gather(family)
+		candidates, ok := d.gather(d.entry, family)
 		if !ok {
 			return errTooManyEntries
 		}
@@ -106,7 +115,7 @@ func (d *draft) planPorts() error {
 			if d.entries > maxEntries {
 				return errTooManyEntries
 			}
-			if s.affinity > 0 {
+			if d.affinity > 0 {
 				affinityMaps += targetPorts(p.Cluster) + targetPorts(p.Local)
 				if affinityMaps > maxAffinityMaps {
 					return fmt.Errorf("with affinity, its ports times their target ports exceed %d", maxAffinityMaps)
@@ -122,7 +131,7 @@ func (d *draft) planPorts() error {
 			d.addTrials(port.portID, family, members)
 			d.addTapped(port.portID, members)
 			for _, c := range members {
-				if s.healthPort != 0 && c.ready && c.node == d.self {
+				if s.healthPort != 0 && c.serves() && c.node == d.self {
 					local = append(local, c.ip)
 				}
 				if s.policy.IdleAfter > 0 && c.node == d.self {
@@ -139,6 +148,8 @@ func (d *draft) planPorts() error {
 			d.out.Health[family].Endpoints = 1
 		}
 	}
+	d.dealSlots()
+	d.placeSlots()
 	return nil
 }
 
@@ -150,38 +161,6 @@ func targetPorts(pool []netip.AddrPort) int {
 		ports[e.Port()] = true
 	}
 	return len(ports)
-}
-
-// gather returns the endpoints of each of the Service's ports, or false if they are too many.
-func (e *entry) gather(family rules.Family) (map[portID][]candidate, bool) {
-	byPort := make(map[portID][]candidate, len(e.service.ports))
-	for _, p := range e.service.ports {
-		byPort[p.portID] = nil
-	}
-	total := 0
-	for _, s := range e.slices {
-		for _, p := range s.ports {
-			candidates, wanted := byPort[p.portID]
-			if !wanted || s.Family != family {
-				continue
-			}
-			total += len(s.endpoints)
-			if total > maxEntries {
-				return nil, false
-			}
-			candidates = slices.Grow(candidates, len(s.endpoints))
-			for i := range s.endpoints {
-				c := candidate{&s.endpoints[i], p.port}
-				if e.passes(p.protocol, c) {
-					c.endpoint = new(*c.endpoint)
-					c.ready = true
-				}
-				candidates = append(candidates, c)
-			}
-			byPort[p.portID] = candidates
-		}
-	}
-	return byPort, true
 }
 
 // sources returns who may reach the load balancer IPs of a family. None means anyone.
@@ -209,7 +188,8 @@ func (d *draft) sources(family rules.Family) []netip.Prefix {
 // planPort adds a port to the plan, unless other Services have all of its addresses.
 func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []candidate, sources []netip.Prefix) rules.Port {
 	s := d.entry.service
-	p := rules.Port{Name: port.name, Family: rules.FamilyOf(clusterIP), Protocol: port.protocol, Affinity: s.affinity}
+	p := rules.Port{Name: port.name, Family: rules.FamilyOf(clusterIP), Protocol: port.protocol, Affinity: d.affinity}
+	p.Resets = d.resets() && p.Protocol == rules.TCP
 	id := familyPort{port.portID, p.Family}
 	if d.isLate(id, candidates) {
 		d.out.late = append(d.out.late, id)
@@ -254,6 +234,7 @@ func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []ca
 		p.Local = nil
 	}
 	d.addHairpins(&p, candidates, shortcut)
+	d.addMembers(&p, candidates)
 
 	serving := addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !asleep) })
 	if slices.Equal(serving, p.Cluster) {

@@ -43,6 +43,11 @@ type Settings struct {
 	MasqueradeAll bool
 	MasqueradeBit uint8
 
+	// Balance is for the Services that do not choose.
+	Balance rules.Balance
+	// CountConnections has the kernel count them for each Service port.
+	CountConnections bool
+
 	Detect       DetectMode
 	ClusterCIDRs []netip.Prefix
 	Interface    string
@@ -51,6 +56,10 @@ type Settings struct {
 	NodePortCIDRs      []netip.Prefix
 	PrimaryNodePorts   bool
 	LocalhostNodePorts bool
+	// OwnAddresses is set while the node also takes Services' addresses for its own, as under IPVS. It has the true ones.
+	OwnAddresses []netip.Addr
+	// AsIPVS is set if kube-proxy would be in that mode, were it to come back while these rules are still there.
+	AsIPVS bool
 
 	// NoExternalIPs leaves spec.externalIPs unserved, NoNodeHints ignores the endpoints' hints for nodes, and
 	// NoServiceCIDRs ignores those objects. NoLoopbackRelay keeps NodePorts off localhost in nftables mode.
@@ -90,6 +99,7 @@ func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.
 		p.ips[rules.FamilyOf(s.NodeIP)] = s.NodeIP
 	}
 	p.node = rules.Node{Mark: 1 << s.MasqueradeBit, Guest: guest, Ahead: s.BesideKubeProxy, DropInvalid: can.DropInvalid && !guest && !s.Host.LiberalConntrack}
+	p.node.CountConnections = s.CountConnections
 	if s.Unidle != UnidleOff && can.Queue {
 		p.node.Queue = s.UnidlerPort
 	}
@@ -122,9 +132,27 @@ func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.
 		if ip.IsValid() && s.Unidle != UnidleOff {
 			stack.Unidler = netip.AddrPortFrom(ip, s.UnidlerPort)
 		}
+		// The node connects to an address of its own from that address, to which no answer would come back. With a
+		// detector it is masqueraded anyway.
+		stack.MasqueradeNode = (s.AsIPVS || len(s.OwnAddresses) > 0) && !stack.Pods.Exists()
+		if len(s.OwnAddresses) > 0 {
+			stack.NodePorts = narrowed(stack, s.OwnAddresses)
+		}
 		p.node.Stacks = append(p.node.Stacks, stack)
 	}
 	return p
+}
+
+// narrowed returns a stack's ranges for NodePorts, cut down to some addresses. Other fields decide about
+// loopback, whose range only keeps the result from being empty, which would mean every address.
+func narrowed(stack rules.Stack, ips []netip.Addr) []netip.Prefix {
+	ranges := []netip.Prefix{stack.Family.Loopback()}
+	for _, ip := range ips {
+		if rules.FamilyOf(ip) == stack.Family && ip.IsGlobalUnicast() && stack.ServesNodePorts(ip) {
+			ranges = append(ranges, netip.PrefixFrom(ip, ip.BitLen()))
+		}
+	}
+	return tidy(ranges)
 }
 
 func (s *Settings) detector(f rules.Family, n *Node) rules.Detector {

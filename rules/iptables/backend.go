@@ -17,17 +17,19 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/sysctl"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/connections"
 	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
 // A Backend implements rules.Backend.
 type Backend struct {
-	tools     map[rules.Family]tool
-	variant   variant
-	monitor   *netfilter.Monitor // of the nft variant
-	abilities rules.Abilities
-	metrics   *metrics
+	tools       map[rules.Family]tool
+	variant     variant
+	monitor     *netfilter.Monitor // of the nft variant
+	abilities   rules.Abilities
+	metrics     *metrics
+	connections *connections.Collector[counterID]
 	// counts is set if the kernel has packet counters.
 	counts bool
 	// dueChecks has the check that each table is due in the nft variant, from notifications.
@@ -52,6 +54,9 @@ func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend,
 	b.abilities.Families = families
 	b.abilities.Queue = false
 	b.abilities.Log = false
+	// The legacy variant replaces the whole table at any Service's change, and every turn then starts again.
+	b.abilities.RoundRobin = b.variant == nft
+	b.connections = connections.NewCollector(b.readCounters, countersOf)
 	for _, f := range families {
 		t, err := findTool(b.variant, f)
 		if err != nil {
@@ -114,7 +119,7 @@ func (t tool) takes(ctx context.Context, id tableID, rule string) (bool, error) 
 
 // Abilities returns those of the back end on a host that has everything.
 func Abilities() rules.Abilities {
-	return rules.Abilities{Families: rules.Families[:], Queue: true, Log: true, DropInvalid: true, LoopbackNodePorts: true}
+	return rules.Abilities{Families: rules.Families[:], Queue: true, Log: true, DropInvalid: true, LoopbackNodePorts: true, RoundRobin: true}
 }
 
 // Abilities implements rules.Backend.
@@ -125,7 +130,7 @@ func (b *Backend) Name() string { return "iptables" }
 
 // Collectors returns the back end's metrics, for the caller to register.
 func (b *Backend) Collectors() []prometheus.Collector {
-	return append(b.metrics.timer.Collectors(), b.metrics.ownedRules, b.metrics.writtenRules, counterCollector{})
+	return append(b.metrics.timer.Collectors(), b.metrics.ownedRules, b.metrics.writtenRules, counterCollector{}, b.connections)
 }
 
 // Close implements rules.Backend.
@@ -149,6 +154,7 @@ func (b *Backend) Replace(ctx context.Context, set *rules.Set) error {
 
 func (b *Backend) replace(ctx context.Context, set *rules.Set) error {
 	b.stacks = nil
+	b.connections.Replace(set)
 	if set.Bare() {
 		_, err := remove(ctx, map[variant]selection{b.variant: isOurs})
 		return err
@@ -187,9 +193,9 @@ func (s *stack) rewrite(ctx context.Context, id tableID) error {
 	if !s.stack.LoopbackNodePorts {
 		s.tool.closeLoopback(found)
 	}
-	e := edit{write: s.tables[id].chains}
+	e := edit{write: sparingCounters(s.tables[id].chains, found)}
 	for name := range found.chains {
-		if _, wanted := e.write[name]; isOurs(name) && !wanted {
+		if _, wanted := s.tables[id].chains[name]; isOurs(name) && !wanted {
 			e.remove = append(e.remove, name)
 		}
 	}
@@ -221,6 +227,7 @@ func isOurs(chain string) bool { return strings.HasPrefix(chain, prefix) }
 
 // Update implements rules.Backend.
 func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
+	b.connections.Update(changes...)
 	return b.write(ctx, step.Diff(changes...), memo{})
 }
 
@@ -232,6 +239,7 @@ func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
 	if b.variant == legacy {
 		return nil
 	}
+	b.connections.Update(c)
 	made := memo{}
 	for _, swaps := range weights.Split(c) {
 		steps = append(steps, func(ctx context.Context) error { return b.write(ctx, swaps, made) })

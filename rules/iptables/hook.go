@@ -9,9 +9,10 @@ import (
 // A hook is our one rule in a built-in chain.
 type hook struct{ builtin, target string }
 
+// hooks are added one by one, in this order. Masquerading must be there before any connection is translated.
 var hooks = [...][]hook{
 	raw:    {{"PREROUTING", services}, {"OUTPUT", services}},
-	nat:    {{"PREROUTING", services}, {"OUTPUT", services}, {"POSTROUTING", prefix + "POSTROUTING"}},
+	nat:    {{"POSTROUTING", prefix + "POSTROUTING"}, {"PREROUTING", services}, {"OUTPUT", services}},
 	filter: {{"INPUT", prefix + "INPUT"}, {"FORWARD", prefix + "FORWARD"}, {"OUTPUT", prefix + "OUTPUT"}},
 }
 

@@ -3,6 +3,7 @@ package iptables
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
@@ -54,6 +55,9 @@ func (l layout) newTable(id tableID) *table {
 			// The mark is cleared so that a packet which comes by again, encapsulated, is left alone.
 			fmt.Sprintf("-j MARK --set-xmark 0x0/%#x", l.node.Mark),
 			"-j MASQUERADE --random-fully",
+		}
+		if l.stack.MasqueradeNode {
+			t.chains[prefix+"POSTROUTING"] = slices.Insert(t.chains[prefix+"POSTROUTING"], 0, "-m conntrack --ctstate DNAT "+fromNode+l.mark())
 		}
 		if !l.node.Guest {
 			t.chains[markMasq] = []string{l.mark()}

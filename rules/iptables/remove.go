@@ -20,12 +20,12 @@ func Remove(ctx context.Context) (bool, error) {
 	return remove(ctx, inEachVariant(isOurs))
 }
 
-// RemoveKubeProxy does the same for the chains of kube-proxy's iptables mode.
+// RemoveKubeProxy does the same for the chains of kube-proxy's iptables and IPVS modes.
 func RemoveKubeProxy(ctx context.Context) (bool, error) {
 	return remove(ctx, inEachVariant(isKubeProxys))
 }
 
-// RemoveKubeProxy deletes the chains of kube-proxy's iptables mode, except the one that b keeps up.
+// RemoveKubeProxy deletes the chains of those two modes, except the one that b keeps up.
 func (b *Backend) RemoveKubeProxy(ctx context.Context) (bool, error) {
 	doomed := inEachVariant(isKubeProxys)
 	doomed[b.variant] = func(chain string) bool { return isKubeProxys(chain) && chain != markMasq }
@@ -51,6 +51,8 @@ func isKubeProxys(chain string) bool {
 	switch chain {
 	case "KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES", "KUBE-NODEPORTS", "KUBE-POSTROUTING", "KUBE-FORWARD",
 		"KUBE-PROXY-FIREWALL", "KUBE-PROXY-CANARY", markMasq:
+		return true
+	case "KUBE-NODE-PORT", "KUBE-LOAD-BALANCER", "KUBE-SOURCE-RANGES-FIREWALL", "KUBE-IPVS-FILTER", "KUBE-IPVS-OUT-FILTER": // of IPVS mode
 		return true
 	}
 	return slices.ContainsFunc([]string{"KUBE-SVC-", "KUBE-SVL-", "KUBE-SEP-", "KUBE-EXT-", "KUBE-FW-", "KUBE-XLB-"},

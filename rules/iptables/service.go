@@ -97,6 +97,15 @@ func (l portLayout) ownChain(kind, detail string, body func(portLayout) []string
 	return made.chains[len(made.chains)-1].name
 }
 
+// The ranks of one frontend's lines in a leaf, in order.
+const (
+	sparing = iota - 3
+	resetting
+	counting
+	acting
+	lastResort
+)
+
 // lead adds a frontend to the table's tree, for the clients that match.
 func (l portLayout) lead(f rules.Frontend, clients string, rank int, action string) {
 	next := line{rank: rank}
@@ -116,16 +125,16 @@ func (l portLayout) lead(f rules.Frontend, clients string, rank int, action stri
 
 // leadAllowed does so for the frontend's sources. They are in a chain of their own, which keeps the leaf short for
 // the Services that share it.
-func (l portLayout) leadAllowed(f rules.Frontend, action string) {
+func (l portLayout) leadAllowed(f rules.Frontend, rank int, action string) {
 	if len(f.Sources) == 0 {
-		l.lead(f, "", 0, action)
+		l.lead(f, "", rank, action)
 		return
 	}
 	detail := []byte(action)
 	for _, source := range f.Sources {
 		detail = source.AppendTo(append(detail, ' '))
 	}
-	l.lead(f, "", 0, "-j "+l.ownChain("R", string(detail), func(portLayout) (body []string) {
+	l.lead(f, "", rank, "-j "+l.ownChain("R", string(detail), func(portLayout) (body []string) {
 		for _, source := range f.Sources {
 			body = append(body, fmt.Sprintf("%s-p %s %s", matchPrefix("-s", source), f.Protocol, action))
 		}
@@ -136,10 +145,10 @@ func (l portLayout) leadAllowed(f rules.Frontend, action string) {
 // leadOut is for an action that leaves the leaf, and so cannot be in another chain.
 func (l portLayout) leadOut(f rules.Frontend, action string) {
 	if len(f.Sources) == 0 {
-		l.lead(f, "", -1, action)
+		l.lead(f, "", sparing, action)
 	}
 	for _, source := range f.Sources {
-		l.lead(f, matchPrefix("-s", source), -1, action)
+		l.lead(f, matchPrefix("-s", source), sparing, action)
 	}
 }
 
@@ -164,7 +173,7 @@ func (l portLayout) toUnidler() (body []string) {
 
 func (l portLayout) queue(f rules.Frontend) {
 	if l.port.Hold == rules.Packet {
-		l.leadAllowed(f, "-j "+l.holdChain(portLayout.toQueue))
+		l.leadAllowed(f, acting, "-j "+l.holdChain(portLayout.toQueue))
 	}
 }
 
@@ -204,8 +213,15 @@ func (l portLayout) fallBack(f rules.Frontend) {
 		}
 		l.leadOut(f, "-g "+l.ownChain("F", "", func(portLayout) []string { return body }))
 	}
+	l.countConnections(f)
 	target := "-j DROP"
-	if f.Route == rules.Refuse || f.Route == rules.ToCluster {
+	refuses := f.Route == rules.Refuse || f.Route == rules.ToCluster
+	if !refuses && l.port.Resets {
+		l.leadAllowed(f, resetting, "-j "+l.ownChain("T", "", func(portLayout) []string {
+			return []string{"-p tcp -m tcp --tcp-flags SYN NONE -j REJECT --reject-with tcp-reset"}
+		}))
+	}
+	if refuses {
 		switch {
 		case f.Protocol == rules.TCP:
 			target = "-j REJECT --reject-with tcp-reset" // ICMP errors are rate-limited
@@ -215,11 +231,11 @@ func (l portLayout) fallBack(f rules.Frontend) {
 			target = "-j REJECT --reject-with icmp6-port-unreachable"
 		}
 		if len(f.Sources) > 0 {
-			l.leadAllowed(f, target)
+			l.leadAllowed(f, acting, target)
 			target = "-j DROP"
 		}
 	}
-	l.lead(f, "", 1, target)
+	l.lead(f, "", lastResort, target)
 }
 
 // leadsToItself reports whether a pool may have the frontend's own address, as when a pod on the
@@ -231,15 +247,16 @@ func leadsToItself(f rules.Frontend, pool []netip.AddrPort) bool {
 const fromNode = "-m addrtype --src-type LOCAL "
 
 func (l portLayout) translate(f rules.Frontend) {
+	l.countConnections(f)
 	if l.port.Hold != rules.Relay && !f.Shortcut && len(l.port.Pool(f.Route)) == 0 {
 		return
 	}
 	// The name leaves out the address, so that all which are treated alike share the chain.
 	detail := fmt.Sprint(f.Route, f.Masquerade, f.Shortcut)
-	l.leadAllowed(f, "-j "+l.ownChain("S", detail, func(l portLayout) []string { return l.translation(f) }))
+	l.leadAllowed(f, acting, "-j "+l.ownChain("S", detail, func(l portLayout) []string { return l.translation(f) }))
 	if f.IsNodePort() && l.stack.LoopbackNodePorts && l.counts {
 		text := matchPrefix("-d", l.stack.Family.Loopback()) + matchPort(f.Protocol, f.Port) + localhostNodePorts.match()
-		l.lines = append(l.lines, line{chain: l.byPort(nodePortRoot, f.Protocol, f.Port), rank: -1, text: strings.TrimSpace(text)})
+		l.lines = append(l.lines, line{chain: l.byPort(nodePortRoot, f.Protocol, f.Port), rank: counting, text: strings.TrimSpace(text)})
 	}
 }
 

@@ -147,23 +147,35 @@ type listing map[string][]string
 
 var incompatible = regexp.MustCompile(`(?m)^(# |.*: )[Tt]able \S+ (is|contains) incompatible`)
 
+// print runs iptables-save. A table is not printable if it has rules that iptables could not have written.
+func (t tool) print(ctx context.Context, table string, options ...string) (text string, printable bool, err error) {
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(ctx, t.name+"-save", append(options, "-t", table)...)
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	// It says that in place of the rules, and succeeds.
+	if incompatible.Match(out) || incompatible.Match(stderr.Bytes()) {
+		return "", false, nil
+	}
+	if err != nil {
+		return "", false, failure(cmd.Args[0], err, stderr.String(), nil)
+	}
+	return string(out), true, nil
+}
+
 func (t tool) save(ctx context.Context, table string) (snapshot, error) {
 	chains := listing{}
 	if !t.mayHave(table) {
 		return snapshot{chains: chains}, nil
 	}
-	var stderr bytes.Buffer
-	cmd := exec.CommandContext(ctx, t.name+"-save", "-t", table)
-	cmd.Stderr = &stderr
-	out, err := cmd.Output()
-	// It says that in place of the rules, and succeeds.
-	if incompatible.Match(out) || incompatible.Match(stderr.Bytes()) {
+	out, printable, err := t.print(ctx, table)
+	if err != nil {
+		return snapshot{}, err
+	}
+	if !printable {
 		return t.outline(table)
 	}
-	if err != nil {
-		return snapshot{}, failure(cmd.Args[0], err, stderr.String(), nil)
-	}
-	for text := range strings.Lines(string(out)) {
+	for text := range strings.Lines(out) {
 		text = strings.TrimSpace(text)
 		if declared, ok := strings.CutPrefix(text, ":"); ok {
 			name, _, _ := strings.Cut(declared, " ")

@@ -50,10 +50,7 @@ func affinitiesOf(service rules.Name, p *rules.Port, route rules.Route) []affini
 	return all
 }
 
-func (a affinity) has(ip netip.Addr) bool {
-	_, found := slices.BinarySearchFunc(a.members, ip, netip.Addr.Compare)
-	return found
-}
+func (a affinity) has(ip netip.Addr) bool { return rules.Has(a.members, ip) }
 
 // An affinityID names a map across both tables.
 type affinityID struct {

@@ -7,17 +7,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"golang.org/x/sys/unix"
-	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/connections"
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 	"github.com/wakeproxy/wakeproxy/rules/internal/transaction"
 )
@@ -27,8 +24,10 @@ type Backend struct {
 	monitor *netfilter.Monitor
 	queue   queueSupport
 	log     bool
+	hash    bool
 	stacks  []rules.Family
 	timer   *transaction.Timer
+	counts  *connections.Collector[rules.Address]
 	// auditDue has one slot.
 	auditDue chan struct{}
 
@@ -44,6 +43,7 @@ var errClosed = errors.New("the nftables back end is closed")
 // New checks, without changing anything, that the kernel takes our rules in these families.
 func New(stacks []rules.Family) (*Backend, error) {
 	b := &Backend{stacks: stacks, timer: transaction.NewTimer(), auditDue: make(chan struct{}, 1)}
+	b.counts = connections.NewCollector(b.readCounters, countersOf)
 	err := b.session(func() error { return b.probe(stacks) })
 	if err == nil {
 		b.monitor, err = netfilter.NewMonitor()
@@ -60,7 +60,10 @@ func New(stacks []rules.Family) (*Backend, error) {
 
 // Abilities returns those of the back end on a host that has everything.
 func Abilities() rules.Abilities {
-	return rules.Abilities{Families: rules.Families[:], Queue: true, Log: true, RefuseUnknownPorts: true, DropUnallocated: true, LoopbackRelay: true, PreferPrimaryAddress: true}
+	return rules.Abilities{
+		Families: rules.Families[:], Queue: true, Log: true, RefuseUnknownPorts: true, DropUnallocated: true,
+		LoopbackRelay: true, PreferPrimaryAddress: true, RoundRobin: true, Hash: true, SkipEmptySlots: true,
+	}
 }
 
 // Abilities implements rules.Backend.
@@ -69,6 +72,7 @@ func (b *Backend) Abilities() rules.Abilities {
 	abilities.Families = b.stacks
 	abilities.Queue = b.queue != noQueue
 	abilities.Log = b.log
+	abilities.Hash = b.hash
 	return abilities
 }
 
@@ -76,7 +80,7 @@ func (b *Backend) Abilities() rules.Abilities {
 func (b *Backend) Name() string { return "nftables" }
 
 // Collectors returns the back end's metrics, for the caller to register.
-func (b *Backend) Collectors() []prometheus.Collector { return b.timer.Collectors() }
+func (b *Backend) Collectors() []prometheus.Collector { return append(b.timer.Collectors(), b.counts) }
 
 // Close implements rules.Backend.
 func (b *Backend) Close() error {
@@ -186,109 +190,11 @@ func (b *Backend) write(swaps []step.Swap, made memo, completed []rules.Change) 
 		if err := b.commitTables(prepare, main); err != nil {
 			return err
 		}
+		b.counts.Update(completed...)
 		var shrunk []affinityID
 		for _, c := range completed {
 			shrunk = append(shrunk, b.trackAffinity(c)...)
 		}
 		return b.purge(shrunk)
 	})
-}
-
-// Replace implements rules.Backend.
-func (b *Backend) Replace(_ context.Context, set *rules.Set) error {
-	return b.session(func() error {
-		err := b.replace(set, false)
-		if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EBUSY) {
-			klog.ErrorS(err, "The table has objects that do not fit ours; making it anew, which forgets affinity")
-			err = b.replace(set, true)
-		}
-		return err
-	})
-}
-
-// replace flushes and refills what exists. Deleting and recreating it would lose packets that
-// arrive during the commit, and all affinity.
-func (b *Backend) replace(set *rules.Set, anew bool) error {
-	prepare := newBatch()
-	main := newBatch()
-	services := slices.Collect(maps.Values(set.Services))
-	b.tables = nil
-	b.affinities = map[affinityID]affinity{}
-	if set.Bare() {
-		return b.removeTables()
-	}
-	for _, s := range services {
-		b.trackAffinity(rules.Change{New: s})
-	}
-	var kept []affinityID
-	for _, stack := range set.Node.Stacks {
-		t := newTable(newLayout(set.Node, stack, b.queue == xtablesQueue))
-		b.tables = append(b.tables, t)
-		var found contents
-		var err error
-		if anew {
-			main.deleteTable(t.family)
-		} else {
-			found, err = b.list(t.family)
-		}
-		if err != nil {
-			return err
-		}
-		kept = append(kept, t.rewrite(prepare, main, services, found)...)
-	}
-	if err := b.commitTables(prepare, main); err != nil {
-		return err
-	}
-	return b.purge(kept)
-}
-
-// rewrite encodes the step from whatever was found to the whole table. It returns the affinity
-// maps that it keeps.
-func (t *table) rewrite(prepare, main *batch, services []*rules.Service, found contents) (kept []affinityID) {
-	all := t.fill(services, func(element) {})
-	if len(found.chains) == 0 {
-		prepare = main // no packet is inside the table
-	}
-	prepare.addTable(t.family)
-	prepare.create(t.family,
-		slices.DeleteFunc(slices.Clone(all.sets), func(s *set) bool { return found.sets[s.name] }),
-		slices.DeleteFunc(slices.Clone(all.chains), func(c *chain) bool { return found.chains[c.name] }))
-
-	for _, s := range all.sets {
-		if !found.sets[s.name] {
-			continue
-		}
-		main.addSet(t.family, s) // fails if it is of another type
-		if s.kind == affinityMap {
-			kept = append(kept, affinityID{t.family, s.name})
-		} else {
-			main.flushSet(t.family, s.name)
-		}
-	}
-	for _, c := range all.chains {
-		if found.chains[c.name] {
-			main.addChain(t.family, c) // restores its policy
-			main.flushChain(t.family, c.name)
-			main.addRules(t.family, c)
-		}
-	}
-	main.destroy(t.family, unused(found.sets, t.sets), unused(found.chains, t.chains))
-
-	const bytesPerElement = 80 // a guess that spares most of the copying
-	main.Buffer = slices.Grow(main.Buffer, all.elements*bytesPerElement)
-	w := elementWriter{batch: main, family: t.family, form: whole}
-	for _, s := range services {
-		t.service(elementsOnly(w.write), s)
-	}
-	w.close()
-	return kept
-}
-
-func unused(found map[string]bool, users map[string]int) (names []string) {
-	for name := range found {
-		if users[name] == 0 {
-			names = append(names, name)
-		}
-	}
-	return names
 }

@@ -1,6 +1,9 @@
 package nftables
 
 import (
+	"net/netip"
+	"strconv"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -47,6 +50,20 @@ var (
 	protocolType = datatype{"inet_proto", 12, 1}
 	portType     = datatype{"inet_service", 13, 2}
 )
+
+// appendValue appends the address or port that is a number below 256.
+func (d datatype) appendValue(b []byte, n uint32) []byte {
+	b = append(b, make([]byte, d.size-1)...)
+	return append(b, byte(n))
+}
+
+// text returns the same in nft's syntax.
+func (d datatype) text(n uint32) string {
+	if ip, isIP := netip.AddrFromSlice(d.appendValue(nil, n)); isIP {
+		return ip.String()
+	}
+	return strconv.Itoa(int(n))
+}
 
 // padded returns the bytes that a value takes in registers and in a concatenation.
 func (d datatype) padded() uint32 { return (d.size + 3) &^ 3 }

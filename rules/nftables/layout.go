@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/connections"
 )
 
 // A layout translates the model into the objects of one family's table. This file has the part
@@ -29,38 +30,34 @@ type lane struct {
 	// key loads a frontend from a packet, and original from a connection after translation.
 	key, original tuple
 
+	frontends                    *set
 	sources, held, queued        *set
 	sticky, members              *set
 	shortcuts, always, unlessPod *set
 	// refused and dropped say what becomes of a connection that nobody has translated. The second goes first.
 	refused, dropped  *set
 	general, shortcut *routes
-}
-
-// routes are the maps that lead from a frontend to an endpoint, for one kind of client.
-type routes struct {
-	prefix    string
-	key       tuple
-	verdicts  *set
-	endpoints [shards]*set
+	// counters are by connections.Kind.
+	counters [2]*set
 }
 
 func newLayout(node rules.Node, stack rules.Stack, queueViaXtables bool) *layout {
 	f := families[stack.Family]
 	return &layout{
 		family: f, node: node, stack: stack, queueViaXtables: queueViaXtables,
-		addresses:  newLane(f, "", tuple{f.daddr(), l4proto, dport}, tuple{f.originalAddress(), l4proto, originalPort}),
-		nodePorts:  newLane(f, "nodeport-", tuple{l4proto, dport}, tuple{l4proto, originalPort}),
+		addresses:  newLane(f, "", f.daddr(), tuple{f.daddr(), l4proto, dport}, tuple{f.originalAddress(), l4proto, originalPort}),
+		nodePorts:  newLane(f, "nodeport-", dport, tuple{l4proto, dport}, tuple{l4proto, originalPort}),
 		clusterIPs: &set{name: "cluster-ips", kind: ipSet, key: tuple{f.daddr()}},
 		hairpins:   &set{name: "hairpins", kind: hairpinSet, key: tuple{f.saddr(), f.daddr()}},
 		picks:      map[pick]*chain{},
 	}
 }
 
-func newLane(f *family, prefix string, key, original tuple) *lane {
+func newLane(f *family, prefix string, shardedBy field, key, original tuple) *lane {
 	named := func(name string, kind setKind) *set { return &set{name: prefix + name, kind: kind, key: key} }
 	return &lane{
 		prefix: prefix, key: key, original: original,
+		frontends: named("frontends", frontendSet),
 		sources:   named("sources", verdictMap),
 		held:      named("held", verdictMap),
 		queued:    named("queued", verdictMap),
@@ -71,12 +68,18 @@ func newLane(f *family, prefix string, key, original tuple) *lane {
 		shortcuts: named("shortcuts", addressSet),
 		always:    named("masqueraded", addressSet),
 		unlessPod: named("masqueraded-unless-pod", addressSet),
-		general:   &routes{prefix: prefix, key: key, verdicts: named("services", verdictMap)},
-		shortcut:  &routes{prefix: prefix + "shortcut-", key: key, verdicts: named("shortcut-services", verdictMap)},
+		counters: [...]*set{
+			connections.New:     named("new-connections", counterSet),
+			connections.Refused: named("refused-connections", counterSet),
+		},
+		general:  newRoutes(prefix, key, shardedBy),
+		shortcut: newRoutes(prefix+"shortcut-", key, shardedBy),
 	}
 }
 
 func (n *lane) refuse() verdict { return goTo(n.prefix + "refuse") }
+
+func (l *layout) lanes() []*lane { return []*lane{l.addresses, l.nodePorts} }
 
 func (l *layout) lane(a rules.Address) *lane {
 	if a.IsNodePort() {
@@ -96,6 +99,8 @@ const (
 	latePriority  = dstnatPriority + 10
 	earlyPriority = 100 - 10
 )
+
+func (c *chain) refusesUntranslated() bool { return c.hook != nil && c.hook.priority == latePriority }
 
 // onArrival makes the two base chains that see a packet first, from outside and from the node.
 func onArrival(to sink, prefix, kind string, priority int32, body ...piece) {
@@ -122,62 +127,84 @@ func (l *layout) base(to sink) {
 	// nft takes a connection's port only after its protocol has been matched.
 	var remember []piece
 	for _, p := range rules.Protocols {
-		for _, n := range []*lane{l.addresses, l.nodePorts} {
+		for _, n := range l.lanes() {
 			remember = append(remember, rule(protocolIs(p), n.members.key.in(n.members), n.original.vmap(n.sticky)))
 		}
 	}
 	to.chain(&chain{name: "remember", rules: remember})
 	record := jump("remember").now()
 	to.chain(&chain{name: "input", hook: &hook{"nat", "input", unix.NF_INET_LOCAL_IN, earlyPriority}, rules: []piece{record}})
-	to.chain(&chain{name: "postrouting", hook: &hook{"nat", "postrouting", unix.NF_INET_POST_ROUTING, earlyPriority}, rules: []piece{
+	leave := []piece{
 		record,
 		// The mark is cleared so that a packet which comes by again, encapsulated, is left alone.
 		rule(marked(l.node.Mark), flipMark(l.node.Mark), masquerade),
 		rule(translated, l.hairpins.key.in(l.hairpins), masquerade),
-	}})
+	}
+	if l.stack.MasqueradeNode {
+		leave = append(leave, rule(translated, fromNode, masquerade))
+	}
+	to.chain(&chain{name: "postrouting", hook: &hook{"nat", "postrouting", unix.NF_INET_POST_ROUTING, earlyPriority}, rules: leave})
 }
 
 // untranslated returns the rules for the connections that every program has had its turn to translate, such as
 // one for a host port on a node that is its own load balancer. They name no verdict map, which the kernel would
 // walk once more each time that it validates the table.
 func (l *layout) untranslated() []piece {
-	refuse := l.addresses.refuse().now()
-	out := []piece{
-		rule(l.addresses.key.in(l.addresses.dropped), drop.now()),
-		rule(l.addresses.key.in(l.addresses.refused), refuse),
-		rule(l.clusterIPs.key.in(l.clusterIPs), refuse),
-	}
+	out := append(l.turnAway(l.addresses, piece{}), rule(l.clusterIPs.key.in(l.clusterIPs), l.addresses.refuse().now()))
 	for _, toNodePort := range l.toNodePorts(piece{}) {
-		out = append(out,
-			rule(l.nodePorts.key.in(l.nodePorts.dropped), toNodePort, drop.now()),
-			rule(l.nodePorts.key.in(l.nodePorts.refused), toNodePort, refuse))
+		out = append(out, l.turnAway(l.nodePorts, toNodePort)...)
 	}
 	return append(out, l.each(l.daddr(), l.stack.ServiceCIDRs, drop)...)
 }
 
+// turnAway returns the rules that drop or refuse, of the packets that match, those for a lane's frontends.
+func (l *layout) turnAway(n *lane, match piece) []piece {
+	dropped := rule(n.key.in(n.dropped), match)
+	return append(l.count(n, connections.Refused, dropped),
+		rule(dropped, drop.now()),
+		rule(n.key.in(n.refused), match, n.refuse().now()))
+}
+
+// count returns the rule that counts the packets that match, or none if nothing is counted.
+func (l *layout) count(n *lane, kind connections.Kind, match piece) []piece {
+	if !l.node.CountConnections {
+		return nil
+	}
+	return []piece{rule(match, n.key.in(n.counters[kind]))}
+}
+
 // dispatch makes the chains that decide a new connection in one lane.
 func (l *layout) dispatch(to sink, n *lane, otherwise []piece) {
-	for _, s := range []*set{n.refused, n.dropped, n.sources, n.held, n.shortcuts, n.shortcut.verdicts, n.always, n.unlessPod, n.general.verdicts, n.sticky, n.members} {
+	for _, s := range []*set{n.frontends, n.refused, n.dropped, n.sources, n.held, n.shortcuts, n.always, n.unlessPod, n.sticky, n.members} {
 		to.set(s)
 	}
+	if l.node.CountConnections {
+		for _, s := range n.counters {
+			to.set(s)
+		}
+	}
 	mark := setMark(l.node.Mark)
-	steps := []piece{
-		n.key.vmap(n.sources),
+	steps := slices.Concat([]piece{n.key.vmap(n.sources)}, l.count(n, connections.New, piece{}), []piece{
 		n.key.vmap(n.held),
 		rule(n.key.in(n.shortcuts), jump(n.prefix+"shortcut").now()),
 		rule(n.key.in(n.always), mark),
-	}
+	})
 	var shortcut []piece
 	if pods := l.stack.Pods; pods.Exists() {
 		steps = append(steps, rule(l.fromPod(false, pods), n.key.in(n.unlessPod), mark))
-		shortcut = append(shortcut, rule(l.fromPod(true, pods), n.key.vmap(n.shortcut.verdicts)))
+		shortcut = append(shortcut, rule(l.fromPod(true, pods), n.shortcut.pick().now()))
 	}
-	to.chain(&chain{name: n.prefix + "dispatch", rules: slices.Concat(steps, []piece{n.key.vmap(n.general.verdicts)}, otherwise)})
-	to.chain(&chain{name: n.prefix + "shortcut", rules: append(shortcut, rule(fromNode, mark, n.key.vmap(n.shortcut.verdicts)))})
-	to.chain(&chain{name: n.refuse().chain, rules: []piece{
-		reset, // ICMP errors are rate-limited
+	steps = append(steps, rule(n.key.in(n.frontends), n.general.pick().now()))
+	to.chain(&chain{name: n.prefix + "dispatch", rules: slices.Concat(steps, otherwise)})
+	// A commit can empty a pool after a packet has been sent to it. That packet must not leave untranslated; its
+	// retry gets the new rules.
+	n.general.base(to, drop.now())
+	n.shortcut.base(to)
+	to.chain(&chain{name: n.prefix + "shortcut", rules: append(shortcut, rule(fromNode, mark, n.shortcut.pick().now()))})
+	to.chain(&chain{name: n.refuse().chain, rules: append(l.count(n, connections.Refused, piece{}),
+		rule(protocolIs(rules.TCP), reset), // ICMP errors are rate-limited
 		l.reject(),
-	}})
+	)})
 }
 
 // toNodePorts returns the rules that apply then to packets for the addresses with NodePorts.

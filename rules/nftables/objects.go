@@ -14,19 +14,30 @@ type setKind uint8
 
 const (
 	addressSet  setKind = iota // address
+	frontendSet                // address, with its label
 	verdictMap                 // address : verdict
+	shardMap                   // shard : verdict
 	endpointMap                // address . slot : endpoint
 	memberSet                  // address . endpoint's ip
 	ipSet                      // ip
 	hairpinSet                 // ip . ip
 	affinityMap                // client : ip, filled by packets
+	counterSet                 // address, with a counter of its look-ups
 )
 
+// A set's name determines what its elements mean. A layout that gives them another meaning must use another name, so
+// that an upgrade can fill the new set while the old one serves.
 type set struct {
 	name       string
 	kind       setKind
 	key, value tuple
 }
+
+func (s *set) hasVerdicts() bool { return s.kind == verdictMap || s.kind == shardMap }
+
+// hasLabels reports whether elements carry their label into the kernel. Endpoints are too many for that, and
+// other elements have a frontend with the same key.
+func (s *set) hasLabels() bool { return s.kind == verdictMap || s.kind == frontendSet }
 
 // A chain's name determines its rules, for a given Node. So a chain is made and deleted, never
 // edited, and any number of Services can share it.
@@ -47,10 +58,21 @@ type hook struct {
 type element struct {
 	set      *set
 	address  rules.Address
-	slot     uint32
+	slot     uint32 // or shard
 	endpoint netip.AddrPort
 	verdict  verdict
 	label    string
+}
+
+// A sharedElement names one that any number of Services can need.
+type sharedElement struct {
+	set   *set
+	ip    netip.Addr
+	shard uint32
+}
+
+func (e element) shared() (key sharedElement, isShared bool) {
+	return sharedElement{e.set, e.address.IP, e.slot}, e.set.kind == hairpinSet || e.set.kind == shardMap
 }
 
 // A sink takes the objects that the layout makes. An object may come more than once: it is then

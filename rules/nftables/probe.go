@@ -24,6 +24,7 @@ type trial struct {
 	hold            rules.Hold
 	queueViaXtables bool
 	logGroup        uint16
+	balance         rules.Balance
 }
 
 // probe tries every kind of object and expression that the layout uses.
@@ -37,6 +38,7 @@ func (b *Backend) probe(stacks []rules.Family) error {
 		}
 	}
 	b.log = b.try(stacks[0], trial{hold: rules.Relay, logGroup: 1}) == nil
+	b.hash = b.try(stacks[0], trial{balance: rules.SourceHash}) == nil
 	if b.try(stacks[0], trial{hold: rules.Packet}) == nil {
 		b.queue = nativeQueue
 	} else if b.try(stacks[0], trial{hold: rules.Packet, queueViaXtables: true}) == nil {
@@ -49,9 +51,10 @@ func (b *Backend) probe(stacks []rules.Family) error {
 // table of its own and no hooks: abandoning a hook would drop every packet that anyone has queued.
 func (b *Backend) try(f rules.Family, what trial) error {
 	ip := f.Loopback().Addr()
-	pool := []netip.AddrPort{netip.AddrPortFrom(ip, 1)}
+	pool := []netip.AddrPort{netip.AddrPortFrom(ip, 1), netip.AddrPortFrom(ip, 2)}
 	service := &rules.Service{Ports: []rules.Port{{
 		Family: f, Protocol: rules.TCP, Affinity: time.Second, Cluster: pool, Hold: what.hold, MayQueue: true,
+		Balancing: &rules.Balancing{Balance: what.balance},
 		Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, pool[0]), Route: rules.ToCluster}},
 	}}}
 	l := newLayout(rules.Node{Mark: 1, LogGroup: what.logGroup}, rules.Stack{Family: f, Unidler: pool[0]}, what.queueViaXtables)

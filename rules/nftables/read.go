@@ -15,38 +15,79 @@ func (b *Backend) dump(f *family, kind int, set string, each func(netfilter.Attr
 	return nil
 }
 
-// contents are the names in a table. Anonymous objects go with their rules, and are left out.
-type contents struct{ sets, chains map[string]bool }
+// contents are what a table has, apart from elements. Anonymous objects go with their rules, and are left out.
+type contents struct {
+	// awake is set if the table exists and is not dormant.
+	awake  bool
+	sets   map[string]definition
+	chains map[string]netfilter.Chain
+	// seals has those of each chain's rules, joined.
+	seals map[string]string
+}
 
 // list finds what a table has. It misses no chain that has a rule: to make that one again would double its
 // rules, and to overlook it would keep the sets that it names from being deleted.
-func (b *Backend) list(f *family) (contents, error) {
-	found := contents{map[string]bool{}, map[string]bool{}}
-	chains, err := b.conn.Chains(f.proto, tableName)
+func (b *Backend) list(f *family) (found contents, err error) {
+	found.awake, err = b.conn.IsAwake(f.proto, tableName)
+	if err == nil {
+		found.chains, err = b.conn.Chains(f.proto, tableName)
+	}
+	if err == nil {
+		found.seals, err = b.readSeals(f)
+	}
+	if err == nil {
+		err = b.findSkipped(f, found)
+	}
 	if err != nil {
 		return found, fmt.Errorf("nftables: listing the chains of table %s %s: %w", f.name, tableName, err)
 	}
-	if err := b.findSkipped(f, chains); err != nil {
-		return found, err
-	}
-	for name, c := range chains {
-		if !c.Bound {
-			found.chains[name] = true
+	for name, c := range found.chains {
+		if c.Bound {
+			delete(found.chains, name)
 		}
 	}
+	found.sets = map[string]definition{}
 	return found, b.dump(f, unix.NFT_MSG_GETSET, "", func(a netfilter.Attrs) {
-		if a.Get(unix.NFTA_SET_FLAGS).Uint()&unix.NFT_SET_ANONYMOUS == 0 {
-			found.sets[a.Get(unix.NFTA_SET_NAME).Text()] = true
+		if d := definitionIn(a); d.flags&unix.NFT_SET_ANONYMOUS == 0 {
+			found.sets[a.Get(unix.NFTA_SET_NAME).Text()] = d
 		}
 	})
 }
 
-// findSkipped adds to a listing the chains that have a rule.
-func (b *Backend) findSkipped(f *family, chains map[string]netfilter.Chain) error {
-	return b.dump(f, unix.NFT_MSG_GETRULE, "", func(a netfilter.Attrs) {
-		name := a.Get(unix.NFTA_RULE_CHAIN).Text()
-		if _, listed := chains[name]; !listed {
-			chains[name] = netfilter.Chain{}
+func (b *Backend) readSeals(f *family) (map[string]string, error) {
+	seals := map[string]string{}
+	return seals, b.conn.Dump(unix.NFT_MSG_GETRULE, f.proto, tableName, "", func(a netfilter.Attrs) {
+		seal := string(a.Get(unix.NFTA_RULE_USERDATA))
+		if seal == "" {
+			seal = "none"
 		}
+		seals[a.Get(unix.NFTA_RULE_CHAIN).Text()] += seal
 	})
+}
+
+// findSkipped adds to a listing the chains that have a rule.
+func (b *Backend) findSkipped(f *family, found contents) error {
+	for name := range found.seals {
+		if _, listed := found.chains[name]; listed {
+			continue
+		}
+		c, exists, err := b.conn.Chain(f.proto, tableName, name)
+		if err != nil {
+			return err
+		}
+		if exists {
+			found.chains[name] = c
+		}
+	}
+	return nil
+}
+
+// isLive reports whether packets meet any of the table's rules.
+func (c contents) isLive() bool {
+	for name, found := range c.chains {
+		if found.Hook != nil && c.seals[name] != "" {
+			return true
+		}
+	}
+	return false
 }

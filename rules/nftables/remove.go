@@ -17,6 +17,10 @@ const (
 	markerChain = "replaced-by-wakeproxy"
 )
 
+// packetTime is how long maps outlast the rules that named them. A packet that is still inside those would
+// find them empty, and be refused.
+const packetTime = 50 * time.Millisecond
+
 // Remove deletes wakeproxy's tables, and reports whether there were any.
 func Remove() (bool, error) {
 	return inEachFamily(func(b *Backend, f *family) (bool, error) {
@@ -107,8 +111,7 @@ func (b *Backend) removeTable(f *family, name string, then func(*batch)) (remove
 	if err := b.commit(flush); err != nil {
 		return true, err
 	}
-	// A packet that is still inside the old rules would find the maps empty, and be refused.
-	time.Sleep(50 * time.Millisecond)
+	time.Sleep(packetTime)
 	remove := newBatch()
 	remove.table = name
 	remove.deleteTable(f)

@@ -64,7 +64,7 @@ func (l lineSink) chain(c *chain) {
 }
 
 func (s *set) title() string {
-	if s.kind == verdictMap || s.value != nil {
+	if s.hasVerdicts() || s.value != nil {
 		return "map " + s.name
 	}
 	return "set " + s.name
@@ -76,17 +76,18 @@ func (s *set) declaration() string {
 	switch s.kind {
 	case endpointMap:
 		return fmt.Sprintf("typeof %s : %s", s.key, s.value) // a random number has no type name
-	case verdictMap:
+	case verdictMap, shardMap:
 		return key + " : verdict"
 	case affinityMap:
 		return key + " : " + s.value.join(typeName) + "; flags dynamic,timeout"
+	case counterSet:
+		return key + "; counter"
 	default:
 		return key
 	}
 }
 
-// line returns an element as part of a list. Only verdicts carry their label into the kernel:
-// endpoints are too many, and other elements have a verdict with the same key.
+// line returns an element as part of a list.
 func (e element) line() string {
 	key := fmt.Sprintf("%s . %d", e.address.Protocol, e.address.Port)
 	if !e.address.IsNodePort() {
@@ -95,6 +96,10 @@ func (e element) line() string {
 	switch e.set.kind {
 	case verdictMap:
 		return fmt.Sprintf(`%s comment "%s" : %s,`, key, e.label, e.verdict)
+	case frontendSet:
+		return fmt.Sprintf(`%s comment "%s",`, key, e.label)
+	case shardMap:
+		return fmt.Sprintf("%s : %s,", e.set.key[0].typ.text(e.slot), e.verdict)
 	case endpointMap:
 		key = fmt.Sprintf("%s . %d : %s . %d", key, e.slot, e.endpoint.Addr(), e.endpoint.Port())
 	case memberSet:
@@ -103,7 +108,7 @@ func (e element) line() string {
 		key = fmt.Sprintf("%[1]s . %[1]s", e.address.IP)
 	case ipSet, affinityMap:
 		key = e.address.IP.String()
-	case addressSet:
+	case addressSet, counterSet:
 	}
 	return key + ", # " + e.label
 }

@@ -13,12 +13,13 @@ import (
 func (l *layout) service(to sink, s *rules.Service) {
 	made := memo{}
 	for u := range step.Units(s) {
-		l.unit(to, u, made)
+		l.unit(to, u, step.Unit{}, made)
 	}
 }
 
-// unit makes the objects of one share of a Service.
-func (l *layout) unit(to sink, u step.Unit, made memo) {
+// unit makes the objects of one share of a Service. It leaves out the slots that are the same in twin, which is the
+// other side of a swap or none.
+func (l *layout) unit(to sink, u, twin step.Unit, made memo) {
 	switch u.Kind {
 	case step.Head:
 		for _, ip := range u.Service.ClusterIPs {
@@ -31,7 +32,7 @@ func (l *layout) unit(to sink, u step.Unit, made memo) {
 		l.addIP(to, l.hairpins, u.IP, u.Service.Name)
 	case step.Frontend, step.Page:
 		if u.Port.Family == l.stack.Family {
-			frontendLayout{l, to, u, l.lane(u.Frontend.Address), naming.Label(u.Service.Name, u.Port.Name)}.make(made)
+			frontendLayout{l, to, u, l.lane(u.Frontend.Address), naming.Label(u.Service.Name, u.Port.Name)}.make(twin, made)
 		}
 	case step.None:
 	}
@@ -56,18 +57,17 @@ func (l frontendLayout) add(s *set, v verdict) {
 	l.to.element(element{set: s, address: l.Frontend.Address, verdict: v, label: l.label})
 }
 
-func (l frontendLayout) make(made memo) {
+func (l frontendLayout) make(twin step.Unit, made memo) {
 	f := l.Frontend
 	n := l.lane
-	if f.Shortcut {
-		l.fillSlots(n.shortcut, rules.ToCluster)
-	}
-	l.fillSlots(n.general, f.Route)
+	l.fillSlots(n.shortcut, l.ShortcutSlots(), twin.ShortcutSlots())
+	l.fillSlots(n.general, l.Slots(), twin.Slots())
 	if l.Kind == step.Page {
 		return
 	}
 
 	to := l.targets(made)
+	l.add(n.frontends, verdict{})
 	if len(f.Sources) > 0 {
 		l.add(n.sources, to.allow)
 	}
@@ -83,7 +83,7 @@ func (l frontendLayout) make(made memo) {
 	}
 	if f.Shortcut {
 		l.add(n.shortcuts, verdict{})
-		l.add(n.shortcut.verdicts, to.shortcut)
+		l.leadToPool(n.shortcut, rules.ToCluster, to.recallShortcut)
 	}
 	switch f.Masquerade {
 	case rules.Always:
@@ -92,7 +92,7 @@ func (l frontendLayout) make(made memo) {
 		l.add(n.unlessPod, verdict{})
 	case rules.Never:
 	}
-	l.add(n.general.verdicts, to.general)
+	l.lead(to.recall)
 	// A commit can land between any two look-ups. So these stand while there are endpoints too, and an address
 	// that is dropped is among the refused as well: in moving from one set to the other, it could be missed in both.
 	if f.Route == rules.Drop || f.Route == rules.ToLocal {
@@ -101,23 +101,78 @@ func (l frontendLayout) make(made memo) {
 	if !slices.Contains(l.Service.ClusterIPs, f.IP) {
 		l.add(n.refused, verdict{})
 	}
+	if l.node.CountConnections {
+		for _, counters := range n.counters {
+			l.add(counters, verdict{})
+		}
+	}
 	if to.remember != (verdict{}) {
 		l.add(n.sticky, to.remember)
 		l.addMembers()
 	}
 }
 
+// lead makes what takes the clients that have no shortcut along the frontend's route.
+func (l frontendLayout) lead(recall verdict) {
+	r := l.lane.general
+	switch route := l.Frontend.Route; {
+	case route == rules.ToCluster || route == rules.ToLocal:
+		l.leadToPool(r, route, recall)
+	case route == rules.Refuse && l.Port.Hold != rules.NoHold:
+		// The held map decides, and this waits for the first pod, so that a wake only fills slots. And a packet that
+		// misses the hold as it is being committed is dropped, not refused, and held when it comes again.
+		l.joinShard(r)
+	case route == rules.Drop && l.Port.Resets:
+		l.add(r.exceptions, l.toResetter())
+	default:
+		l.add(r.exceptions, back) // it is refused or dropped once others have had their turn
+	}
+}
+
+// leadToPool has even an exception join its shard, whose chain gets the packets that find a slot empty.
+func (l frontendLayout) leadToPool(r *routes, route rules.Route, recall verdict) {
+	l.joinShard(r)
+	if recall != (verdict{}) {
+		l.add(r.recalls, recall)
+	}
+	p := pickFrom(r, shardOf(l.Frontend.Address), l.Port.Placed(route))
+	switch {
+	case p.isOrdinary():
+	case p.balance == rules.RoundRobin:
+		// The rule has the count, so no other pool may have this name. A label can be cut short.
+		l.add(r.exceptions, jump(l.ownChain(p.balance.String(), l.pickRules(p), l.Service.String(), l.Port.Name, route.String())))
+	default:
+		l.add(r.exceptions, l.toPicker(p))
+	}
+}
+
+func (l frontendLayout) joinShard(r *routes) {
+	shard := shardOf(l.Frontend.Address)
+	l.to.set(l.pools(r, shard))
+	own := l.toPicker(pick{routes: r, shard: shard, size: ordinary})
+	l.to.element(element{set: r.byShard, slot: uint32(shard), verdict: own})
+}
+
+func (l frontendLayout) toPicker(p pick) verdict {
+	c := l.pickChain(p)
+	l.to.chain(c)
+	return jump(c.name)
+}
+
 // fillSlots puts the unit's page of a pool into the slots of its address.
-func (l frontendLayout) fillSlots(r *routes, route rules.Route) {
-	page := step.PageOf(l.Port.Pool(route), l.Page)
-	if len(page) == 0 {
+func (l frontendLayout) fillSlots(r *routes, page, except rules.Pool) {
+	if page.Size() == 0 {
 		return
 	}
-	slots := l.slots(r, shardOf(l.Service.Name))
-	l.to.set(slots)
-	for i, endpoint := range page {
+	pools := l.pools(r, shardOf(l.Frontend.Address))
+	l.to.set(pools)
+	for i := range page.Size() {
+		endpoint := page.At(i)
+		if !endpoint.IsValid() || i < except.Size() && except.At(i) == endpoint {
+			continue
+		}
 		slot := uint32(l.Page*step.PageSize + i)
-		l.to.element(element{set: slots, address: l.Frontend.Address, slot: slot, endpoint: endpoint, label: l.label})
+		l.to.element(element{set: pools, address: l.Frontend.Address, slot: slot, endpoint: endpoint, label: l.label})
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/clienthash"
 	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 )
 
@@ -45,6 +46,8 @@ type field struct {
 	text string
 	typ  datatype
 	load func(register uint32) expr.Any
+	// inputs are loaded first, into the same register and those after it.
+	inputs tuple
 	// typeof describes the field to nft, for the sets that are declared by expression.
 	typeof userdata
 }
@@ -66,7 +69,10 @@ func (f *family) saddr() field {
 }
 
 func (f *family) daddr() field {
-	return field{f.name + " daddr", f.addr, payload(expr.PayloadBaseNetworkHeader, f.daddrAt, f.addr.size), typeofPayload(f.headerID, f.daddrID)}
+	return field{
+		text: f.name + " daddr", typ: f.addr, typeof: typeofPayload(f.headerID, f.daddrID),
+		load: payload(expr.PayloadBaseNetworkHeader, f.daddrAt, f.addr.size),
+	}
 }
 
 func (f *family) originalAddress() field {
@@ -74,15 +80,32 @@ func (f *family) originalAddress() field {
 }
 
 var (
-	l4proto      = field{"meta l4proto", protocolType, meta(expr.MetaKeyL4PROTO), typeofMeta(unix.NFT_META_L4PROTO)}
-	dport        = field{"th dport", portType, payload(expr.PayloadBaseTransportHeader, 2, 2), typeofPayload(transportHeaderID, dportID)}
+	l4proto      = field{text: "meta l4proto", typ: protocolType, load: meta(expr.MetaKeyL4PROTO), typeof: typeofMeta(unix.NFT_META_L4PROTO)}
+	dport        = field{text: "th dport", typ: portType, load: payload(expr.PayloadBaseTransportHeader, 2, 2), typeof: typeofPayload(transportHeaderID, dportID)}
+	sport        = field{text: "th sport", typ: portType, load: payload(expr.PayloadBaseTransportHeader, 0, 2)}
 	originalPort = field{text: "ct original proto-dst", typ: portType, load: conntrack(expr.CtKeyPROTODST)}
 )
 
+func numgen(name string, kind uint32, n int) field {
+	return field{text: fmt.Sprintf("numgen %s mod %d", name, n), typ: slotType, load: func(r uint32) expr.Any {
+		return &expr.Numgen{Register: r, Modulus: uint32(n), Type: kind}
+	}}
+}
+
 func random(n int) field {
-	return field{fmt.Sprintf("numgen random mod %d", n), slotType, func(r uint32) expr.Any {
-		return &expr.Numgen{Register: r, Modulus: uint32(n), Type: unix.NFT_NG_RANDOM}
-	}, typeofRandom(uint32(n))}
+	f := numgen("random", unix.NFT_NG_RANDOM, n)
+	f.typeof = typeofRandom(uint32(n))
+	return f
+}
+
+// inTurn counts from 0, and each rule that has it counts by itself.
+func inTurn(n int) field { return numgen("inc", unix.NFT_NG_INCREMENTAL, n) }
+
+func (t tuple) hashed(n int) field {
+	_, size := t.wire()
+	return field{text: fmt.Sprintf("jhash %s mod %d seed %#x", t, n, clienthash.Seed), typ: slotType, inputs: t, load: func(r uint32) expr.Any {
+		return &expr.Hash{Type: expr.HashTypeJenkins, SourceRegister: r, DestRegister: r, Length: size, Modulus: uint32(n), Seed: clienthash.Seed}
+	}}
 }
 
 // A tuple is a concatenation of fields.
@@ -100,6 +123,7 @@ func (t tuple) String() string { return t.join(func(f field) string { return f.t
 
 func (t tuple) loadAt(register uint32) (exprs []expr.Any) {
 	for _, f := range t {
+		exprs = append(exprs, f.inputs.loadAt(register)...)
 		exprs = append(exprs, f.load(register))
 		register += f.typ.padded() / 4
 	}
@@ -116,6 +140,14 @@ func (t tuple) lookUp(s *set, into uint32) []expr.Any {
 
 func (t tuple) vmap(s *set) piece {
 	return piece{fmt.Sprintf("%s vmap @%s", t, s.name), t.lookUp(s, unix.NFT_REG_VERDICT)}
+}
+
+// maskedVmap looks up some of the bits of a field's last byte.
+func (f field) maskedVmap(bits uint32, s *set) piece {
+	return says(fmt.Sprintf("%s & %s vmap @%s", f.text, f.typ.text(bits), s.name),
+		f.load(first),
+		bitwise(f.typ.appendValue(nil, bits), f.typ.appendValue(nil, 0)),
+		&expr.Lookup{SourceRegister: first, SetName: s.name, IsDestRegSet: true, DestRegister: unix.NFT_REG_VERDICT})
 }
 
 func equals(value []byte) *expr.Cmp { return &expr.Cmp{Op: expr.CmpOpEq, Register: first, Data: value} }
@@ -176,13 +208,24 @@ func (f *family) fromPod(pod bool, d rules.Detector) piece {
 	return says(`iifname `+op+`"`+text+`"`, meta(expr.MetaKeyIIFNAME)(first), cmp)
 }
 
+const (
+	tcpFlags = 13
+	syn      = 0x02
+)
+
+func byteAt(offset uint32) expr.Any {
+	return payload(expr.PayloadBaseTransportHeader, offset, 1)(first)
+}
+
+// midConnection matches the TCP packets that cannot start a connection.
+var midConnection = rule(protocolIs(rules.TCP), says("tcp flags & syn == 0", byteAt(tcpFlags), bitwise([]byte{syn}, []byte{0}), equals([]byte{0})))
+
 // opensConnection matches the packets of a protocol that can start a connection.
 func opensConnection(p rules.Protocol) piece {
-	const syn, ack, initChunk = 0x02, 0x10, 1
-	byteAt := func(offset uint32) expr.Any { return payload(expr.PayloadBaseTransportHeader, offset, 1)(first) }
+	const ack, initChunk = 0x10, 1
 	switch p {
 	case rules.TCP:
-		return rule(protocolIs(p), says("tcp flags & (syn | ack) == syn", byteAt(13), bitwise([]byte{syn | ack}, []byte{0}), equals([]byte{syn})))
+		return rule(protocolIs(p), says("tcp flags & (syn | ack) == syn", byteAt(tcpFlags), bitwise([]byte{syn | ack}, []byte{0}), equals([]byte{syn})))
 	case rules.SCTP:
 		return rule(protocolIs(p), says("@th,96,8 1", byteAt(12), equals([]byte{initChunk})))
 	default:
@@ -197,7 +240,7 @@ var (
 	toNode     = says("fib daddr type local", &expr.Fib{Register: first, FlagDADDR: true, ResultADDRTYPE: true}, equals(host32(unix.RTN_LOCAL)))
 	translated = anyBit("ct status dnat", conntrack(expr.CtKeySTATUS)(first), statusDNAT)
 	masquerade = says("masquerade fully-random", &expr.Masq{FullyRandom: true})
-	reset      = rule(protocolIs(rules.TCP), says("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST}))
+	reset      = says("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})
 )
 
 func (f *family) reject() piece {

@@ -2,7 +2,6 @@ package nftables
 
 import (
 	"maps"
-	"net/netip"
 	"slices"
 
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -14,7 +13,7 @@ import (
 type table struct {
 	*layout
 	sets, chains map[string]int
-	hairpinUsers map[netip.Addr]int
+	elements     map[sharedElement]int
 	// census is by the name of a set, and has allRules too.
 	census map[string]census
 	// scratch is the last tally. Making each anew would be half of a change's garbage.
@@ -22,7 +21,7 @@ type table struct {
 }
 
 func newTable(l *layout) *table {
-	return &table{l, map[string]int{}, map[string]int{}, map[netip.Addr]int{}, map[string]census{}, nil}
+	return &table{l, map[string]int{}, map[string]int{}, map[sharedElement]int{}, map[string]census{}, nil}
 }
 
 // count adds delta to a key's users, and reports whether it had some before and has some now.
@@ -40,7 +39,6 @@ type inventory struct {
 	table     *table
 	sets      []*set
 	chains    []*chain
-	elements  int
 	onElement func(element)
 }
 
@@ -68,13 +66,12 @@ func (v *inventory) chain(c *chain) {
 }
 
 func (v *inventory) element(e element) {
-	if e.set.kind == hairpinSet {
-		if before, _ := count(v.table.hairpinUsers, e.address.IP, 1); before {
+	if key, isShared := e.shared(); isShared {
+		if before, _ := count(v.table.elements, key, 1); before {
 			return
 		}
 	}
 	v.table.countIn(e.set.name, 1)
-	v.elements++
 	v.onElement(e)
 }
 
@@ -117,7 +114,7 @@ func (y *tally) set(s *set)     { y.sets[s.name] = use[*set]{s, y.sets[s.name].d
 func (y *tally) chain(c *chain) { y.chains[c.name] = use[*chain]{c, y.chains[c.name].delta + y.sign} }
 
 func (y *tally) element(e element) {
-	if e.set.kind != verdictMap {
+	if !e.set.hasLabels() {
 		e.label = "" // it is not in the kernel, so it makes no difference
 	}
 	n, seen := y.elements[e]
@@ -141,9 +138,9 @@ func (t *table) apply(swaps []step.Swap, made memo) *edit {
 	y := t.scratch
 	for _, s := range swaps {
 		y.sign = -1
-		t.unit(y, s.Old, made)
+		t.unit(y, s.Old, s.New, made)
 		y.sign = 1
-		t.unit(y, s.New, made)
+		t.unit(y, s.New, s.Old, made)
 	}
 	e := &y.result
 	e.newSets, e.oldSets = settle(t.sets, y.sets)
@@ -152,8 +149,8 @@ func (t *table) apply(swaps []step.Swap, made memo) *edit {
 		delta := y.elements[el]
 		before := delta < 0
 		now := delta > 0
-		if el.set.kind == hairpinSet {
-			before, now = count(t.hairpinUsers, el.address.IP, delta)
+		if key, isShared := el.shared(); isShared {
+			before, now = count(t.elements, key, delta)
 		}
 		if before && !now {
 			e.oldElements = append(e.oldElements, el)

@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 	"testing"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/google/nftables/expr"
 
+	"github.com/wakeproxy/wakeproxy/internal/slots"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
@@ -74,6 +76,81 @@ func TestAWakeAddsNoRuleOrVerdict(t *testing.T) {
 		}
 		if want := []setKind{endpointMap, endpointMap}; !slices.Equal(added, want) || len(e.newChains) > 0 {
 			t.Errorf("%v: the wake adds chains %v and elements of the kinds %v; want only %v", asleep, chainNames(e.newChains), added, want)
+		}
+	}
+}
+
+// withPool returns a Service of one port with some endpoints, as the planner gives it to this back end.
+func withPool(ip string, endpoints int) *rules.Service {
+	address := rules.AddressOf(rules.TCP, netip.MustParseAddrPort(ip+":80"))
+	p := rules.Port{Protocol: rules.TCP, Frontends: []rules.Frontend{{Address: address, Route: rules.ToCluster}}}
+	for at := netip.MustParseAddr("10.244.0.1"); len(p.Cluster) < endpoints; at = at.Next() {
+		p.Cluster = append(p.Cluster, netip.AddrPortFrom(at, 8080))
+	}
+	return placed(&rules.Service{Name: rules.Name{Name: ip}, Ports: []rules.Port{p}})
+}
+
+func placed(s *rules.Service) *rules.Service {
+	s.Ports[0].Placement = &rules.Placement{Cluster: slots.Placed(s.Ports[0].Cluster)}
+	return s
+}
+
+func TestAnOrdinaryChangeAddsNoRuleOrVerdict(t *testing.T) {
+	const ip, inTheSameShard = "10.96.0.10", "10.96.1.10"
+	lessOne := withPool(ip, 5000)
+	lessOne.Ports[0].Cluster = slices.Delete(lessOne.Ports[0].Cluster, 7, 8)
+	for name, test := range map[string]struct {
+		rules.Change
+		mostElements int
+	}{
+		"a second endpoint": {rules.Change{Old: withPool(ip, 1), New: withPool(ip, 2)}, 8},
+		"a surge":           {rules.Change{Old: withPool(ip, 10), New: withPool(ip, 16)}, 6},
+		"scaling down":      {rules.Change{Old: withPool(ip, 16), New: withPool(ip, 1)}, 22},
+		"a larger pool":     {rules.Change{Old: withPool(ip, 50), New: withPool(ip, 51)}, 1},
+		"one of thousands":  {rules.Change{Old: withPool(ip, 5000), New: placed(lessOne)}, 20},
+		"a new Service":     {rules.Change{New: withPool(ip, 3)}, 11},
+	} {
+		table := emptyTable()
+		table.fill([]*rules.Service{withPool(inTheSameShard, 1), test.Old}, func(element) {})
+		e := table.apply(step.Diff(test.Change), memo{})
+		if len(e.newChains) > 0 || slices.ContainsFunc(e.newElements, func(e element) bool { return e.set.hasVerdicts() }) {
+			t.Errorf("%s adds a verdict, or the chains %v", name, chainNames(e.newChains))
+		}
+		if written := len(e.newElements) + len(e.oldElements); written == 0 || written > test.mostElements {
+			t.Errorf("%s writes %d elements; want from 1 to %d", name, written, test.mostElements)
+		}
+	}
+}
+
+// This works the chances out from the draws that a packet goes through.
+func TestEachEndpointIsWithinAPercentOfItsShare(t *testing.T) {
+	sizes := []int{1535, 1536, 1537, 5000, 6143, 6144, 98_304}
+	for size := 1; size <= 800; size++ {
+		sizes = append(sizes, size)
+	}
+	for _, size := range sizes {
+		port := withPool("10.96.0.10", size).Ports[0]
+		for _, pool := range []rules.Pool{port.Balanced(rules.ToCluster), port.Placed(rules.ToCluster)} {
+			draws := tries(ordinary)
+			if capacity := capacityFor(pool.Size()); capacity != ordinary {
+				draws = append(tries(capacity), draws...)
+			}
+			byEndpoint := map[netip.AddrPort]float64{}
+			unserved := 1.0
+			for _, among := range draws {
+				each := unserved / float64(among)
+				for slot := range min(among, pool.Size()) {
+					if pool.At(slot).IsValid() {
+						byEndpoint[pool.At(slot)] += each * float64(size)
+						unserved -= each
+					}
+				}
+			}
+			chances := slices.Collect(maps.Values(byEndpoint))
+			if len(chances) != size || unserved > 1e-9 || slices.Min(chances) < 0.99 || slices.Max(chances) > 1.01 {
+				t.Errorf("of %d endpoints in %d slots, %d get from %.4f to %.4f of their share, and %g of the connections none",
+					size, pool.Size(), len(chances), slices.Min(chances), slices.Max(chances), unserved)
+			}
 		}
 	}
 }

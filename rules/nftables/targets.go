@@ -9,8 +9,8 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 )
 
-// targets are the verdicts of a frontend's elements. One that it lacks is zero.
-type targets struct{ allow, hold, shortcut, general, remember verdict }
+// targets are the verdicts that lead from a frontend to chains of its port's own. One that it lacks is zero.
+type targets struct{ allow, hold, recall, recallShortcut, remember verdict }
 
 // A shape is all that the targets depend on. A port can have thousands of frontends, and few shapes.
 type shape struct {
@@ -87,25 +87,15 @@ func (l frontendLayout) makeTargets() (to targets) {
 	case rules.NoHold:
 	}
 	if f.Shortcut {
-		to.shortcut = l.toPool(l.lane.shortcut, rules.ToCluster)
+		to.recallShortcut = l.toRecall(rules.ToCluster)
 	}
-	switch {
-	case f.Route == rules.ToCluster || f.Route == rules.ToLocal:
-		to.general = l.toPool(l.lane.general, f.Route)
-	case f.Route == rules.Refuse && p.Hold != rules.NoHold:
-		// The held map decides, and this waits for the first pod. So a wake adds no verdict,
-		// for which the kernel would validate the whole table. And a packet that misses the
-		// hold as it is being committed is dropped, not refused, and held when it comes again.
-		to.general = l.toPicker(l.lane.general, 1)
-	default:
-		to.general = back // it is refused or dropped once others have had their turn
-	}
+	to.recall = l.toRecall(f.Route)
 	return to
 }
 
-// ownChain makes a chain for this port, and names it for its content.
-func (l frontendLayout) ownChain(kind string, body []piece) string {
-	parts := []string{l.label}
+// ownChain makes a chain for this port, and names it for its content and for any details.
+func (l frontendLayout) ownChain(kind string, body []piece, details ...string) string {
+	parts := append([]string{l.label}, details...)
 	for _, r := range body {
 		parts = append(parts, r.text)
 	}
@@ -118,20 +108,9 @@ func (l frontendLayout) holdChain(guard []piece, ignored verdict, hold []piece) 
 	return jump(l.ownChain("hold", slices.Concat(guard, l.each(l.saddr(), l.Port.Ignore, ignored), hold)))
 }
 
-// toPool returns the verdict that picks an endpoint of a pool.
-func (l frontendLayout) toPool(r *routes, route rules.Route) verdict {
-	pick := l.toPicker(r, len(l.Port.Pool(route)))
-	if l.Port.Affinity > 0 {
-		return goTo(l.recallChain(route, pick))
-	}
-	return pick
-}
-
-// toPicker makes the chain that picks from a pool of a size, and the map that it looks in.
-func (l frontendLayout) toPicker(r *routes, size int) verdict {
-	shard := shardOf(l.Service.Name)
-	c := l.pickChain(pick{r, shard, size})
-	l.to.set(l.slots(r, shard))
+// toResetter leaves a SYN to be dropped once others have had their turn.
+func (l frontendLayout) toResetter() verdict {
+	c := &chain{name: "reset-unless-syn", rules: []piece{rule(midConnection, reset)}}
 	l.to.chain(c)
 	return goTo(c.name)
 }
@@ -162,13 +141,16 @@ func (l frontendLayout) toQueue() []piece {
 	return body
 }
 
-// recallChain sends a known client to its endpoint, and others on to pick one.
-func (l frontendLayout) recallChain(route rules.Route, otherwise verdict) string {
+// toRecall sends a known client to its endpoint, and lets others go on to pick one. It is zero without affinity.
+func (l frontendLayout) toRecall(route rules.Route) verdict {
 	var body []piece
 	for _, m := range affinitiesOf(l.Service.Name, l.Port, route) {
 		body = append(body, l.recall(l.Port.Protocol, m.set, m.port))
 	}
-	return l.ownChain("recall", append(body, otherwise.now()))
+	if body == nil {
+		return verdict{}
+	}
+	return jump(l.ownChain("recall", body))
 }
 
 // rememberChain binds the client of a translated connection in each pool that has its endpoint,

@@ -1,6 +1,9 @@
 package nftables
 
-import "slices"
+import (
+	"hash/fnv"
+	"slices"
+)
 
 // userdata is what nft keeps in the kernel for itself: a sequence of type, length and value, with
 // a byte for each of the first two. Without it the host's nft cannot list our maps, and a host
@@ -16,6 +19,15 @@ func entry(kind byte, value ...userdata) userdata {
 func number(kind byte, n uint32) userdata { return entry(kind, host32(n)) }
 
 func comment(text string) userdata { return entry(0, append(userdata(text), 0)) }
+
+// seal returns what tells a rule of ours from any other, since the kernel does not list one as it was written. A rule
+// cannot be edited, only replaced. nft ignores an entry of this type, and so does not copy it.
+func seal(expressions []byte) userdata {
+	const unknownToNft = 0x77
+	sum := fnv.New64a()
+	sum.Write(expressions)
+	return entry(unknownToNft, sum.Sum(nil))
+}
 
 const (
 	transportHeaderID = 11

@@ -31,33 +31,29 @@ const largeWrite = 64 << 10
 
 // commitTables commits what brings the kernel to b.tables. A large write goes unwatched, so if
 // anyone else has committed meanwhile, it asks for an audit.
-func (b *Backend) commitTables(prepare, main *batch) error {
-	if len(prepare.Buffer)+len(main.Buffer) < largeWrite {
-		return b.commit(prepare, main)
+func (b *Backend) commitTables(batches ...*batch) error {
+	size := 0
+	for _, t := range batches {
+		size += len(t.Buffer)
 	}
-	expected, err := b.generation()
+	if size < largeWrite {
+		return b.commit(batches...)
+	}
+	expected, err := b.conn.Generation()
 	if err != nil {
 		return err
 	}
-	for _, t := range []*batch{prepare, main} {
+	for _, t := range batches {
 		if !t.empty() {
 			expected++
 		}
 	}
-	if err := b.monitor.Without(func() error { return b.commit(prepare, main) }); err != nil {
+	if err := b.monitor.Without(func() error { return b.commit(batches...) }); err != nil {
 		return err
 	}
-	now, err := b.generation()
+	now, err := b.conn.Generation()
 	if err == nil && now != expected {
 		b.askForAudit()
 	}
 	return err
-}
-
-// generation returns the number that each commit raises.
-func (b *Backend) generation() (n uint64, err error) {
-	var request netfilter.Buffer
-	request.End(request.Begin(netfilter.Nftables(unix.NFT_MSG_GETGEN), unix.NLM_F_ACK, unix.NFPROTO_UNSPEC, 0))
-	err = b.conn.Do(request, func(m netfilter.Message) { n = m.Attrs().Get(unix.NFTA_GEN_ID).Uint() })
-	return n, err
 }

@@ -242,11 +242,15 @@ func (s *site) checkNothingIsLeft() {
 	}
 	lab.Must(s.t, lab.Equal("what is left in the API", fmt.Sprint(s.leftInAPI()), "[]"))
 	const kinds = "pods,daemonsets,deployments,jobs,poddisruptionbudgets,secrets,configmaps,leases,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,namespaces"
-	for name := range strings.Lines(s.kubectl("get", kinds, "-A", "-o", "name")) {
-		if strings.Contains(name, "wakeproxy") {
-			s.t.Errorf("this is left: %s", name)
+	// Helm can return while Kubernetes is still emptying a namespace that it has deleted.
+	s.eventually(func() error {
+		for name := range strings.Lines(s.kubectl("get", kinds, "-A", "-o", "name")) {
+			if strings.Contains(name, "wakeproxy") {
+				return fmt.Errorf("this is left: %s", name)
+			}
 		}
-	}
+		return nil
+	})
 }
 
 // steadyTraffic starts new and established connections to a Service with two pods, from a pod, a node and

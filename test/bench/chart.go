@@ -23,7 +23,7 @@ func writeChart(path, title string, results []figures) error {
 		of   func(figures) (float64, string)
 	}{
 		{"Process start to all Services answering", duration(func(f figures) time.Duration { return f.start })},
-		{"Slice write to first connection at the new endpoint", duration(func(f figures) time.Duration { return f.change })},
+		{"A step of a rolling update, until it is in the kernel", duration(func(f figures) time.Duration { return f.change })},
 		{"CPU for each change", duration(func(f figures) time.Duration { return f.cpu })},
 		{"Peak memory", func(f figures) (float64, string) { return float64(f.memory), mebibytes(f.memory) }},
 	} {

@@ -4,11 +4,8 @@ import (
 	"context"
 	"io"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	discoveryv1 "k8s.io/api/discovery/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 
@@ -21,41 +18,55 @@ type figures struct {
 	memory                      int
 }
 
+// over returns, for each figure by itself, a percentile of some runs.
+func over(runs []figures, p int) figures {
+	of := func(get func(figures) time.Duration) time.Duration {
+		var samples []time.Duration
+		for _, run := range runs {
+			samples = append(samples, get(run))
+		}
+		return percentile(samples, p)
+	}
+	return figures{
+		start:  of(func(f figures) time.Duration { return f.start }),
+		change: of(func(f figures) time.Duration { return f.change }),
+		cpu:    of(func(f figures) time.Duration { return f.cpu }),
+		memory: int(of(func(f figures) time.Duration { return time.Duration(f.memory) })),
+	}
+}
+
 func compare(t *lab.Script) {
-	s := plain(maxForKubeProxy, 10)
+	s := plain(maxForKubeProxy, 10).withOnePort()
 	c := s.cluster(t)
 	proxies := []lab.Proxy{lab.NFTables, lab.IPTables, lab.KubeProxyNFTables, lab.KubeProxyIPTables}
 	results := make([]figures, len(proxies))
+	best := make([]figures, len(proxies))
 	ways := []way{noRules(t)}
 	var last *trial
 	for i, p := range proxies {
-		starts, count, pause := 5, 100, 20*time.Millisecond
+		runs := make([]figures, 5)
+		pods := 20
 		if p.Reference {
-			starts, count, pause = 3, 15, time.Second
+			runs = runs[:3]
+			pods = 3
 		}
-		f := &results[i]
-		f.start = timed(starts, func(int) time.Duration {
-			moves := 0
+		for j := range runs {
 			if last != nil {
 				last.agent.Kill()
-				moves = last.moves
 			}
-			last = begin(t, s, c, p)
-			last.moves = moves
-			return last.start
-		})
-		f.change, f.cpu = last.changes(count, pause)
-		f.memory = int(last.peak.Load())
+			last = begin(t, c, p)
+			runs[j].start = last.start
+			runs[j].change, runs[j].cpu = last.changes(pods)
+			runs[j].memory = int(last.peak.Load())
+		}
+		results[i] = over(runs, 50)
+		best[i] = over(runs, 0)
 		ways = append(ways, last.anyService)
 	}
 	last.agent.Kill() // the rules stay
 	progress(t, "connecting")
 	connects := connectTimes(t, ways...)
-	floor, watcher := figures{start: bareList(t, c), connect: connects[0]}, last.bareWatcher()
-	floor.change = timed(100, func(i int) time.Duration {
-		time.Sleep(20 * time.Millisecond)
-		return watcher(i)
-	})
+	floor := figures{start: bareList(t, c), connect: connects[0]}
 	for i := range results {
 		results[i].connect = connects[1+i]
 	}
@@ -70,8 +81,13 @@ func compare(t *lab.Script) {
 		}
 		row(name, bare, show(of(nft)), show(of(ipt)), show(of(theirNFT)), show(of(theirIPT)), times(min(of(theirNFT), of(theirIPT)), of(nft)), times(of(theirIPT), of(ipt)))
 	}
+	againstBest := func(name string, of func(figures) time.Duration) {
+		row(name+", in kube-proxy's best run", "", "", "", show(of(best[2])), show(of(best[3])), times(min(of(best[2]), of(best[3])), of(nft)), times(of(best[3]), of(ipt)))
+	}
 	line("start", func(f figures) time.Duration { return f.start })
+	againstBest("start", func(f figures) time.Duration { return f.start })
 	line("change", func(f figures) time.Duration { return f.change })
+	againstBest("change", func(f figures) time.Duration { return f.change })
 	line("CPU for a change", func(f figures) time.Duration { return f.cpu })
 	row("peak memory", "", mebibytes(nft.memory), mebibytes(ipt.memory), mebibytes(theirNFT.memory), mebibytes(theirIPT.memory),
 		times(min(theirNFT.memory, theirIPT.memory), nft.memory), times(theirIPT.memory, ipt.memory))
@@ -83,7 +99,7 @@ func compare(t *lab.Script) {
 }
 
 // bareList times fetching the Services and the slices, with no decoding.
-func bareList(t lab.T, c *lab.Cluster) time.Duration {
+func bareList(t lab.T, c *cluster) time.Duration {
 	return timed(5, func(int) time.Duration {
 		start := time.Now()
 		var wg sync.WaitGroup
@@ -99,35 +115,4 @@ func bareList(t lab.T, c *lab.Cluster) time.Duration {
 		wg.Wait()
 		return time.Since(start)
 	})
-}
-
-// bareWatcher returns a way to time a watcher that does nothing, from the API server's answer to a
-// change of a Service until its event.
-func (tr *trial) bareWatcher() func(service int) time.Duration {
-	api := tr.cluster.DiscoveryV1().EndpointSlices("default")
-	list, err := api.List(context.Background(), metav1.ListOptions{Limit: 1})
-	lab.Must(tr.t, err)
-	watch, err := api.Watch(context.Background(), metav1.ListOptions{ResourceVersion: list.ResourceVersion})
-	lab.Must(tr.t, err)
-	tr.t.Cleanup(watch.Stop)
-	var awaited atomic.Value
-	seen := make(chan struct{}, 1)
-	go func() {
-		for e := range watch.ResultChan() {
-			if slice, ok := e.Object.(metav1.Object); ok && awaited.CompareAndSwap(slice.GetLabels()[discoveryv1.LabelServiceName], "") {
-				seen <- struct{}{}
-			}
-		}
-	}()
-	return func(service int) time.Duration {
-		awaited.Store(tr.service(service).Name)
-		tr.move(service, 0)
-		start := time.Now()
-		select {
-		case <-seen:
-		case <-time.After(lab.Patience):
-			tr.t.Fatalf("the watch has ended")
-		}
-		return time.Since(start)
-	}
 }

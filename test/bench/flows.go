@@ -15,7 +15,7 @@ func flows(t *lab.Script) {
 	const services, clients = 20, 10_000
 	s := plain(maxForKubeProxy, 10)
 	c := s.cluster(t)
-	tr := begin(t, s, c, lab.NFTables)
+	tr := begin(t, c, lab.NFTables)
 	var doomed []lab.Service
 	for i := range services {
 		doomed = append(doomed, lab.Service{
@@ -24,7 +24,7 @@ func flows(t *lab.Script) {
 		}.With(fmt.Sprintf("10.244.1.%d port=9", 10+i)))
 	}
 	c.Put(t, doomed...)
-	quiet, _ := tr.changes(40, 20*time.Millisecond)
+	quiet, _ := tr.changes(15)
 	tr.network.Nodes[0].Sysctl(t, "netfilter/nf_conntrack_udp_timeout", "300")
 
 	progress(t, "making flows")
@@ -49,7 +49,10 @@ func flows(t *lab.Script) {
 		if time.Since(start) > lab.Patience {
 			t.Fatalf("not every flow was deleted; is nf_conntrack_max below %d?", services*clients)
 		}
-		samples, peak = append(samples, tr.change(i%s.services, 0)), max(peak, lab.Memory(tr.agent.PID(), "VmRSS"))
+		if took, changedRules := tr.change(i / int(steps) % s.services); changedRules {
+			samples = append(samples, took)
+		}
+		peak = max(peak, lab.Memory(tr.agent.PID(), "VmRSS"))
 		time.Sleep(50 * time.Millisecond)
 	}
 	header("Conntrack clean-up, at "+s.name+" with nftables", "stale UDP flows", "until all are deleted", "memory before", "peak memory", "a change before", "a change meanwhile")

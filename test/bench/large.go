@@ -97,7 +97,7 @@ func large(t *lab.Script) {
 				continue // it has no steps, and each change costs it the whole table
 			}
 			if strings.Contains(g.String(), *named) && strings.Contains(p.Name, *backend) {
-				t.Scope(func(t *lab.Script) { g.measure(t, begin(t, small, c, p)) })
+				t.Scope(func(t *lab.Script) { g.measure(t, begin(t, c, p)) })
 			}
 		}
 	}
@@ -144,7 +144,7 @@ func (tr *trial) slowestChangeDuring(edit func()) (slowest, took time.Duration) 
 		edit()
 	}()
 	for i, quiet := 0, 0; quiet < quietChanges; i++ {
-		slowest = max(slowest, tr.change(i%tr.services, 0))
+		slowest = max(slowest, tr.addition(i%tr.services))
 		time.Sleep(30 * time.Millisecond)
 		select {
 		case <-edited:

@@ -1,12 +1,12 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -14,25 +14,26 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
 // A trial is one proxy on one cluster.
 type trial struct {
-	shape
-	t       lab.T
-	cluster *lab.Cluster
+	*cluster
 	network *lab.Network
 	agent   *lab.Agent
-	start   time.Duration
-	peak    atomic.Int64
-	moves   int
+	// kernel is a socket on its node.
+	kernel *netfilter.Conn
+	start  time.Duration
+	peak   atomic.Int64
+	// sticky is set if a client always gets the same pod.
+	sticky bool
 }
 
 func (s shape) address(i int) netip.AddrPort { return lab.At(lab.Bulk(lab.ServiceCIDR, 256+i) + ":80") }
 
-// await connects until a result is accepted. It tries without a pause only at first, to leave a slow
-// proxy its CPU.
+// await connects until a result is accepted.
 func await(t lab.T, c lab.Client, to netip.AddrPort, accept func(lab.Result) bool) time.Duration {
 	return awaitInBursts(t, c, to, 1, accept)
 }
@@ -44,28 +45,45 @@ func awaitInBursts(t lab.T, c lab.Client, to netip.AddrPort, burst int, accept f
 		if accept(c.Waiting(20*time.Millisecond).Try(lab.TCP, to)) {
 			return time.Since(start)
 		}
-		if waited := time.Since(start); waited > 5*time.Minute {
-			t.Fatalf("%s never answered", to)
-		} else if waited > 2*time.Millisecond && try%burst == 0 {
-			time.Sleep(waited / 50)
+		if try%burst == 0 {
+			backOff(t, start)
 		}
+	}
+}
+
+// backOff pauses between two tries, except at first. It leaves a slow proxy its CPU, at the cost of 2% of the time.
+func backOff(t lab.T, start time.Time) {
+	waited := time.Since(start)
+	if waited > 5*time.Minute {
+		t.Fatalf("the rules have not changed")
+	}
+	if waited > 3*time.Millisecond {
+		time.Sleep(waited / 50)
 	}
 }
 
 func answered(r lab.Result) bool { return r.Outcome == lab.Answered }
 
 // begin starts a proxy on a new node, and times how long it takes until every Service answers.
-func begin(t lab.T, s shape, c *lab.Cluster, p lab.Proxy, flags ...string) *trial {
-	if p.Reference && s.services > maxForKubeProxy {
-		t.Fatalf("kube-proxy must not be given %d Services", s.services)
+func begin(t lab.T, c *cluster, p lab.Proxy, flags ...string) *trial {
+	s := c.shape
+	if ports := s.services * len(s.ports); p.Reference && ports > maxForKubeProxy {
+		t.Fatalf("kube-proxy must not be given %d Service ports", ports)
 	}
 	progress(t, "%s: starting %s", s.name, p.Name)
-	tr := &trial{shape: s, t: t, cluster: c, network: lab.NewNetwork(t)}
+	tr := &trial{cluster: c, network: lab.NewNetwork(t)}
+	tr.sticky = s.service(0).Affinity > 0 || slices.Contains(flags, "--balance=source-hash")
+	tr.network.Nodes[0].Do(func() {
+		var err error
+		tr.kernel, err = netfilter.Dial()
+		lab.Must(t, err)
+	})
+	t.Cleanup(func() { _ = tr.kernel.Close() })
 	lab.Wire(t, tr.network.Nodes[0].Host)
 	settle(c.APIServer().CPU)
 	tr.agent = p.Launch(t, tr.network.Nodes[0].Host, c, flags...)
 	began := time.Now()
-	go tr.watchMemory()
+	go tr.watchMemory(tr.agent)
 	// Each proxy commits all Services at once, which the second loop confirms.
 	await(t, tr.network.Pod(), s.address(s.services-1), answered)
 	tr.start = time.Since(began)
@@ -79,6 +97,21 @@ func begin(t lab.T, s shape, c *lab.Cluster, p lab.Proxy, flags ...string) *tria
 	return tr
 }
 
+// restart kills the agent and starts another. It returns how long that takes to serve, and how many commits it makes.
+func (tr *trial) restart(flags ...string) (took time.Duration, commits uint64) {
+	tr.agent.Kill()
+	before := tr.commits()
+	began := time.Now()
+	tr.agent = tr.agent.Start(tr.t, tr.network.Nodes[0].Host, tr.cluster, flags...)
+	took = time.Since(began)
+	tr.peak.Store(max(tr.peak.Load(), int64(lab.Memory(tr.agent.PID(), "VmHWM"))))
+	return took, tr.commits() - before
+}
+
+func (tr *trial) longestTransaction() time.Duration {
+	return time.Duration(tr.agent.Metric("wakeproxy_transaction_longest_seconds") * float64(time.Second))
+}
+
 // settle waits until a process has gone nearly idle.
 func settle(cpu func() time.Duration) {
 	for calm, end := 0, time.Now().Add(time.Minute); calm < 3 && time.Now().Before(end); calm++ {
@@ -90,8 +123,8 @@ func settle(cpu func() time.Duration) {
 }
 
 // watchMemory keeps the peak of the resident memory of the process and its children together.
-func (tr *trial) watchMemory() {
-	for pid := tr.agent.PID(); tr.agent.Running(); time.Sleep(20 * time.Millisecond) {
+func (tr *trial) watchMemory(agent *lab.Agent) {
+	for pid := agent.PID(); agent.Running(); time.Sleep(20 * time.Millisecond) {
 		total := lab.Memory(pid, "VmRSS")
 		lists, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", pid))
 		for _, list := range lists {
@@ -111,37 +144,6 @@ func (tr *trial) watchMemory() {
 func program(pid int) string {
 	path, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
 	return path
-}
-
-// move gives the first slice of a Service new addresses, and drops so many of its endpoints. It
-// returns once the API server has answered, with a test for the new addresses.
-func (tr *trial) move(service, drop int) func(lab.Result) bool {
-	tr.moves++
-	slice, fresh := tr.service(service).Slices()[0], map[string]bool{}
-	slice.Endpoints = slice.Endpoints[:max(1, len(slice.Endpoints)-drop)]
-	for j := range slice.Endpoints {
-		ip := lab.Bulk(lab.BulkCIDR, spare+tr.moves%4000*stride+j)
-		slice.Endpoints[j].Addresses, fresh[ip] = []string{ip}, true
-	}
-	_, err := tr.cluster.DiscoveryV1().EndpointSlices(slice.Namespace).Update(context.Background(), slice, lab.Update)
-	lab.Must(tr.t, err)
-	return func(r lab.Result) bool { return answered(r) && fresh[r.Server.Addr().String()] }
-}
-
-// change times one change, from the API server's answer to the first connection at a new endpoint.
-func (tr *trial) change(service, drop int) time.Duration {
-	return awaitInBursts(tr.t, tr.network.Pod(), tr.address(service), 1+tr.endpoints(service)/100, tr.move(service, drop))
-}
-
-// changes returns the median time and the mean CPU of changes, each made when the last has ended.
-func (tr *trial) changes(count int, pause time.Duration) (latency, cpu time.Duration) {
-	before := tr.agent.CPU()
-	latency = timed(count, func(i int) time.Duration {
-		defer time.Sleep(pause)
-		return tr.change(i*37%tr.services, 0)
-	})
-	cpu = tr.agent.CPU() - before
-	return latency, cpu / time.Duration(count)
 }
 
 // A way gives a client, and the next address for it to connect to.

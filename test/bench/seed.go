@@ -8,8 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -17,64 +15,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/client-go/kubernetes/scheme"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
-
-// maxForKubeProxy is the most Services that kube-proxy is given. With more, its transaction can
-// lock a small machine up.
-const maxForKubeProxy = 2000
-
-// A shape is a cluster's Services. Each has one TCP port over IPv4.
-type shape struct {
-	name      string
-	services  int
-	endpoints func(service int) int
-	edit      func(*lab.Service, int)
-	// asleep is how many more there are, which are held and have no endpoints.
-	asleep int
-}
-
-func plain(services, endpoints int) shape {
-	return shape{fmt.Sprintf("%d × %d", services, endpoints), services, func(int) int { return endpoints }, func(*lab.Service, int) {}, 0}
-}
-
-// stride leaves each Service's endpoints a range of their own. Changes move them past all of those.
-const stride, spare = 256, 3 << 20
-
-func (s shape) service(i int) lab.Service {
-	out := lab.Service{Name: fmt.Sprint("s", i), IP: lab.Bulk(lab.ServiceCIDR, 256+i), Only: corev1.IPv4Protocol, Ports: lab.TCPOnly, EditSlice: asControllerWrites}
-	if i >= s.services {
-		return out.Annotated(annotation.Unidle, "true")
-	}
-	step := min(stride, spare/s.services)
-	for j := range s.endpoints(i) {
-		// One endpoint in fifty is on this node, and a slice has a hundred at most.
-		out.Endpoints = append(out.Endpoints, fmt.Sprintf("%s on=node%d slice=-%d", lab.Bulk(lab.BulkCIDR, 1+i*step+j), 1+(i*7+j)%50, j/100))
-	}
-	s.edit(&out, i)
-	return out
-}
-
-func asControllerWrites(s *discoveryv1.EndpointSlice) {
-	for i := range s.Endpoints {
-		e := &s.Endpoints[i]
-		e.Conditions, e.Zone = discoveryv1.EndpointConditions{Ready: new(true), Serving: new(true), Terminating: new(false)}, new("a")
-		e.TargetRef = &corev1.ObjectReference{Kind: "Pod", Namespace: s.Namespace, Name: fmt.Sprintf("%s-7d9c5b6f8d-%05d", s.Name, i), UID: uuid.NewUUID()}
-	}
-}
-
-// cluster starts a control plane with the shape's objects.
-func (s shape) cluster(t lab.T) *lab.Cluster {
-	progress(t, "%s: starting the control plane", s.name)
-	return lab.NewSeededCluster(t, func(etcd string) {
-		seed(t, etcd, func(into *seeder) {
-			for i := range s.services + s.asleep {
-				into.storeService(s.service(i))
-			}
-		})
-	})
-}
 
 // A seeder puts objects straight into etcd, as the API server would store them: creating 30,000 Services
 // through it takes over ten minutes.

@@ -33,9 +33,9 @@ func wake(t *lab.Script) {
 	s := plain(maxForKubeProxy, 10)
 	c := s.cluster(t)
 	c.Deploy(t)
-	w := waker{begin(t, s, c, lab.NFTables, fmt.Sprint("--report-interval=", reportInterval)), context.Background()}
+	w := waker{begin(t, c, lab.NFTables, fmt.Sprint("--report-interval=", reportInterval)), context.Background()}
 	header("Waking, at "+s.name+" with nftables", "", "measured", "against", "ratio")
-	ordinary, _ := w.changes(100, 20*time.Millisecond)
+	ordinary, _ := w.changes(30)
 	for _, way := range []string{"relay", "packet"} {
 		release := w.release(way)
 		row("slice write to the answer on a held connection ("+way+")", show(release), "an ordinary change, "+show(ordinary), times(release, ordinary))
@@ -65,18 +65,17 @@ func (w waker) dial(s lab.Service) net.Conn {
 func (w waker) release(way string) time.Duration {
 	progress(w.t, "releasing: %s", way)
 	return timed(40, func(int) time.Duration {
-		w.moves++
-		s := w.sleeper(1000+w.moves, annotation.Hold, way)
-		w.cluster.Put(w.t, s)
+		s := w.sleeper(1000+int(w.newPods.Add(1)), annotation.Hold, way)
+		w.Put(w.t, s)
 		w.awaitWaiting(s, 0)
 		result := w.network.Pod().Patient().Start(lab.TCP, lab.At(s.IP+":80"))
 		w.awaitWaiting(s, 1)
 		time.Sleep(50 * time.Millisecond)
-		_, err := w.cluster.DiscoveryV1().EndpointSlices(s.Namespace).Create(w.ctx, s.With("10.244.1.10").Slices()[0], lab.Create)
+		_, err := w.DiscoveryV1().EndpointSlices(s.Namespace).Create(w.ctx, s.With("10.244.1.10").Slices()[0], lab.Create)
 		start := time.Now()
 		lab.Must(w.t, err)
 		lab.Must(w.t, (<-result).Is(lab.Answered))
-		defer w.cluster.Delete(w.t, s)
+		defer w.Delete(w.t, s)
 		return time.Since(start)
 	})
 }
@@ -102,24 +101,24 @@ func (w waker) throughput() (relayed, direct float64) {
 		}
 		return 8 * size / time.Since(start).Seconds() / 1e9
 	}
-	w.cluster.Put(w.t, s)
+	w.Put(w.t, s)
 	w.awaitWaiting(s, 0)
 	held := w.dial(s)
-	w.cluster.Put(w.t, s.With("10.244.1.10 port=7000"))
+	w.Put(w.t, s.With("10.244.1.10 port=7000"))
 	return upload(held), upload(w.dial(s))
 }
 
 func (w waker) heldMemory() float64 {
 	const count = 8000
 	s := w.sleeper(901)
-	w.cluster.Put(w.t, s)
+	w.Put(w.t, s)
 	w.awaitWaiting(s, 0)
 	before := lab.Memory(w.agent.PID(), "VmRSS")
 	for range count {
 		defer w.dial(s).Close()
 	}
 	w.awaitWaiting(s, count)
-	defer w.cluster.Delete(w.t, s)
+	defer w.Delete(w.t, s)
 	return float64(lab.Memory(w.agent.PID(), "VmRSS")-before) / count
 }
 
@@ -127,21 +126,21 @@ func (w waker) heldMemory() float64 {
 func (w waker) scaling() {
 	const single, together = 30, 200
 	progress(w.t, "scaling")
-	deployments := w.cluster.AppsV1().Deployments("kube-public")
+	deployments := w.AppsV1().Deployments("kube-public")
 	add := func(i int, replicas int32, annotations ...string) lab.Service {
 		s := w.sleeper(i, annotations...)
 		d, err := deployments.Create(w.ctx, lab.Deployment(s.Name, replicas, nil), lab.Create)
 		lab.Must(w.t, err)
 		_, err = deployments.UpdateStatus(w.ctx, rolledOut(d), lab.Update)
 		lab.Must(w.t, err)
-		w.cluster.PutService(w.t, s.Selecting(s.Name).Object())
+		w.PutService(w.t, s.Selecting(s.Name).Object())
 		return s
 	}
 	for i := range single + together + 1 {
 		add(i, 0)
 	}
-	lab.Must(w.t, w.cluster.CoreV1().Nodes().Delete(w.ctx, "node2", lab.Delete))
-	controller, _ := w.cluster.StartController(w.t, w.cluster.Config.Host)
+	lab.Must(w.t, w.CoreV1().Nodes().Delete(w.ctx, "node2", lab.Delete))
+	controller, _ := w.StartController(w.t, w.Config.Host)
 	controller.AwaitLog(w.t, "Watching for idle")
 	settle(controller.CPU)
 	list, err := deployments.List(w.ctx, metav1.ListOptions{})
@@ -184,7 +183,7 @@ func (w waker) scaling() {
 	writes := timed(single, func(i int) time.Duration {
 		time.Sleep(100 * time.Millisecond)
 		start := time.Now()
-		_, err := w.cluster.CoreV1().Events("default").Create(w.ctx, &corev1.Event{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("e", i)}, InvolvedObject: corev1.ObjectReference{Namespace: "default"}}, lab.Create)
+		_, err := w.CoreV1().Events("default").Create(w.ctx, &corev1.Event{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("e", i)}, InvolvedObject: corev1.ObjectReference{Namespace: "default"}}, lab.Create)
 		lab.Must(w.t, err)
 		_, err = deployments.Patch(w.ctx, w.sleeper(single+together).Name, types.MergePatchType, fmt.Appendf(nil, `{"spec":{"replicas":%d}}`, 2+i), metav1.PatchOptions{}, "scale")
 		lab.Must(w.t, err)
@@ -202,7 +201,7 @@ func (w waker) scaling() {
 
 	const idleAfter = 10 * time.Second
 	s := add(800, 1, annotation.IdleAfter, idleAfter.String())
-	w.cluster.PutSlices(w.t, s.Selecting(s.Name).With("10.244.1.10"))
+	w.PutSlices(w.t, s.Selecting(s.Name).With("10.244.1.10"))
 	go lab.Echo(w.network.Nodes[0].Endpoints.Listen(w.t, fmt.Sprint(":", lab.PodPort)))
 	time.Sleep(3 * time.Second)
 	lab.Must(w.t, w.network.Pod().Patient().Try(lab.TCP, lab.At(s.IP+":80")).Is(lab.Answered))

@@ -99,7 +99,7 @@ func (s *stage) planner(t *testing.T, p lab.Proxy) *plan.Planner {
 	lab.Must(t, err)
 	objects, err := source.Snapshot(context.Background())
 	lab.Must(t, err)
-	planner := plan.New(c.Settings, agent.Syntaxes[c.Mode].Abilities)
+	planner := plan.New(c.Settings, agent.Syntaxes[c.PreferredMode()].Abilities)
 	planner.Apply(objects)
 	planner.Plan(time.Now())
 	return planner
@@ -143,7 +143,14 @@ func TestScenarios(t *testing.T) {
 			if *parity && !sc.beyond {
 				proxies = append(proxies, lab.KubeProxies...)
 			}
-			s := newStage(t, c, slices.DeleteFunc(proxies, func(p lab.Proxy) bool { return sc.mode != "" && sc.mode != p.Mode }), sc.flags)
+			if *inVM { // each command of iptables takes an emulator a second
+				proxies = []lab.Proxy{lab.NFTables}
+			}
+			proxies = slices.DeleteFunc(proxies, func(p lab.Proxy) bool { return sc.mode != "" && sc.mode != p.Mode })
+			if len(proxies) == 0 {
+				t.Skip("it is for iptables mode")
+			}
+			s := newStage(t, c, proxies, sc.flags)
 			for _, step := range sc.steps {
 				s.set(t, step.services)
 				var wg sync.WaitGroup

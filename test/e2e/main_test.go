@@ -10,6 +10,7 @@ import (
 
 var (
 	parity = flag.Bool("parity", false, "run the scenarios against the real kube-proxy too")
+	inVM   = flag.Bool("vm", false, "run the tests that need Debian's kernel too; make test-kernel sets it")
 	seeds  = flag.Uint64("seeds", 12, "with -parity, how many sets of Services to generate, up to 12")
 )
 

@@ -113,7 +113,7 @@ func TestTheAlertsAndTheDashboardOnRealMetrics(t *testing.T) {
 	w.RunWorkloads(t, w.Network)
 	node1 := w.Nodes[0].Host
 	node2 := w.Nodes[1].Host
-	first := lab.NFTables.Start(t, node1, w.Cluster, fmt.Sprint("--report-interval=", reportInterval))
+	first := lab.NFTables.Start(t, node1, w.Cluster, "--service-metrics", fmt.Sprint("--report-interval=", reportInterval))
 	lab.KubeProxyNFTables.Start(t, node2, w.Cluster, "--kubeconfig="+w.Kubeconfig(t, w.Config.Host, lab.ProxyToken))
 	second := lab.NFTables.BesideKubeProxy().Start(t, node2, w.Cluster, fmt.Sprint("--report-interval=", reportInterval))
 	controller, controllerURL := w.StartController(t, w.Config.Host)
@@ -142,7 +142,7 @@ func TestTheAlertsAndTheDashboardOnRealMetrics(t *testing.T) {
 	p.await(`rate(wakeproxy_replica_seconds_saved_total{namespace="` + n.namespace + `"}[1m]) > 0`)
 	n.connect(web)
 	panels := decoded[dashboard](t, []byte(decoded[corev1.ConfigMap](t, objects["ConfigMap/kube-system/wakeproxy-dashboard"]).Data["wakeproxy.json"])).Panels
-	lab.Must(t, lab.Equal("the number of panels", len(panels), 14))
+	lab.Must(t, lab.Equal("the number of panels", len(panels), 16))
 	ranges := strings.NewReplacer("$__rate_interval", "5m", "$__range", "1h")
 	for _, panel := range panels {
 		for _, target := range panel.Targets {

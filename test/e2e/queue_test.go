@@ -105,8 +105,9 @@ func TestARetryTakesThePlaceOfADroppedPacket(t *testing.T) {
 		// The node's own packets are never sent again.
 		held := n.Node().Patient().Start(lab.TCP, lab.At(clusterIP))
 		agent.AwaitMetric(t, waitingForWeb, 1)
-		removeAHook(t, node)
+		// The node sends no SYN again while its last one is in the queue, so there is only one retry to see.
 		retries := node.LostSYNs(t)
+		removeAHook(t, node)
 		lab.Eventually(t, func() error { return lab.Equal("whether the SYN came again", node.LostSYNs(t) > retries, true) })
 		node.Feed(t, `table inet once { chain output { type filter hook output priority -350; tcp flags == syn tcp dport 80 drop; }; }`, "nft", "-f", "-")
 		store.Put(t, inKernel.With(here1))

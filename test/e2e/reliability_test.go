@@ -66,6 +66,21 @@ func TestRestartsLoseNothing(t *testing.T) {
 	})
 }
 
+// The tests of the packages have more on this. Here it also runs in the virtual machine, whose older kernel lists objects differently.
+func TestARestartWithNothingChangedWritesNothing(t *testing.T) {
+	onEach(t, []lab.Proxy{lab.NFTables}, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		const transactions = "wakeproxy_transaction_duration_seconds_count"
+		sticky := edited(other.With(pool(20)...), func(s *lab.Service) { s.Affinity = 600 })
+		held := lab.Service{Name: "held", IP: "10.96.0.12"}.Annotated(unidle, "true", annotation.Hold, "packet")
+		node, store := n.Nodes[0].Host, lab.NewManifests(t, exposed.With(here1, there1), sticky, held)
+		agent := p.Start(t, node, store, "--service-metrics")
+		lab.Must(t, lab.Equal("whether the first start wrote", agent.Metric(transactions) > 0, true))
+		awaitOutcome(t, n.Pod().Patient(), "10.96.0.11:80", lab.Answered)
+		agent.Kill()
+		lab.Must(t, lab.Equal("the number of transactions", p.Start(t, node, store, "--service-metrics").Metric(transactions), 0))
+	})
+}
+
 func TestDamageIsRepaired(t *testing.T) {
 	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node := n.Nodes[0].Host
@@ -75,10 +90,10 @@ func TestDamageIsRepaired(t *testing.T) {
 		})))
 		want := p.Listing(t, node)
 		damage := []string{
-			"flush ruleset", "delete table ip6 wakeproxy", "flush chain ip wakeproxy dispatch", "flush map ip wakeproxy services",
+			"flush ruleset", "delete table ip6 wakeproxy", "flush chain ip wakeproxy dispatch", "flush set ip wakeproxy frontends",
 			"delete element ip wakeproxy masqueraded { 198.51.100.1 . tcp . 80 }", "add chain ip wakeproxy prerouting { policy drop; }",
 			"add table ip wakeproxy { flags dormant; }", "add chain ip wakeproxy extra; insert rule ip wakeproxy dispatch ip saddr { 10.0.0.1, 10.0.0.2 } jump extra",
-			"delete table ip wakeproxy; add table ip wakeproxy; add set ip wakeproxy services { type ipv4_addr; }",
+			"delete table ip wakeproxy; add table ip wakeproxy; add set ip wakeproxy frontends { type ipv4_addr; }",
 		}
 		command := func(text string) []string { return []string{"nft", text} }
 		foreign := func(i int) string { return fmt.Sprintf("add table ip theirs; add chain ip theirs c%d", i) }

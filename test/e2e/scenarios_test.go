@@ -4,6 +4,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -264,6 +265,19 @@ var scenarios = []scenario{
 			outside 192.168.10.21:30080 -> refused [tcp]
 			node 127.0.0.1:30080 -> 10.244.2.10 masqueraded [v4] [tcp]`},
 	}},
+	{name: "the mode ipvs", mode: "nftables", beyond: true, flags: []string{"--proxy-mode=ipvs", "--ipvs-scheduler=mh"}, steps: []step{
+		{given(lab.Service{Name: "web", IP: "10.96.0.10", NodePort: 30080, Ports: lab.TCPOnly}.With(here1, there1)), `
+			outside 192.168.10.11:30080,192.168.10.21:30080 -> 10.244.1.10 10.244.2.10 masqueraded [tcp]
+			node 127.0.0.1:30080 -> refused [tcp]`},
+	}},
+	{name: "turns", mode: "nftables", beyond: true, flags: []string{"--balance=round-robin"}, steps: []step{weighted}},
+	{name: "weights, resets and counts", beyond: true, flags: []string{"--service-metrics"}, steps: []step{
+		weighted,
+		{given(externalLocal.Annotated(annotation.ResetConnections, "true").With(here1+" weight=0", there1, there2+" weight=50")), `
+			outside 192.168.10.11:30080,198.51.100.2:80 -> dropped
+			pod 10.96.0.10:80 -> 10.244.2.10 10.244.2.11`},
+		{given(exposed.With(here1 + " weight=0")), refusedEverywhere},
+	}},
 	{name: "masquerade all", flags: []string{"--masquerade-all", "--iptables-masquerade-bit=3"}, steps: []step{
 		{given(externalLocal.With(here1)), `
 			pod,node,outside 10.96.0.10:80 -> 10.244.1.10 masqueraded
@@ -283,6 +297,10 @@ const refusedEverywhere = `
 	pod,node,outside 10.96.0.10:80,192.168.10.11:30080 -> refused
 	pod,outside 198.51.100.1:80,198.51.100.2:80 -> refused
 	node 198.51.100.1:80,198.51.100.2:80 -> refused [not:kube-proxy-iptables]`
+
+var weighted = step{given(externalLocal.With(here1+" weight=200", here2, there1, there2+" weight=0")), `
+	outside 192.168.10.11:30080,198.51.100.2:80 -> 10.244.1.10 10.244.1.11
+	pod,node 10.96.0.10:80,198.51.100.2:80 -> 10.244.1.10 10.244.1.11 10.244.2.10 masqueraded:node`}
 
 var ours = map[string]string{"service.kubernetes.io/service-proxy-name": "wakeproxy"}
 

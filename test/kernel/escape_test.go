@@ -5,13 +5,16 @@ import (
 	"math/rand/v2"
 	"net"
 	"regexp"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/nftables"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
@@ -52,6 +55,7 @@ func TestNoPacketEscapesUntranslated(t *testing.T) {
 		defer node.Run(t, "nft", "delete", "table", "inet", "watch")
 
 		r := rand.New(rand.NewPCG(1, 1))
+		balances := append(slices.Repeat([]rules.Balance{rules.Random, rules.RoundRobin}, 4), rules.SourceHash, rules.FlowHash)
 		var versions []plan.Update
 		var w world
 		for range map[string]int{"nftables": 3000, "iptables": 150}[p.Mode] {
@@ -59,9 +63,12 @@ func TestNoPacketEscapesUntranslated(t *testing.T) {
 				Name: "web", IP: "10.96.0.10", ExternalIP: "198.51.100.1", Ports: []corev1.ServicePort{{Name: "udp", Protocol: "UDP", Port: 80}},
 				InternalLocal: r.IntN(4) == 0, ExternalLocal: r.IntN(2) == 0, Affinity: int32(60 * (r.IntN(8) / 7)),
 			}
-			for i := range r.IntN(7) {
-				s.Endpoints = append(s.Endpoints, fmt.Sprintf("10.244.%d.%d port=9", 1+r.IntN(2), 10+i))
+			// Now and then a pool outgrows its shard's chain, or is scattered.
+			for i := range r.IntN(7) + append(make([]int, 18), 18, 75)[r.IntN(20)] {
+				s.Endpoints = append(s.Endpoints, fmt.Sprintf("10.244.%d.%d port=9 weight=%d", 1+r.IntN(2), 10+i, []int{100, 100, 100, 100, 0, 50}[r.IntN(6)]))
 			}
+			// Each way to balance has runs of changes. Those of the hashes, which take longest to write, are fewer.
+			s = s.Annotated(annotation.Balance, balances[len(versions)/15%len(balances)].String())
 			versions = append(versions, w.become(t, s))
 		}
 		d := newDriver(t, p)

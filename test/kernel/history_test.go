@@ -27,8 +27,10 @@ func drawService(t *rapid.T, i int) lab.Service {
 	}
 	for range rapid.IntRange(0, 4).Draw(t, "endpoints") {
 		s.Endpoints = append(s.Endpoints, one("ip", "10.244.1.10", "10.244.1.11", "10.244.2.10", "10.244.2.11")+" "+
-			one("state", "", "", "unready", "terminating", "port=8081", "slice=b", "zone=a"))
+			one("state", "", "", "unready", "terminating", "port=8081", "slice=b", "zone=a", "weight=0", "weight=300"))
 	}
+	s = s.Annotated(strings.Fields(one("traffic", "", "", "", annotation.Balance+" round-robin", annotation.Balance+" round-robin "+annotation.ResetConnections+" true",
+		annotation.Balance+" source-hash", annotation.ResetConnections+" true"))...)
 	return s.Annotated(strings.Fields(one("annotations", "", "", annotation.Unidle+" true",
 		annotation.Unidle+" true "+annotation.Hold+" packet "+annotation.IgnoreSources+" 10.0.0.0/8", annotation.IdledAt+" 2026-01-01T00:00:00Z"))...)
 }

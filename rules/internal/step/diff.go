@@ -98,16 +98,28 @@ func (d *differ) same(old, now Unit) bool {
 }
 
 func samePort(a, b *rules.Port) bool {
-	return a.Name == b.Name && a.Affinity == b.Affinity && a.Hold == b.Hold && (len(a.Frontends) == 1) == (len(b.Frontends) == 1) &&
-		slices.Equal(a.Cluster, b.Cluster) && slices.Equal(a.Local, b.Local) && slices.Equal(a.Ignore, b.Ignore)
+	return a.Name == b.Name && a.Affinity == b.Affinity && a.Hold == b.Hold && a.Resets == b.Resets && (len(a.Frontends) == 1) == (len(b.Frontends) == 1) &&
+		slices.Equal(a.Ignore, b.Ignore) &&
+		sameSlots(a.Placed(rules.ToCluster), b.Placed(rules.ToCluster)) && sameSlots(a.Placed(rules.ToLocal), b.Placed(rules.ToLocal))
+}
+
+func sameSlots(a, b rules.Pool) bool {
+	if a.Balance != b.Balance || a.Size() != b.Size() {
+		return false
+	}
+	for slot := range a.Size() {
+		if a.At(slot) != b.At(slot) {
+			return false
+		}
+	}
+	return true
 }
 
 func samePage(old, now Unit) bool {
 	if old.Kind == None || old.Port.Name != now.Port.Name || old.Port.Affinity != now.Port.Affinity || old.Frontend.Route != now.Frontend.Route {
 		return false
 	}
-	equal := func(a, b []netip.AddrPort) bool { return slices.Equal(PageOf(a, old.Page), PageOf(b, old.Page)) }
-	return equal(old.Port.Pool(old.Frontend.Route), now.Port.Pool(now.Frontend.Route)) && equal(old.shortcutPool(), now.shortcutPool())
+	return sameSlots(old.Slots(), now.Slots()) && sameSlots(old.ShortcutSlots(), now.ShortcutSlots())
 }
 
 func hairpins(s *rules.Service) []netip.Addr {

@@ -78,7 +78,7 @@ func (s scale) weigh(u Unit) int {
 		return 1
 	}
 	p := u.Port
-	weight := len(PageOf(p.Pool(u.Frontend.Route), u.Page)) + len(PageOf(u.shortcutPool(), u.Page))
+	weight := u.Slots().Size() + u.ShortcutSlots().Size()
 	if u.Kind == Page {
 		return weight
 	}

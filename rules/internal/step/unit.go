@@ -26,7 +26,7 @@ const (
 	Page
 )
 
-// PageSize is how many endpoints of a pool are in one unit.
+// PageSize is how many slots of a pool are in one unit.
 const PageSize = 1024
 
 // A Unit is a share of a Service's rules. A back end lays out each by itself, and counts the users of the objects
@@ -91,7 +91,7 @@ func (u Unit) pages() int {
 	if u.Kind == None {
 		return 0
 	}
-	return max(1, Pages(u.Port.Pool(u.Frontend.Route)), Pages(u.shortcutPool()))
+	return max(1, Pages(u.pool()), Pages(u.shortcutPool()))
 }
 
 // page returns one of the units of a Frontend, or none if it has too few.
@@ -106,18 +106,37 @@ func (u Unit) page(number int) Unit {
 	return u
 }
 
-func (u Unit) shortcutPool() []netip.AddrPort {
-	if !u.Frontend.Shortcut {
-		return nil
+// Slots returns the unit's page of the pool that its frontend's route leads to.
+func (u Unit) Slots() rules.Pool { return PageOf(u.pool(), u.Page) }
+
+// ShortcutSlots returns that of the shortcut's pool.
+func (u Unit) ShortcutSlots() rules.Pool { return PageOf(u.shortcutPool(), u.Page) }
+
+func (u Unit) pool() rules.Pool {
+	if u.Frontend == nil {
+		return rules.Pool{}
 	}
-	return u.Port.Cluster
+	return u.Port.Placed(u.Frontend.Route)
+}
+
+func (u Unit) shortcutPool() rules.Pool {
+	if u.Frontend == nil || !u.Frontend.Shortcut {
+		return rules.Pool{}
+	}
+	return u.Port.Placed(rules.ToCluster)
 }
 
 // Pages returns how many a pool has.
-func Pages(pool []netip.AddrPort) int { return (len(pool) + PageSize - 1) / PageSize }
+func Pages(pool rules.Pool) int { return (pool.Size() + PageSize - 1) / PageSize }
 
-// PageOf returns the endpoints in one page of a pool, which may be none.
-func PageOf(pool []netip.AddrPort, page int) []netip.AddrPort {
-	from := min(page*PageSize, len(pool))
-	return pool[from:min(from+PageSize, len(pool))]
+// PageOf returns the slots in one page of a pool, which may be none.
+func PageOf(pool rules.Pool, page int) rules.Pool {
+	from := min(page*PageSize, pool.Size())
+	to := min(from+PageSize, pool.Size())
+	if pool.Slots == nil {
+		pool.Endpoints = pool.Endpoints[from:to]
+	} else {
+		pool.Slots = pool.Slots[from:to]
+	}
+	return pool
 }

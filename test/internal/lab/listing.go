@@ -14,7 +14,9 @@ var (
 	object      = regexp.MustCompile(`(?ms)^\t(set|map|chain) .*?^\t\}$`)
 	// counting is a rule that only counts, or the match that has another one count.
 	counting = regexp.MustCompile(`(?m)^.* -m nfacct --nfacct-name +\S+\n|-m nfacct --nfacct-name +\S+ `)
-	table    = regexp.MustCompile(`(?ms)^table (ip6?) wakeproxy \{$.*?^\}$`)
+	// counted is how far an element has counted.
+	counted = regexp.MustCompile(` counter packets \d+ bytes \d+`)
+	table   = regexp.MustCompile(`(?ms)^table (ip6?) wakeproxy \{$.*?^\}$`)
 )
 
 // Listing returns wakeproxy's rules on a host as the host's own tools list them, in a fixed order.
@@ -24,7 +26,7 @@ func (p Proxy) Listing(t T, h *Host) string {
 	var parts []string
 	if p.Mode == "nftables" {
 		Need(t, "nft")
-		for _, tab := range table.FindAllStringSubmatch(h.Run(t, "nft", "list", "ruleset"), -1) {
+		for _, tab := range table.FindAllStringSubmatch(counted.ReplaceAllString(h.Run(t, "nft", "list", "ruleset"), ""), -1) {
 			for _, text := range object.FindAllString(tab[0], -1) {
 				parts = append(parts, tab[1]+elementList.ReplaceAllStringFunc(text, func(list string) string {
 					items := strings.Split(elementList.FindStringSubmatch(list)[1], ",")

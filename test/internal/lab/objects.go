@@ -13,6 +13,8 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
 )
 
 // A Service describes a Service and its slices. It is dual-stack unless Only is set: every address
@@ -35,7 +37,7 @@ type Service struct {
 
 	// Endpoints are each an address, whose third number is its node, and then any of these words:
 	//   unready, terminating (and serving), gone (terminating, not serving), nodeless,
-	//   zone=HINT, node=HINT, port=TARGET, slice=NAME, on=NODE
+	//   zone=HINT, node=HINT, port=TARGET, slice=NAME, on=NODE, weight=WEIGHT
 	Endpoints []string
 
 	// Edit and EditSlice make any other change.
@@ -141,16 +143,19 @@ func (s Service) Object() *corev1.Service {
 	return o
 }
 
-// Slices returns the Service's slices: one for each family, target port and slice name.
+// Slices returns the Service's slices: one for each family, target port, slice name and weight.
 func (s Service) Slices() []*discoveryv1.EndpointSlice {
 	byName := map[string]*discoveryv1.EndpointSlice{}
 	for _, f := range s.families() {
 		for _, text := range s.Endpoints {
 			e, options := parseEndpoint(text, f)
 			port := cmp.Or(options["port"], "8080")
-			name := strings.ToLower(fmt.Sprintf("%s-%s-%s%s", s.Name, f, port, options["slice"]))
+			name := strings.ToLower(fmt.Sprintf("%s-%s-%s%s%s", s.Name, f, port, options["slice"], options["weight"]))
 			if byName[name] == nil {
 				byName[name] = s.slice(name, f, port)
+			}
+			if weight := options["weight"]; weight != "" {
+				byName[name].Annotations = map[string]string{annotation.Weight: weight}
 			}
 			byName[name].Endpoints = append(byName[name].Endpoints, e)
 		}

@@ -58,6 +58,7 @@ var (
 	KubeProxyNFTables = Proxy{Name: "kube-proxy-nftables", Mode: "nftables", Reference: true}
 	KubeProxyIPTables = Proxy{Name: "kube-proxy-iptables", Mode: "iptables", Variant: "nft", Reference: true}
 	KubeProxyLegacy   = Proxy{Name: "kube-proxy-legacy", Mode: "iptables", Variant: "legacy", Reference: true}
+	KubeProxyIPVS     = Proxy{Name: "kube-proxy-ipvs", Mode: "ipvs", Variant: "nft", Reference: true}
 	KubeProxies       = []Proxy{KubeProxyNFTables, KubeProxyIPTables}
 )
 

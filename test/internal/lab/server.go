@@ -64,11 +64,12 @@ func serveTCP(l net.Listener, kind string) {
 			time.Sleep(10 * time.Millisecond)
 			continue
 		}
+		// Not in the goroutine, or on a busy machine a pod that stops could close the connection first.
+		_, _ = conn.Write(greeting(kind, conn.LocalAddr().(*net.TCPAddr).AddrPort(), conn.RemoteAddr().(*net.TCPAddr).AddrPort()))
 		open.Store(conn, nil)
 		go func() {
 			defer open.Delete(conn)
 			defer conn.Close()
-			_, _ = conn.Write(greeting(kind, conn.LocalAddr().(*net.TCPAddr).AddrPort(), conn.RemoteAddr().(*net.TCPAddr).AddrPort()))
 			// The wrappers keep io.Copy from splicing, which would take two more descriptors.
 			_, _ = io.CopyBuffer(struct{ io.Writer }{conn}, struct{ io.Reader }{conn}, make([]byte, 8<<10))
 		}()

@@ -2,8 +2,10 @@ package lab
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -15,6 +17,10 @@ type Traffic struct {
 	done chan struct{}
 	stop func()
 	wg   sync.WaitGroup
+	// sockets are those of Established.
+	sockets []net.Conn
+	// nextPort is 0 where the kernel chooses the clients' ports.
+	nextPort atomic.Uint32
 
 	mu       sync.Mutex
 	count    int
@@ -28,8 +34,30 @@ func NewTraffic(t T) *Traffic {
 		close(tr.done)
 		tr.wg.Wait()
 	})
-	t.Cleanup(tr.stop)
+	t.Cleanup(tr.Close)
 	return tr
+}
+
+// FromNewPorts gives each of its Connections a source port that none of the last 19,000 had.
+func (tr *Traffic) FromNewPorts() *Traffic {
+	tr.nextPort.Store(1)
+	return tr
+}
+
+// port stays above the agent's ports and below the NodePorts.
+func (tr *Traffic) port(c Client) uint16 {
+	if tr.nextPort.Load() == 0 {
+		return c.Port
+	}
+	return uint16(11_000 + tr.nextPort.Add(1)%19_000)
+}
+
+// Close stops the traffic, and ends its connections.
+func (tr *Traffic) Close() {
+	tr.stop()
+	for _, socket := range tr.sockets {
+		_ = socket.Close()
+	}
 }
 
 // Add starts a stream of attempts, with a pause after each.
@@ -56,7 +84,11 @@ func (tr *Traffic) Add(pause time.Duration, attempt func() error) *Traffic {
 // the client's timeout is shorter than its retry.
 func (tr *Traffic) Connections(c Client, to string, pause time.Duration) *Traffic {
 	for _, at := range Twins(to) {
-		tr.Add(pause, func() error { return about(c, at, c.Try(TCP, at).Is(Answered)) })
+		tr.Add(pause, func() error {
+			client := c
+			client.Port = tr.port(c)
+			return about(c, at, client.Try(TCP, at).Is(Answered))
+		})
 	}
 	return tr
 }
@@ -70,7 +102,7 @@ func (tr *Traffic) Established(t T, c Client, to string) *Traffic {
 		Must(t, err)
 		flow, err := c.Patient().Dial(UDP, at)
 		Must(t, err)
-		t.Cleanup(func() { tr.stop(); _, _ = stream.Close(), flow.Close() })
+		tr.sockets = append(tr.sockets, stream, flow)
 		first, _ := Ask(flow, "")
 		Must(t, Greeting(stream).Is(Answered))
 		Must(t, first.Is(Answered))

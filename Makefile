@@ -26,7 +26,7 @@ export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
-.PHONY: build demo cluster tools compile test test-unit test-kernel test-e2e test-image test-nodes lint parity fuzz soak bench dist image $(BINARIES) $(PLUGINS) $(CHART)
+.PHONY: build demo cluster tools compile test test-unit test-packages test-e2e test-image test-nodes test-kernel lint parity fuzz soak bench dist image $(BINARIES) $(PLUGINS) $(CHART)
 
 build:
 	$(BUILD) -o bin/wakeproxy ./cmd/wakeproxy
@@ -48,13 +48,13 @@ compile:
 
 # Real nodes mostly wait, so the other parts run beside them. test/e2e keeps two cores busy by itself.
 test: tools compile
-	$(MAKE) --jobs=2 --output-sync --no-print-directory test-nodes test-unit test-kernel test-image
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-nodes test-unit test-packages test-image
 	$(MAKE) --no-print-directory test-e2e
 
 test-unit:
 	CGO_ENABLED=1 go test -race -timeout 40m $(UNIT)
 
-test-kernel:
+test-packages:
 	CGO_ENABLED=1 $(LAB) -race -v ./test/kernel 2>&1 | hack/brief.sh
 
 test-e2e:
@@ -65,6 +65,11 @@ test-image:
 
 test-nodes:
 	$(LAB) -parallel 2 -v ./test/acceptance 2>&1 | hack/brief.sh
+
+# This is no part of make test: it takes most of an hour.
+test-kernel:
+	@hack/tools.sh vm
+	go run ./test/vm $(ARGS) 2>&1 | hack/brief.sh
 
 lint: tools compile
 	@unformatted=$$(gofmt -l */); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }

@@ -1,11 +1,17 @@
 #!/usr/bin/env bash
 # Installs what the tests and the linter need. What cannot be had is named, and under CI=true fails.
+# With the argument vm, it also installs what the virtual machine needs.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
 
 conda="coredns=1.8.4 etcd=3.4.16 golangci-lint=2.12.2 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 kubernetes-server=1.34.3 traefik=3.7.1"
 debian="chromium conntrack gcc iproute2 iptables libc6-dev mmdebstrap nftables"
+programs="chromium conntrack gcc ip ss iptables-nft iptables-legacy mmdebstrap nft"
+if [ "${1:-}" = vm ]; then
+	debian+=" cpio kmod qemu-system-x86"
+	programs+=" cpio depmod qemu-system-x86_64"
+fi
 status=0
 
 lacks() {
@@ -24,7 +30,7 @@ if [ "$(cat .tools/installed 2>/dev/null)" != "$conda" ]; then
 	fi
 fi
 
-for program in chromium conntrack gcc ip ss iptables-nft iptables-legacy mmdebstrap nft; do
+for program in $programs; do
 	command -v $program >/dev/null && continue
 	if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
 		lacks "the tests that need $program. On Debian: sudo apt-get install $debian"

@@ -23,6 +23,13 @@ func Example() {
 	nftables.RenderService(os.Stdout, node, web)
 	// Output:
 	// map pools-10: 10.96.0.10 . tcp . 80 . 0 : 10.244.1.10 . 8080, # shop/web
+	// map pools-10: 10.96.0.10 . tcp . 80 . 1 : 10.244.1.10 . 8080, # shop/web
+	// map pools-10: 10.96.0.10 . tcp . 80 . 2 : 10.244.1.10 . 8080, # shop/web
+	// map pools-10: 10.96.0.10 . tcp . 80 . 3 : 10.244.1.10 . 8080, # shop/web
+	// map pools-10: 10.96.0.10 . tcp . 80 . 4 : 10.244.1.10 . 8080, # shop/web
+	// map pools-10: 10.96.0.10 . tcp . 80 . 5 : 10.244.1.10 . 8080, # shop/web
+	// map pools-10: 10.96.0.10 . tcp . 80 . 6 : 10.244.1.10 . 8080, # shop/web
+	// map pools-10: 10.96.0.10 . tcp . 80 . 7 : 10.244.1.10 . 8080, # shop/web
 	// set frontends: 10.96.0.10 . tcp . 80 comment "shop/web",
 	// map shards: 0.0.0.10 : jump random-10-of-16,
 	// set refused-if-untranslated: 10.96.0.10 . tcp . 80, # shop/web

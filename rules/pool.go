@@ -38,10 +38,6 @@ type Balancing struct {
 	Local   []uint32 `json:"localSlots,omitempty"`
 }
 
-// Placement has other Slots for pools that are picked from at random. A small pool is repeated, so that few draws
-// miss. A large one has empty slots, so that an endpoint can come or go without moving the rest. The first is never empty.
-type Placement struct{ Cluster, Local []uint32 }
-
 // A Pool is some endpoints, and how a connection gets one of them: it picks a slot.
 type Pool struct {
 	Balance Balance
@@ -61,19 +57,6 @@ func (p *Port) Balanced(r Route) Pool {
 	pool.Slots = p.Balancing.Cluster
 	if r == ToLocal {
 		pool.Slots = p.Balancing.Local
-	}
-	return pool
-}
-
-// Placed is Balanced, with the slots of Placement if that has any for the pool.
-func (p *Port) Placed(r Route) Pool {
-	pool := p.Balanced(r)
-	switch {
-	case p.Placement == nil:
-	case r == ToCluster && p.Placement.Cluster != nil:
-		pool.Slots = p.Placement.Cluster
-	case r == ToLocal && p.Placement.Local != nil:
-		pool.Slots = p.Placement.Local
 	}
 	return pool
 }

@@ -130,8 +130,6 @@ type Port struct {
 	Frontends []Frontend       `json:"frontends"`
 	// Balancing is nil if each endpoint has the same chance.
 	Balancing *Balancing `json:"balancing,omitempty"`
-	// Placement is nil unless the back end can skip empty slots, and a pool is small or large.
-	Placement *Placement `json:"-"`
 	// Resets is set for a TCP port whose connections are reset once their endpoint has gone. Where a route
 	// drops, a packet from the middle of a connection then gets a reset.
 	Resets bool `json:"resetConnections,omitempty"`
@@ -228,8 +226,6 @@ type Abilities struct {
 	PreferPrimaryAddress bool
 	// RoundRobin is set if it can balance so, and Hash if it can by SourceHash and FlowHash.
 	RoundRobin, Hash bool
-	// SkipEmptySlots is set if it acts on Port.Placement.
-	SkipEmptySlots bool
 }
 
 // Balances reports whether a back end can balance so.

@@ -21,7 +21,8 @@ const mostSteps = 16
 const leastFilled = 8
 
 // Placed returns the index of each slot's endpoint, for a pool in which each has the same chance. It is nil where a
-// slot for each, in order, is best. The result must not be changed.
+// slot for each, in order, is best. A small pool is repeated, so that few draws miss. A large one has empty slots, so that
+// an endpoint can come or go without moving the rest. The first is never empty. The result must not be changed.
 func Placed(sorted []netip.AddrPort) []uint32 {
 	if len(sorted) < leastFilled {
 		return repeated[len(sorted)]
@@ -68,12 +69,18 @@ func scattered(sorted []netip.AddrPort) []uint32 {
 
 // mixed returns a number whose high bits depend on all of an endpoint.
 func mixed(endpoint netip.AddrPort) uint64 {
-	const odd = 0x9e3779b97f4a7c15
-	ip := endpoint.Addr().As16()
-	var sum uint64
-	for _, part := range [...]uint64{binary.BigEndian.Uint64(ip[:8]), binary.BigEndian.Uint64(ip[8:]), uint64(endpoint.Port())} {
-		sum = (sum ^ part) * odd
-		sum ^= sum >> 32
+	sum := uint64(endpoint.Port()) << 32
+	if ip := endpoint.Addr(); ip.Is4() { // As16 would take three times as long
+		all := ip.As4()
+		return stir(stir(sum ^ uint64(binary.BigEndian.Uint32(all[:]))))
 	}
-	return sum
+	all := endpoint.Addr().As16()
+	sum = stir(sum ^ binary.BigEndian.Uint64(all[:8]))
+	return stir(stir(sum ^ binary.BigEndian.Uint64(all[8:])))
+}
+
+func stir(n uint64) uint64 {
+	const odd = 0x9e3779b97f4a7c15
+	n *= odd
+	return n ^ n>>32
 }

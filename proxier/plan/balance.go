@@ -42,7 +42,7 @@ func (d *draft) decideBalance() {
 		return
 	}
 	instead := "picks at random"
-	if d.balance == rules.SourceHash && d.affinity == 0 && d.entry.listings() <= maxStandIn {
+	if d.balance == rules.SourceHash && d.affinity == 0 && d.entry.portsTimesEndpoints() <= maxStandIn {
 		d.affinity = standInAffinity
 	}
 	if d.affinity > 0 {
@@ -70,8 +70,7 @@ func (d *draft) checkTraffic() {
 	}
 }
 
-// listings returns the ports times the endpoints of all slices.
-func (e *entry) listings() (n int) {
+func (e *entry) portsTimesEndpoints() (n int) {
 	for _, s := range e.slices {
 		n += len(s.ports) * len(s.endpoints)
 	}
@@ -126,21 +125,6 @@ func (d *draft) dealSlots() {
 		b := rules.Balancing{Balance: d.balance, Cluster: d.slotsOf(m.cluster), Local: d.slotsOf(m.local)}
 		if b.Cluster != nil || b.Local != nil {
 			d.out.Ports[i].Balancing = &b
-		}
-	}
-}
-
-// placeSlots is for the pools in which each endpoint simply has the same chance.
-func (d *draft) placeSlots() {
-	for i := range d.out.Ports {
-		p := &d.out.Ports[i]
-		if !d.can.SkipEmptySlots || p.Balancing != nil {
-			continue
-		}
-		cluster := slots.Placed(p.Cluster)
-		local := slots.Placed(p.Local)
-		if cluster != nil || local != nil {
-			p.Placement = &rules.Placement{Cluster: cluster, Local: local}
 		}
 	}
 }

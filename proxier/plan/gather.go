@@ -5,11 +5,10 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A supply is a slice, with those of its ports that the Service has.
+// A supply is what a slice's endpoints get from it: a weight, and those of its ports that the Service has.
 type supply struct {
-	endpoints []endpoint
-	weight    uint16
-	ports     []suppliedPort
+	weight uint16
+	ports  []suppliedPort
 }
 
 type suppliedPort struct {
@@ -29,10 +28,11 @@ func (p *place) gather(e *entry, family rules.Family) (map[portID][]candidate, b
 	for i, port := range e.service.ports {
 		byID[port.portID] = &ports[i]
 	}
-	supplies := make([]supply, 0, len(e.slices))
+	supplies := make([]supply, len(e.slices))
 	total := 0
-	for _, s := range e.slices {
-		from := supply{endpoints: s.endpoints, weight: s.weight}
+	for i, s := range e.slices {
+		from := &supplies[i]
+		from.weight = s.weight
 		if p.BesideKubeProxy { // a Service that has just woken is served as kube-proxy will serve it
 			from.weight = annotation.DefaultWeight
 		}
@@ -46,16 +46,14 @@ func (p *place) gather(e *entry, family rules.Family) (map[portID][]candidate, b
 		if total > maxEntries {
 			return nil, false
 		}
-		if len(from.ports) > 0 {
-			supplies = append(supplies, from)
-		}
 	}
 	for i := range ports {
 		ports[i].candidates = make([]candidate, 0, ports[i].count)
 	}
-	for _, l := range inOrder(supplies) {
-		for _, port := range l.from.ports {
-			c := candidate{l.endpoint, port.port, l.from.weight}
+	for _, l := range e.listings() {
+		from := &supplies[l.slice]
+		for _, port := range from.ports {
+			c := candidate{l.endpoint, port.port, from.weight}
 			if e.passes(port.protocol, c) {
 				c.endpoint = new(*c.endpoint)
 				c.ready = true
@@ -68,39 +66,4 @@ func (p *place) gather(e *entry, family rules.Family) (map[portID][]candidate, b
 		byPort[id] = port.candidates
 	}
 	return byPort, true
-}
-
-type listing struct {
-	*endpoint
-	from *supply
-}
-
-// inOrder merges the slices, each of which is sorted, once for all ports. Sorting each port's endpoints would be
-// most of what a change in a large pool costs. Of two with one IP, that of the earlier slice comes first.
-func inOrder(supplies []supply) []listing {
-	switch len(supplies) {
-	case 0:
-		return nil
-	case 1:
-		from := &supplies[0]
-		all := make([]listing, len(from.endpoints))
-		for i := range all {
-			all[i] = listing{&from.endpoints[i], from}
-		}
-		return all
-	}
-	earlier := inOrder(supplies[:len(supplies)/2])
-	later := inOrder(supplies[len(supplies)/2:])
-	all := make([]listing, 0, len(earlier)+len(later))
-	for len(earlier) > 0 && len(later) > 0 {
-		if later[0].ip.Less(earlier[0].ip) {
-			all = append(all, later[0])
-			later = later[1:]
-		} else {
-			all = append(all, earlier[0])
-			earlier = earlier[1:]
-		}
-	}
-	all = append(all, earlier...)
-	return append(all, later...)
 }

@@ -28,7 +28,7 @@ func (d *draft) decideHTTP() {
 		WakeFailed: policy.State.WakeFailed, UsualWake: policy.State.Savings.UsualWake(),
 	}
 	// No node would look at the requests to an endpoint that names none.
-	homeless := d.entry.hasEndpoint(func(e endpoint) bool { return e.node.Value() == "" })
+	homeless := d.entry.hasEndpoint(func(e endpoint) bool { return e.node == noNode })
 	d.out.Sleep.ProbesAreNotUse = policy.HTTPProbes.Any() && policy.IdleAfter > 0 && !homeless
 }
 

@@ -156,6 +156,8 @@ type endpoint struct {
 	ready, serving, terminating bool
 }
 
+var noNode = unique.Make("")
+
 type hints struct{ nodes, zones []string }
 
 // SliceOf converts an EndpointSlice. It returns nil for one that gives no Service an endpoint.

@@ -160,6 +160,7 @@ type entry struct {
 	// service is what this node serves of given.
 	given, service *Service
 	slices         []namedSlice // sorted
+	order          *order
 	plan           *Plan
 	graces         *graces
 	// missing says since when each of the plan's Present has been in no slice.
@@ -309,6 +310,7 @@ func (p *Planner) Plan(now time.Time) []Change {
 		if e.service == nil {
 			e.graces = nil
 			e.missing = nil
+			e.order = nil
 			if len(e.slices) == 0 {
 				delete(p.entries, e.name)
 			}

@@ -149,7 +149,6 @@ func (d *draft) planPorts() error {
 		}
 	}
 	d.dealSlots()
-	d.placeSlots()
 	return nil
 }
 
@@ -236,13 +235,24 @@ func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []ca
 	d.addHairpins(&p, candidates, shortcut)
 	d.addMembers(&p, candidates)
 
-	serving := addresses(candidates, func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !asleep) })
-	if slices.Equal(serving, p.Cluster) {
-		serving = p.Cluster // most often, so only one copy is kept
-	}
 	d.out.Ports = append(d.out.Ports, p)
-	d.out.Serving = append(d.out.Serving, serving)
+	d.out.Serving = append(d.out.Serving, serving(candidates, p.Cluster, asleep))
 	return p
+}
+
+// serving returns the endpoints to which a flow may go on. They include the pool, and most often are no more than that.
+func serving(candidates []candidate, pool []netip.AddrPort, asleep bool) []netip.AddrPort {
+	keepsFlows := func(c candidate) bool { return (c.ready || c.serving) && (!c.terminating || !asleep) }
+	count := 0
+	for _, c := range candidates {
+		if keepsFlows(c) {
+			count++
+		}
+	}
+	if count == len(pool) {
+		return pool
+	}
+	return addresses(candidates, keepsFlows)
 }
 
 // frontend decides where a kind of address leads. lenient is set while load balancers may still
@@ -277,11 +287,14 @@ func (d *draft) frontend(p *rules.Port, kind rules.Kind, lenient bool) rules.Fro
 	return f
 }
 
+// mayBeHere reports whether an endpoint is on this node, or names none.
+func (p *place) mayBeHere(c candidate) bool { return c.node == p.self || c.node == noNode }
+
 // addHairpins lists the endpoints that can reach themselves through this node without being
 // masqueraded otherwise: those that are or may be here, and any pod that takes a shortcut.
 func (d *draft) addHairpins(p *rules.Port, candidates []candidate, shortcut bool) {
 	for _, c := range candidates {
-		if (shortcut || c.node == d.self || c.node.Value() == "") && (rules.InPool(p.Cluster, c.address()) || rules.InPool(p.Local, c.address())) {
+		if (shortcut || d.mayBeHere(c)) && (rules.InPool(p.Cluster, c.address()) || rules.InPool(p.Local, c.address())) {
 			d.out.Hairpins = append(d.out.Hairpins, c.ip)
 		}
 	}

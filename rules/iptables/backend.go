@@ -30,6 +30,7 @@ type Backend struct {
 	abilities   rules.Abilities
 	metrics     *metrics
 	connections *connections.Collector[counterID]
+	splitter    step.Splitter
 	// counts is set if the kernel has packet counters.
 	counts bool
 	// dueChecks has the check that each table is due in the nft variant, from notifications.
@@ -51,6 +52,7 @@ type stack struct {
 // New finds the commands for these families. An error that is not rules.ErrUnusable may pass.
 func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend, error) {
 	b := &Backend{tools: map[rules.Family]tool{}, variant: chooseVariant(), abilities: Abilities(), metrics: newMetrics()}
+	b.splitter.Scheme = scheme
 	b.abilities.Families = families
 	b.abilities.Queue = false
 	b.abilities.Log = false
@@ -228,11 +230,11 @@ func isOurs(chain string) bool { return strings.HasPrefix(chain, prefix) }
 // Update implements rules.Backend.
 func (b *Backend) Update(ctx context.Context, changes []rules.Change) error {
 	b.connections.Update(changes...)
-	return b.write(ctx, step.Diff(changes...), memo{})
+	return b.write(ctx, b.splitter.Whole(changes), memo{})
 }
 
-// weights make a step take a few tenths of a second. The kernel finds a recent list by a linear search.
-var weights = step.Weights{Step: 4000, StickyEndpoint: 40}
+// scheme makes a step take a few tenths of a second. The kernel finds a recent list by a linear search.
+var scheme = step.Scheme{Weights: step.Weights{Step: 4000, StickyEndpoint: 40}}
 
 // Steps implements rules.Stepper. The legacy variant has none, as it replaces the whole table at any change.
 func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
@@ -241,7 +243,7 @@ func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
 	}
 	b.connections.Update(c)
 	made := memo{}
-	for _, swaps := range weights.Split(c) {
+	for _, swaps := range b.splitter.Split(c) {
 		steps = append(steps, func(ctx context.Context) error { return b.write(ctx, swaps, made) })
 	}
 	return steps

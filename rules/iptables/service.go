@@ -15,7 +15,7 @@ import (
 // service adds what a Service, which may be nil, has in a table.
 func (l layout) service(to *part, id tableID, s *rules.Service) {
 	made := memo{}
-	for u := range step.Units(s) {
+	for u := range scheme.Units(s) {
 		l.unit(to, id, u, made)
 	}
 }

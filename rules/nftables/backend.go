@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/slots"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/connections"
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
@@ -30,6 +31,7 @@ type Backend struct {
 	counts  *connections.Collector[rules.Address]
 	// auditDue has one slot.
 	auditDue chan struct{}
+	splitter step.Splitter
 
 	mu         sync.Mutex
 	conn       *netfilter.Conn // nil after an error
@@ -42,7 +44,7 @@ var errClosed = errors.New("the nftables back end is closed")
 
 // New checks, without changing anything, that the kernel takes our rules in these families.
 func New(stacks []rules.Family) (*Backend, error) {
-	b := &Backend{stacks: stacks, timer: transaction.NewTimer(), auditDue: make(chan struct{}, 1)}
+	b := &Backend{stacks: stacks, timer: transaction.NewTimer(), auditDue: make(chan struct{}, 1), splitter: step.Splitter{Scheme: scheme}}
 	b.counts = connections.NewCollector(b.readCounters, countersOf)
 	err := b.session(func() error { return b.probe(stacks) })
 	if err == nil {
@@ -62,7 +64,7 @@ func New(stacks []rules.Family) (*Backend, error) {
 func Abilities() rules.Abilities {
 	return rules.Abilities{
 		Families: rules.Families[:], Queue: true, Log: true, RefuseUnknownPorts: true, DropUnallocated: true,
-		LoopbackRelay: true, PreferPrimaryAddress: true, RoundRobin: true, Hash: true, SkipEmptySlots: true,
+		LoopbackRelay: true, PreferPrimaryAddress: true, RoundRobin: true, Hash: true,
 	}
 }
 
@@ -151,15 +153,15 @@ func explained(err error) error {
 
 // Update implements rules.Backend.
 func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
-	return b.write(step.Diff(changes...), memo{}, changes)
+	return b.write(b.splitter.Whole(changes), memo{}, changes)
 }
 
-// weights make a step take about a tenth of a second.
-var weights = step.Weights{Step: 10_000, StickyPort: 80, StickyEndpoint: 2}
+// scheme makes a step take about a tenth of a second.
+var scheme = step.Scheme{Place: slots.Placed, Weights: step.Weights{Step: 10_000, StickyPort: 80, StickyEndpoint: 2}}
 
 // Steps implements rules.Stepper.
 func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
-	groups := weights.Split(c)
+	groups := b.splitter.Split(c)
 	made := memo{}
 	for i, swaps := range groups {
 		var completed []rules.Change

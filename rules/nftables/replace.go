@@ -70,6 +70,7 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 			return err
 		}
 		surveys = append(surveys, s)
+		out.chains += len(s.chains)
 		kept = append(kept, s.kept...)
 		differ = differ || s.elementsDiffer()
 	}

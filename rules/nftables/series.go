@@ -2,9 +2,13 @@ package nftables
 
 import "sync"
 
-// transactionSize is the bytes after which a series begins another transaction. Every writer of nftables on
-// the host waits while one is being committed.
-const transactionSize = 128 << 10
+const (
+	// transactionSize is the bytes after which a series begins another transaction. Every writer of nftables on
+	// the host waits while one is being committed.
+	transactionSize = 128 << 10
+	// sizePerChain takes its place in a table with very many. Each commit walks them all, which would be most of the time.
+	sizePerChain = 8
+)
 
 // A series writes any amount as short transactions, and encodes each while the kernel commits the one before.
 type series struct {
@@ -12,6 +16,8 @@ type series struct {
 	commit func(...*batch) error
 	// unbroken keeps everything in one transaction.
 	unbroken bool
+	// chains is how many the tables will have.
+	chains int
 	// searches is the time that the kernel will spend on finding sets, as the bytes that would take as long.
 	searches int
 
@@ -29,7 +35,7 @@ func (s *series) search(times, sets int) { s.searches += times * sets / 4 }
 
 // mayCut marks a place at which a transaction can end.
 func (s *series) mayCut() {
-	if len(s.Buffer)+s.searches >= transactionSize {
+	if len(s.Buffer)+s.searches >= max(transactionSize, sizePerChain*s.chains) {
 		s.cut()
 	}
 }

@@ -12,7 +12,7 @@ import (
 // service makes one Service's objects. s may be nil.
 func (l *layout) service(to sink, s *rules.Service) {
 	made := memo{}
-	for u := range step.Units(s) {
+	for u := range scheme.Units(s) {
 		l.unit(to, u, step.Unit{}, made)
 	}
 }
@@ -135,7 +135,7 @@ func (l frontendLayout) leadToPool(r *routes, route rules.Route, recall verdict)
 	if recall != (verdict{}) {
 		l.add(r.recalls, recall)
 	}
-	p := pickFrom(r, shardOf(l.Frontend.Address), l.Port.Placed(route))
+	p := pickFrom(r, shardOf(l.Frontend.Address), l.Pool(route))
 	switch {
 	case p.isOrdinary():
 	case p.balance == rules.RoundRobin:

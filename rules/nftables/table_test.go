@@ -11,7 +11,6 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/slots"
 	"github.com/wakeproxy/wakeproxy/rules"
-	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
 func emptyTable() *table {
@@ -69,30 +68,26 @@ func TestAWakeAddsNoRuleOrVerdict(t *testing.T) {
 	for asleep, awake := range map[rules.Hold]rules.Hold{rules.Relay: rules.NoHold, rules.Packet: rules.Packet} {
 		table, old := emptyTable(), web(rules.Refuse, asleep, 0)
 		table.fill([]*rules.Service{old}, func(element) {})
-		e := table.apply(step.Diff(rules.Change{Old: old, New: web(rules.ToCluster, awake, 0)}), memo{})
+		e := table.apply(scheme.Diff(rules.Change{Old: old, New: web(rules.ToCluster, awake, 0)}), memo{})
 		var added []setKind
 		for _, el := range e.newElements {
 			added = append(added, el.set.kind)
 		}
-		if want := []setKind{endpointMap, endpointMap}; !slices.Equal(added, want) || len(e.newChains) > 0 {
+		const lanes, repeats = 2, 8
+		if want := slices.Repeat([]setKind{endpointMap}, lanes*repeats); !slices.Equal(added, want) || len(e.newChains) > 0 {
 			t.Errorf("%v: the wake adds chains %v and elements of the kinds %v; want only %v", asleep, chainNames(e.newChains), added, want)
 		}
 	}
 }
 
-// withPool returns a Service of one port with some endpoints, as the planner gives it to this back end.
+// withPool returns a Service of one port with some endpoints.
 func withPool(ip string, endpoints int) *rules.Service {
 	address := rules.AddressOf(rules.TCP, netip.MustParseAddrPort(ip+":80"))
 	p := rules.Port{Protocol: rules.TCP, Frontends: []rules.Frontend{{Address: address, Route: rules.ToCluster}}}
 	for at := netip.MustParseAddr("10.244.0.1"); len(p.Cluster) < endpoints; at = at.Next() {
 		p.Cluster = append(p.Cluster, netip.AddrPortFrom(at, 8080))
 	}
-	return placed(&rules.Service{Name: rules.Name{Name: ip}, Ports: []rules.Port{p}})
-}
-
-func placed(s *rules.Service) *rules.Service {
-	s.Ports[0].Placement = &rules.Placement{Cluster: slots.Placed(s.Ports[0].Cluster)}
-	return s
+	return &rules.Service{Name: rules.Name{Name: ip}, Ports: []rules.Port{p}}
 }
 
 func TestAnOrdinaryChangeAddsNoRuleOrVerdict(t *testing.T) {
@@ -107,12 +102,12 @@ func TestAnOrdinaryChangeAddsNoRuleOrVerdict(t *testing.T) {
 		"a surge":           {rules.Change{Old: withPool(ip, 10), New: withPool(ip, 16)}, 6},
 		"scaling down":      {rules.Change{Old: withPool(ip, 16), New: withPool(ip, 1)}, 22},
 		"a larger pool":     {rules.Change{Old: withPool(ip, 50), New: withPool(ip, 51)}, 1},
-		"one of thousands":  {rules.Change{Old: withPool(ip, 5000), New: placed(lessOne)}, 20},
+		"one of thousands":  {rules.Change{Old: withPool(ip, 5000), New: lessOne}, 20},
 		"a new Service":     {rules.Change{New: withPool(ip, 3)}, 11},
 	} {
 		table := emptyTable()
 		table.fill([]*rules.Service{withPool(inTheSameShard, 1), test.Old}, func(element) {})
-		e := table.apply(step.Diff(test.Change), memo{})
+		e := table.apply(scheme.Diff(test.Change), memo{})
 		if len(e.newChains) > 0 || slices.ContainsFunc(e.newElements, func(e element) bool { return e.set.hasVerdicts() }) {
 			t.Errorf("%s adds a verdict, or the chains %v", name, chainNames(e.newChains))
 		}
@@ -129,8 +124,8 @@ func TestEachEndpointIsWithinAPercentOfItsShare(t *testing.T) {
 		sizes = append(sizes, size)
 	}
 	for _, size := range sizes {
-		port := withPool("10.96.0.10", size).Ports[0]
-		for _, pool := range []rules.Pool{port.Balanced(rules.ToCluster), port.Placed(rules.ToCluster)} {
+		endpoints := withPool("10.96.0.10", size).Ports[0].Cluster
+		for _, pool := range []rules.Pool{{Endpoints: endpoints}, {Endpoints: endpoints, Slots: slots.Placed(endpoints)}} {
 			draws := tries(ordinary)
 			if capacity := capacityFor(pool.Size()); capacity != ordinary {
 				draws = append(tries(capacity), draws...)

@@ -11,22 +11,15 @@ import (
 // A Swap replaces one unit by another. Both must be in one transaction.
 type Swap struct{ Old, New Unit }
 
-// Diff returns the swaps that make changes. The rules are sound after each: every address has either its old
+// Diff returns the swaps that make a change. The rules are sound after each: every address has either its old
 // rules or its new ones, and leads only to endpoints that the Service had or will have.
-func Diff(changes ...rules.Change) (swaps []Swap) {
-	for _, c := range changes {
-		swaps = appendDiff(swaps, c)
-	}
-	return swaps
-}
-
-func appendDiff(swaps []Swap, c rules.Change) []Swap {
-	d := differ{Change: c, swaps: swaps, samePorts: map[[2]*rules.Port]bool{}}
+func (s Scheme) Diff(c rules.Change) []Swap {
+	d := differ{Change: c, samePorts: map[[2]*rules.Port]bool{}}
 	for _, ip := range missing(hairpins(c.New), hairpins(c.Old)) {
 		d.add(Unit{}, Unit{Kind: Hairpin, Service: c.New, IP: ip})
 	}
-	old := slices.SortedFunc(frontends(c.Old), compareFrontends)
-	now := slices.SortedFunc(frontends(c.New), compareFrontends)
+	old := slices.SortedFunc(s.frontends(c.Old), compareFrontends)
+	now := slices.SortedFunc(s.frontends(c.New), compareFrontends)
 	for len(old)+len(now) > 0 {
 		switch {
 		case len(now) == 0 || len(old) > 0 && compareFrontends(old[0], now[0]) < 0:
@@ -89,7 +82,8 @@ func (d *differ) same(old, now Unit) bool {
 	ports := [2]*rules.Port{old.Port, now.Port}
 	same, compared := d.samePorts[ports]
 	if !compared {
-		same = samePort(old.Port, now.Port) && slices.Equal(d.Old.ClusterIPs, d.New.ClusterIPs)
+		same = samePort(old.Port, now.Port) && slices.Equal(d.Old.ClusterIPs, d.New.ClusterIPs) &&
+			samePool(old.pools.cluster, now.pools.cluster) && samePool(old.pools.local, now.pools.local)
 		d.samePorts[ports] = same
 	}
 	a := old.Frontend
@@ -99,8 +93,11 @@ func (d *differ) same(old, now Unit) bool {
 
 func samePort(a, b *rules.Port) bool {
 	return a.Name == b.Name && a.Affinity == b.Affinity && a.Hold == b.Hold && a.Resets == b.Resets && (len(a.Frontends) == 1) == (len(b.Frontends) == 1) &&
-		slices.Equal(a.Ignore, b.Ignore) &&
-		sameSlots(a.Placed(rules.ToCluster), b.Placed(rules.ToCluster)) && sameSlots(a.Placed(rules.ToLocal), b.Placed(rules.ToLocal))
+		slices.Equal(a.Ignore, b.Ignore)
+}
+
+func samePool(a, b rules.Pool) bool {
+	return a.Balance == b.Balance && slices.Equal(a.Endpoints, b.Endpoints) && slices.Equal(a.Slots, b.Slots)
 }
 
 func sameSlots(a, b rules.Pool) bool {

@@ -19,13 +19,40 @@ const (
 	sourceWeight   = 2
 )
 
+// A Splitter is for the one goroutine that writes changes.
+type Splitter struct {
+	Scheme
+	// unsplit has the swaps of the changes that Split has found small, so that Whole need not find them again.
+	unsplit map[rules.Change][]Swap
+}
+
 // Split returns a change as steps. It returns nil for a change that would take two or fewer.
-func (w Weights) Split(c rules.Change) (steps [][]Swap) {
-	// This spares an ordinary change the work of being compared twice.
-	if w.total(c.Old)+w.total(c.New) < 2*w.Step {
-		return nil
+func (s *Splitter) Split(c rules.Change) [][]Swap {
+	swaps := s.Diff(c)
+	if steps := s.group(swaps); len(steps) > 2 {
+		return steps
 	}
-	swaps := Diff(c)
+	if s.unsplit == nil {
+		s.unsplit = map[rules.Change][]Swap{}
+	}
+	s.unsplit[c] = swaps
+	return nil
+}
+
+// Whole returns the swaps of changes that are written together.
+func (s *Splitter) Whole(changes []rules.Change) (all []Swap) {
+	for _, c := range changes {
+		swaps, known := s.unsplit[c]
+		if !known {
+			swaps = s.Diff(c)
+		}
+		all = append(all, swaps...)
+	}
+	s.unsplit = nil
+	return all
+}
+
+func (w Weights) group(swaps []Swap) (steps [][]Swap) {
 	// Shared chains come with the first unit that needs them, and go with the last.
 	weights := make([]int, len(swaps))
 	added := w.scale()
@@ -46,18 +73,7 @@ func (w Weights) Split(c rules.Change) (steps [][]Swap) {
 			weight = 0
 		}
 	}
-	if len(steps) <= 2 {
-		return nil
-	}
 	return steps
-}
-
-func (w Weights) total(s *rules.Service) (weight int) {
-	all := w.scale()
-	for u := range Units(s) {
-		weight += all.weigh(u)
-	}
-	return weight
 }
 
 // A scale has the ports that it has weighed. Their own chains count once, however many frontends share them.

@@ -29,6 +29,27 @@ const (
 // PageSize is how many slots of a pool are in one unit.
 const PageSize = 1024
 
+// A Scheme is what the division of rules depends on in a back end.
+type Scheme struct {
+	// Place, unless it is nil, is for a pool in which each endpoint has the same chance. It returns other slots, or nil.
+	Place func(sorted []netip.AddrPort) []uint32
+	Weights
+}
+
+// pools are a port's, with the slots that the back end gives them.
+type pools struct{ cluster, local rules.Pool }
+
+func (s Scheme) poolsOf(p *rules.Port) *pools {
+	placed := func(r rules.Route) rules.Pool {
+		pool := p.Balanced(r)
+		if s.Place != nil && pool.Slots == nil && pool.Balance == rules.Random {
+			pool.Slots = s.Place(pool.Endpoints)
+		}
+		return pool
+	}
+	return &pools{placed(rules.ToCluster), placed(rules.ToLocal)}
+}
+
 // A Unit is a share of a Service's rules. A back end lays out each by itself, and counts the users of the objects
 // that several of them need. So a Service can be written a few units at a time.
 type Unit struct {
@@ -40,20 +61,21 @@ type Unit struct {
 	Port     *rules.Port
 	Frontend *rules.Frontend
 	Page     int
+	pools    *pools
 }
 
 // Units yields all the units of a Service, which may be nil.
-func Units(s *rules.Service) iter.Seq[Unit] {
+func (s Scheme) Units(service *rules.Service) iter.Seq[Unit] {
 	return func(yield func(Unit) bool) {
-		if s == nil || !yield(head(s)) {
+		if service == nil || !yield(head(service)) {
 			return
 		}
-		for _, ip := range s.Hairpins {
-			if !yield(Unit{Kind: Hairpin, Service: s, IP: ip}) {
+		for _, ip := range service.Hairpins {
+			if !yield(Unit{Kind: Hairpin, Service: service, IP: ip}) {
 				return
 			}
 		}
-		for u := range frontends(s) {
+		for u := range s.frontends(service) {
 			for page := range u.pages() {
 				if !yield(u.page(page)) {
 					return
@@ -70,15 +92,16 @@ func head(s *rules.Service) Unit {
 	return Unit{Kind: Head, Service: s}
 }
 
-func frontends(s *rules.Service) iter.Seq[Unit] {
+func (s Scheme) frontends(service *rules.Service) iter.Seq[Unit] {
 	return func(yield func(Unit) bool) {
-		if s == nil {
+		if service == nil {
 			return
 		}
-		for i := range s.Ports {
-			p := &s.Ports[i]
+		for i := range service.Ports {
+			p := &service.Ports[i]
+			pools := s.poolsOf(p)
 			for j := range p.Frontends {
-				if !yield(Unit{Kind: Frontend, Service: s, Port: p, Frontend: &p.Frontends[j]}) {
+				if !yield(Unit{Kind: Frontend, Service: service, Port: p, Frontend: &p.Frontends[j], pools: pools}) {
 					return
 				}
 			}
@@ -116,14 +139,26 @@ func (u Unit) pool() rules.Pool {
 	if u.Frontend == nil {
 		return rules.Pool{}
 	}
-	return u.Port.Placed(u.Frontend.Route)
+	return u.Pool(u.Frontend.Route)
 }
 
 func (u Unit) shortcutPool() rules.Pool {
 	if u.Frontend == nil || !u.Frontend.Shortcut {
 		return rules.Pool{}
 	}
-	return u.Port.Placed(rules.ToCluster)
+	return u.pools.cluster
+}
+
+// Pool returns all the slots that a route of the unit's port leads to.
+func (u Unit) Pool(r rules.Route) rules.Pool {
+	switch r {
+	case rules.ToCluster:
+		return u.pools.cluster
+	case rules.ToLocal:
+		return u.pools.local
+	default:
+		return rules.Pool{}
+	}
 }
 
 // Pages returns how many a pool has.

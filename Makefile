@@ -6,7 +6,7 @@ UNIT = ./cmd/... ./healthcheck/... ./internal/... ./proxier/... ./rules/... ./un
 # Some of these tests run make, which must not take itself for a part of this run.
 LAB = MAKEFLAGS= go test -count=1 -timeout 40m -parallel 6
 # package:target
-FUZZ = internal/annotation:FuzzParse proxier/manifest:FuzzParse proxier/cluster:FuzzDecodeList \
+FUZZ = internal/annotation:FuzzParse internal/objectfile:FuzzParse proxier/cluster:FuzzDecodeList \
 	unidler:FuzzParsePacket internal/conntrack:FuzzParseFlow internal/report:FuzzDecode
 FUZZTIME ?= 30s
 ARCHITECTURES ?= amd64 arm64

@@ -15,9 +15,6 @@ import (
 // answerTimeout is for a client that does not read.
 const answerTimeout = time.Second
 
-// HTTP is how a node answers plain HTTP for a Service. Only the planner makes one.
-type HTTP = plainhttp.Service
-
 // A glimpse is what a client has sent, which stays in the kernel for the relay.
 type glimpse struct {
 	length int

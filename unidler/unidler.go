@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/clock"
 
+	"github.com/wakeproxy/wakeproxy/internal/plainhttp"
 	"github.com/wakeproxy/wakeproxy/internal/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -64,8 +65,8 @@ type Service struct {
 	// Distrust, unless it is 0, is how long connections wait although there are endpoints. They call for
 	// pods meanwhile.
 	Distrust time.Duration
-	// HTTP is nil unless the node is to answer some requests itself.
-	HTTP *HTTP
+	// HTTP is nil unless the node is to answer some requests itself. Only the planner makes one.
+	HTTP *plainhttp.Service
 }
 
 func (s *Service) held() bool {
@@ -115,7 +116,7 @@ type service struct {
 	targets map[rules.Address]target
 	waiting list.List // of *waiter, oldest first
 	// answers is its HTTP, as of the rules that connections may already be coming by.
-	answers *HTTP
+	answers *plainhttp.Service
 	// screened counts the connections that have yet to show whether they are probes.
 	screened int
 	// Clients have waited from wantedSince, which is zero while it has its pods. lastWanted is when one last came or went.

@@ -13,9 +13,9 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/agent"
 	"github.com/wakeproxy/wakeproxy/internal/config"
+	"github.com/wakeproxy/wakeproxy/internal/objectfile"
 	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/proxier/cluster"
-	"github.com/wakeproxy/wakeproxy/proxier/manifest"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -86,20 +86,20 @@ func (in *input) fromFiles(cmd *cobra.Command, c *config.Config) (plan.Update, e
 	if cmd.Flags().Changed("kubeconfig") {
 		return plan.Update{}, errors.New("give either -f or --kubeconfig")
 	}
-	load := manifest.Load
+	load := objectfile.Load
 	if in.recursive {
-		load = manifest.LoadRecursively
+		load = objectfile.LoadRecursively
 	}
 	files, err := load(in.files, cmd.InOrStdin())
 	if err != nil {
 		return plan.Update{}, err
 	}
-	if nodes := manifest.NodeNames(files); c.Effective.HostnameOverride == "" && len(nodes) == 1 {
+	if nodes := objectfile.NodeNames(files); c.Effective.HostnameOverride == "" && len(nodes) == 1 {
 		c.Settings.NodeName = nodes[0]
 	} else if c.Effective.HostnameOverride == "" && len(nodes) > 1 {
 		c.Effective.HostnameOverride = c.Settings.NodeName // so that it is remarked on if it is not among them
 	}
-	objects, notices := manifest.Merge(files, c.Settings.NodeName, true)
+	objects, notices := objectfile.Merge(files, c.Settings.NodeName, true)
 	for _, f := range files {
 		notice(cmd, f.Warnings...)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"os/exec"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/pause"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -53,7 +55,7 @@ func openBackend(ctx context.Context, c *config.Config) (*backend, error) {
 	var nftErr error
 	if mode == "" {
 		b, err := openInSomeFamilies(ctx, config.NFTables, mayQueue)
-		if err == nil || errors.Is(err, nftables.ErrNoCapability) {
+		if err == nil || errors.Is(err, netfilter.ErrNoCapability) {
 			return b, err
 		}
 		klog.InfoS("Using iptables, as nftables does not work here", "cause", err.Error())
@@ -65,7 +67,7 @@ func openBackend(ctx context.Context, c *config.Config) (*backend, error) {
 		if err == nil {
 			return b, nil
 		}
-		if errors.Is(err, rules.ErrUnusable) || nftErr != nil && errors.Is(err, iptables.ErrNotInstalled) {
+		if errors.Is(err, rules.ErrUnusable) || nftErr != nil && errors.Is(err, exec.ErrNotFound) {
 			return nil, errors.Join(nftErr, err)
 		}
 		klog.ErrorS(err, "Cannot write rules yet", "retryIn", wait)
@@ -78,7 +80,7 @@ func openBackend(ctx context.Context, c *config.Config) (*backend, error) {
 func openInSomeFamilies(ctx context.Context, mode config.Mode, mayQueue bool) (*backend, error) {
 	families := host.Families()
 	b, err := openIn(ctx, mode, families, mayQueue)
-	if (errors.Is(err, rules.ErrUnusable) || errors.Is(err, iptables.ErrNotInstalled)) && len(families) > 1 {
+	if (errors.Is(err, rules.ErrUnusable) || errors.Is(err, exec.ErrNotFound)) && len(families) > 1 {
 		if b, v4Err := openIn(ctx, mode, families[:1], mayQueue); v4Err == nil {
 			klog.InfoS("Warning: serving IPv4 only", "cause", err.Error())
 			return b, nil

@@ -12,9 +12,9 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/config"
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/host"
+	"github.com/wakeproxy/wakeproxy/internal/sysctl"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
-	"github.com/wakeproxy/wakeproxy/rules/iptables"
 	"github.com/wakeproxy/wakeproxy/unidler"
 )
 
@@ -26,7 +26,7 @@ func Initialize(c *config.Config) error {
 	settings.NodeIP = netip.MustParseAddr("192.0.2.1")
 	node := plan.New(settings, Syntaxes[c.PreferredMode()].Abilities).NodeRules()
 	if node.Stack(rules.IPv4).LoopbackNodePorts {
-		return iptables.PrepareLoopback()
+		return sysctl.Set(sysctl.RouteLocalnet, 1)
 	}
 	return nil
 }

@@ -15,7 +15,6 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/resend"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/iptables"
-	"github.com/wakeproxy/wakeproxy/rules/nftables"
 )
 
 // A removal deletes rules, and reports whether there were any.
@@ -25,7 +24,7 @@ type removal struct {
 }
 
 var (
-	ourTables = removal{"wakeproxy's nftables tables", func(context.Context) (bool, error) { return nftables.Remove() }}
+	ourTables = removal{"wakeproxy's nftables tables", removeOurTables}
 	ourChains = removal{"wakeproxy's iptables chains", iptables.Remove}
 	ourLink   = removal{"wakeproxy's link", func(context.Context) (bool, error) { return resend.Remove() }}
 )
@@ -87,10 +86,10 @@ func (a *agent) kubeProxyRules(b *backend, node rules.Node) []removal {
 	const tables = "kube-proxy's nftables rules"
 	chains := kubeProxyChains(b)
 	if b.mode == config.IPTables {
-		return []removal{{tables, func(context.Context) (bool, error) { return nftables.RemoveKubeProxy() }}, chains}
+		return []removal{{tables, removeKubeProxyTables}, chains}
 	}
 	return []removal{
-		{tables, func(context.Context) (bool, error) { return nftables.EmptyKubeProxy() }},
+		{tables, emptyKubeProxyTables},
 		{chains.what, func(ctx context.Context) (bool, error) {
 			removed, err := chains.do(ctx)
 			if removed {
@@ -130,7 +129,7 @@ func (a *agent) keepKubeProxyTables() {
 	if b.mode != config.NFTables || a.config.Settings.AsIPVS || !process.AsKubeProxy() || !a.replacesKubeProxy() {
 		return
 	}
-	if err := nftables.MarkKubeProxy(b.Abilities().Families); err != nil {
+	if err := markKubeProxyTables(b.Abilities().Families); err != nil {
 		klog.ErrorS(err, "Could not make the table kube-proxy, by which a network plugin may tell the mode")
 	}
 }

@@ -15,9 +15,10 @@ func (c *Conn) Dump(kind int, family uint8, table, set string, each func(Attrs))
 
 // dump also reports whether anyone committed between two parts of the reply.
 func (c *Conn) dump(kind int, family uint8, table, set string, each func(Attrs)) (interrupted bool, err error) {
-	request := requestFor(kind, unix.NLM_F_DUMP, family, table, unix.NFTA_SET_ELEM_LIST_SET, set)
+	var b Buffer
+	b.request(kind, unix.NLM_F_DUMP, family, table, unix.NFTA_SET_ELEM_LIST_SET, set)
 	c.interrupted = false
-	err = c.Do(request, func(m Message) {
+	err = c.Do(b, func(m Message) {
 		if m.Attrs().Get(unix.NFTA_TABLE_NAME).Text() == table { // chains come for every table
 			each(m.Attrs())
 		}
@@ -95,7 +96,8 @@ func (c *Conn) IsAwake(family uint8, table string) (awake bool, err error) {
 
 // HasChain asks for one chain by name.
 func (c *Conn) HasChain(family uint8, table, chain string) (bool, error) {
-	return c.get(unix.NFT_MSG_GETCHAIN, family, table, chain, nil)
+	_, exists, err := c.Chain(family, table, chain)
+	return exists, err
 }
 
 // Chain is HasChain, with what a listing would tell.
@@ -105,23 +107,24 @@ func (c *Conn) Chain(family uint8, table, name string) (chain Chain, exists bool
 }
 
 func (c *Conn) get(kind int, family uint8, table, chain string, read func(Message)) (exists bool, err error) {
-	request := requestFor(kind, unix.NLM_F_ACK, family, table, unix.NFTA_CHAIN_NAME, chain)
-	err = c.Do(request, read)
+	var b Buffer
+	b.request(kind, unix.NLM_F_ACK, family, table, unix.NFTA_CHAIN_NAME, chain)
+	err = c.Do(b, read)
 	if errors.Is(err, unix.ENOENT) {
 		return false, nil
 	}
 	return err == nil, err
 }
 
-// requestFor asks about a table or, unless name is "", about one object in it.
-func requestFor(kind int, flags uint16, family uint8, table string, nameAttr uint16, name string) (request Buffer) {
-	start := request.Begin(Nftables(kind), flags, family, 0)
-	request.Text(unix.NFTA_TABLE_NAME, table)
+// request appends a message about a table or, unless name is "", about one object in it.
+func (b *Buffer) request(kind int, flags uint16, family uint8, table string, nameAttr uint16, name string) (start int) {
+	start = b.Begin(Nftables(kind), flags, family, 0)
+	b.Text(unix.NFTA_TABLE_NAME, table)
 	if name != "" {
-		request.Text(nameAttr, name)
+		b.Text(nameAttr, name)
 	}
-	request.End(start)
-	return request
+	b.End(start)
+	return start
 }
 
 // Generation returns the number that each commit in the namespace raises.

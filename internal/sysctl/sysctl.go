@@ -10,6 +10,9 @@ import (
 
 const root = "/proc/sys/"
 
+// RouteLocalnet lets packets from and to loopback addresses be routed.
+const RouteLocalnet = "net/ipv4/conf/all/route_localnet"
+
 // Get returns a setting.
 func Get(name string) (int, error) {
 	text, err := os.ReadFile(root + name)

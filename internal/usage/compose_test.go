@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/report"
+	"github.com/wakeproxy/wakeproxy/internal/watched"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -149,15 +150,15 @@ func TestAWakeEndsTheQuiet(t *testing.T) {
 		was      plan.Sleep
 		restarts bool
 	}{
-		"awake":    {plan.Sleep{Report: plan.ReportRegularly}, false},
-		"settling": {plan.Sleep{Report: plan.ReportRegularly, IdledAt: start, SettlingVersion: "7"}, false},
-		"forced":   {plan.Sleep{Report: plan.ReportAtOnce, IdledAt: start, SettlingVersion: "7"}, true},
-		"asleep":   {plan.Sleep{Report: plan.ReportLater, IdledAt: start}, true},
-		"waking":   {plan.Sleep{Report: plan.ReportRegularly, IdledAt: start}, true},
+		"awake":    {plan.Sleep{Watch: watched.Service{Report: watched.ReportRegularly}}, false},
+		"settling": {plan.Sleep{IdledAt: start, Watch: watched.Service{Report: watched.ReportRegularly, SettlingVersion: "7"}}, false},
+		"forced":   {plan.Sleep{IdledAt: start, Watch: watched.Service{Report: watched.ReportAtOnce, SettlingVersion: "7"}}, true},
+		"asleep":   {plan.Sleep{IdledAt: start, Watch: watched.Service{Report: watched.ReportLater}}, true},
+		"waking":   {plan.Sleep{IdledAt: start, Watch: watched.Service{Report: watched.ReportRegularly}}, true},
 	} {
 		w := NewWatcher(Config{})
 		w.services[name] = &service{plan: &plan.Plan{Sleep: &c.was}, quietSince: start}
-		awake := &plan.Plan{Sleep: &plan.Sleep{Report: plan.ReportRegularly}}
+		awake := &plan.Plan{Sleep: &plan.Sleep{Watch: watched.Service{Report: watched.ReportRegularly}}}
 		w.Committed(plan.Commit{Changes: []plan.Change{{Name: name, New: awake}}})
 		if restarted := !w.services[name].quietSince.Equal(start); restarted != c.restarts {
 			t.Errorf("from %s to awake, the quiet starts again: %v, want %v", phase, restarted, c.restarts)
@@ -170,7 +171,7 @@ func TestNoSleepIsConfirmedWhileItsRulesAreBeingWritten(t *testing.T) {
 	settling := func(name, version string) *plan.Plan {
 		return &plan.Plan{
 			Service: rules.Service{Name: rules.Name{Name: name}},
-			Sleep:   &plan.Sleep{Report: plan.ReportRegularly, IdleAfter: time.Hour, SettlingVersion: version},
+			Sleep:   &plan.Sleep{Watch: watched.Service{Report: watched.ReportRegularly, IdleAfter: time.Hour, SettlingVersion: version}},
 		}
 	}
 	large, small := settling("large", "10"), settling("small", "11")

@@ -52,19 +52,19 @@ func (n newcomers) lastUse(cameBefore time.Time) (client netip.Addr, at time.Tim
 // listingTime. That is safe, because it is believed at once when the Service settles.
 func (s *service) noteUse(sc *scan, p *plan.Plan, ended time.Time) {
 	clients := sc.clients[p]
-	if client, used := sc.used[p]; used && (!p.Sleep.Together || len(clients) == maxNewcomers) {
+	if client, used := sc.used[p]; used && (!p.Sleep.Watch.Together || len(clients) == maxNewcomers) {
 		s.quietSince = ended
 		s.client = client
 	}
-	if !p.Sleep.Together {
+	if !p.Sleep.Watch.Together {
 		return
 	}
 	if s.newcomers == nil {
 		s.newcomers = newcomers{}
 	}
-	s.newcomers.note(clients, p.Sleep.IgnoredSources, ended)
+	s.newcomers.note(clients, p.Sleep.Watch.IgnoredSources, ended)
 	cameBefore := ended.Add(-listingTime)
-	if p.Sleep.SettlingVersion != "" {
+	if p.Sleep.Watch.SettlingVersion != "" {
 		cameBefore = ended
 	}
 	if client, at := s.newcomers.lastUse(cameBefore); at.After(s.quietSince) {

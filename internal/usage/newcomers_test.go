@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/watched"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
@@ -25,14 +26,14 @@ func TestWhenTheUseOfAUnitIsBelieved(t *testing.T) {
 		s := &service{quietSince: time.Unix(-1, 0)}
 		var lastUses []int64
 		for i, letters := range c.scans {
-			p := &plan.Plan{Sleep: &plan.Sleep{Together: true}}
+			p := &plan.Plan{Sleep: &plan.Sleep{Watch: watched.Service{Together: true}}}
 			sc := &scan{used: map[*plan.Plan]netip.Addr{}, clients: map[*plan.Plan][]netip.Addr{}}
 			for _, letter := range letters {
 				switch letter {
 				case 'l':
-					p.Sleep.IgnoredSources = []netip.Prefix{netip.PrefixFrom(job, 32)}
+					p.Sleep.Watch.IgnoredSources = []netip.Prefix{netip.PrefixFrom(job, 32)}
 				case 's':
-					p.Sleep.SettlingVersion = "1"
+					p.Sleep.Watch.SettlingVersion = "1"
 				default:
 					sc.used[p] = map[rune]netip.Addr{'j': job, 'v': visitor}[letter]
 					sc.clients[p] = append(sc.clients[p], sc.used[p])

@@ -19,14 +19,14 @@ const longestRest = time.Minute
 func podsToTap(plans []*plan.Plan) map[netip.Addr]tap.Pod {
 	pods := map[netip.Addr]tap.Pod{}
 	for _, p := range plans {
-		for _, endpoint := range p.Sleep.Tapped {
+		for _, endpoint := range p.Sleep.Watch.Tapped {
 			pod, known := pods[endpoint.Addr()]
 			if !known {
 				pod = tap.Pod{Probes: map[uint16][]plainhttp.Probes{}, Rest: longestRest}
 			}
 			pod.Probes[endpoint.Port()] = append(pod.Probes[endpoint.Port()], p.Sleep.HTTP.Probes)
-			pod.Rest = min(pod.Rest, p.Sleep.IdleAfter/10)
-			pod.Urgent = pod.Urgent || p.Sleep.SettlingVersion != ""
+			pod.Rest = min(pod.Rest, p.Sleep.Watch.IdleAfter/10)
+			pod.Urgent = pod.Urgent || p.Sleep.Watch.SettlingVersion != ""
 			pods[endpoint.Addr()] = pod
 		}
 	}
@@ -55,22 +55,22 @@ const (
 
 func (s *scan) judgeOf(p *plan.Plan, f conntrack.Flow, toEndpoint bool) judge {
 	// A unit's members share the use of what a headless Service leads to.
-	shared := slices.Contains(p.Sleep.Headless, rules.AddressOf(rules.TCP, f.Server))
+	shared := slices.Contains(p.Sleep.Watch.Headless, rules.AddressOf(rules.TCP, f.Server))
 	server := f.Server.Addr()
 	seenAs := f.Seen.Addr()
 	switch {
-	case f.Address.Protocol != rules.TCP || slices.Contains(tunnelPorts, f.Server.Port()) || !p.Sleep.ProbesAreNotUse && !shared:
+	case f.Address.Protocol != rules.TCP || slices.Contains(tunnelPorts, f.Server.Port()) || !p.Sleep.Watch.ProbesAreNotUse && !shared:
 		return conntrackAlone
-	case s.isLocal(server) && !toEndpoint && !slices.Contains(p.Sleep.Tapped, f.Server): // it is held
-		if slices.ContainsFunc(s.local, func(ip netip.Addr) bool { return rules.Contains(p.Sleep.IgnoredSources, ip) }) {
+	case s.isLocal(server) && !toEndpoint && !slices.Contains(p.Sleep.Watch.Tapped, f.Server): // it is held
+		if slices.ContainsFunc(s.local, func(ip netip.Addr) bool { return rules.Contains(p.Sleep.Watch.IgnoredSources, ip) }) {
 			return conntrackAlone // the pod's node may ignore the relay
 		}
 		return otherNode
-	case rules.Has(p.Here, server) && len(s.doubts) < maxSightings:
+	case rules.Has(p.Sleep.Watch.Here, server) && len(s.doubts) < maxSightings:
 		return tapHere
-	case rules.Has(p.Here, server) || !toEndpoint:
+	case rules.Has(p.Sleep.Watch.Here, server) || !toEndpoint:
 		return conntrackAlone
-	case s.members[member{p, seenAs}] || rules.Contains(p.Sleep.IgnoredSources, seenAs):
+	case s.members[member{p, seenAs}] || rules.Contains(p.Sleep.Watch.IgnoredSources, seenAs):
 		return conntrackAlone // it is masqueraded as a client that the pod's node ignores
 	}
 	return otherNode

@@ -8,6 +8,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/tap"
+	"github.com/wakeproxy/wakeproxy/internal/watched"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -22,8 +23,10 @@ func TestWhoJudgesTheFlowsOfAServiceWithProbes(t *testing.T) {
 	p := &plan.Plan{
 		Service: rules.Service{Ports: []rules.Port{{Protocol: rules.TCP, Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, at(service))}}}}},
 		Serving: [][]netip.AddrPort{{at(here), at(away)}},
-		Here:    []netip.Addr{at(here).Addr(), at(unreadyHere).Addr()},
-		Sleep:   &plan.Sleep{ProbesAreNotUse: true, Tapped: []netip.AddrPort{at(here), at(unreadyHere)}},
+		Sleep: &plan.Sleep{Watch: watched.Service{
+			Here:            []netip.Addr{at(here).Addr(), at(unreadyHere).Addr()},
+			ProbesAreNotUse: true, Tapped: []netip.AddrPort{at(here), at(unreadyHere)},
+		}},
 	}
 	type tapSays int
 	const (
@@ -53,9 +56,9 @@ func TestWhoJudgesTheFlowsOfAServiceWithProbes(t *testing.T) {
 		"a request that passed conntrack by":         {from: client, server: here, tap: unasked, use: true},
 		"that, from an ignored source":               {from: ignored, server: here, tap: unasked},
 	} {
-		p.Sleep.IgnoredSources = []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}
+		p.Sleep.Watch.IgnoredSources = []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}
 		if c.nodeIsIgnored {
-			p.Sleep.IgnoredSources = []netip.Prefix{netip.MustParsePrefix("192.168.0.0/24")}
+			p.Sleep.Watch.IgnoredSources = []netip.Prefix{netip.MustParsePrefix("192.168.0.0/24")}
 		}
 		s := newScan(rules.Node{Stacks: []rules.Stack{{}}}, []*plan.Plan{p}, []netip.Addr{netip.MustParseAddr(node)}, nil, time.Unix(0, 0))
 		seen := tap.Connection{Client: at(cmp.Or(c.seenAs, c.from) + ":5000"), Server: at(c.server)}

@@ -65,7 +65,7 @@ func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sig
 	}
 	for _, p := range plans {
 		for i, port := range p.Ports {
-			if slices.Contains(p.Sleep.IgnoredPorts, port.Name) {
+			if slices.Contains(p.Sleep.Watch.IgnoredPorts, port.Name) {
 				continue
 			}
 			for _, f := range port.Frontends {
@@ -75,7 +75,7 @@ func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sig
 				s.addTarget(p, rules.AddressOf(port.Protocol, endpoint))
 			}
 		}
-		for _, at := range p.Sleep.Headless {
+		for _, at := range p.Sleep.Watch.Headless {
 			s.addTarget(p, at)
 		}
 	}
@@ -121,14 +121,14 @@ func (s *scan) see(f conntrack.Flow) {
 	// The entry of a connection to a pod that has vanished stays open for a day.
 	relayed := s.isLocal(f.Server.Addr())
 	active := !seen || renewed || (f.Established || f.HalfClosed) && (toEndpoint || relayed)
-	if active && slices.ContainsFunc(owners, func(p *plan.Plan) bool { return len(p.Sleep.Tapped) > 0 }) {
+	if active && slices.ContainsFunc(owners, func(p *plan.Plan) bool { return len(p.Sleep.Watch.Tapped) > 0 }) {
 		s.noteState(f)
 	}
-	fromNode := s.isLocal(client) && !f.Translated && f.Address.Protocol == rules.TCP && rules.Has(owners[0].Here, f.Server.Addr())
+	fromNode := s.isLocal(client) && !f.Translated && f.Address.Protocol == rules.TCP && rules.Has(owners[0].Sleep.Watch.Here, f.Server.Addr())
 	// It is kubelet's probe, unless it lasts.
 	likeKubelets := fromNode && (!was.established || !f.Established)
 	for _, p := range owners {
-		silent := p.Sleep.IgnoreSilent > 0 && s.now.Sub(is.lastPacket) >= p.Sleep.IgnoreSilent
+		silent := p.Sleep.Watch.IgnoreSilent > 0 && s.now.Sub(is.lastPacket) >= p.Sleep.Watch.IgnoreSilent
 		if active && !silent && !s.ignores(p, client) {
 			s.weigh(doubt{p, client, is.lastPacket, likeKubelets}, f, toEndpoint)
 		}
@@ -138,7 +138,7 @@ func (s *scan) see(f conntrack.Flow) {
 func (s *scan) ignores(p *plan.Plan, client netip.Addr) bool {
 	// A host-network endpoint has the node's address, which all of the node's clients share.
 	internal := s.members[member{p, client}] && !s.isLocal(client)
-	return internal || rules.Contains(p.Sleep.IgnoredSources, client)
+	return internal || rules.Contains(p.Sleep.Watch.IgnoredSources, client)
 }
 
 func (s *scan) count(p *plan.Plan, client netip.Addr, lastPacket time.Time) {
@@ -146,7 +146,7 @@ func (s *scan) count(p *plan.Plan, client netip.Addr, lastPacket time.Time) {
 	if _, named := s.used[p]; !named || lastPacket.Equal(s.now) {
 		s.used[p] = client
 	}
-	if p.Sleep.Together && len(s.clients[p]) < maxNewcomers && !slices.Contains(s.clients[p], client) {
+	if p.Sleep.Watch.Together && len(s.clients[p]) < maxNewcomers && !slices.Contains(s.clients[p], client) {
 		s.clients[p] = append(s.clients[p], client)
 	}
 }

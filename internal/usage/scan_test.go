@@ -10,6 +10,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/tap"
+	"github.com/wakeproxy/wakeproxy/internal/watched"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -21,11 +22,12 @@ func TestWhatCountsAsUse(t *testing.T) {
 		Service: rules.Service{Ports: []rules.Port{{Protocol: rules.TCP, Frontends: []rules.Frontend{
 			{Address: rules.AddressOf(rules.TCP, at(service))}, {Address: rules.AddressOf(rules.TCP, at("0.0.0.0:30080"))},
 		}}, {Name: "metrics", Protocol: rules.TCP, Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, at("10.96.0.10:90"))}}}}},
-		Serving: [][]netip.AddrPort{{at(here + ":8080"), at(there + ":8080")}, {at(there + ":9100")}}, Here: []netip.Addr{netip.MustParseAddr(here), netip.MustParseAddr("10.244.1.20")},
-		Sleep: &plan.Sleep{
+		Serving: [][]netip.AddrPort{{at(here + ":8080"), at(there + ":8080")}, {at(there + ":9100")}},
+		Sleep: &plan.Sleep{Watch: watched.Service{
+			Here:           []netip.Addr{netip.MustParseAddr(here), netip.MustParseAddr("10.244.1.20")},
 			IgnoredSources: []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}, IgnoredPorts: []string{"metrics"},
 			Headless: []rules.Address{rules.AddressOf(rules.TCP, at("10.244.1.20:5432"))},
-		},
+		}},
 	}
 	const ignoringSilence = "the Service, with ignore-silent: 10s"
 	// A letter for each scan: open, half-closed or closed.
@@ -65,9 +67,9 @@ func TestWhatCountsAsUse(t *testing.T) {
 		{"a long connection from the node", node, here + ":8080", open, running, "[false true true]"},
 		{"the node to another node's pod", node, there + ":8080", closed, running, "[true false false]"},
 	} {
-		p.Sleep.IgnoreSilent = 0
+		p.Sleep.Watch.IgnoreSilent = 0
 		if c.to == ignoringSilence {
-			p.Sleep.IgnoreSilent = 10 * time.Second
+			p.Sleep.Watch.IgnoreSilent = 10 * time.Second
 			c.to = service
 		}
 		var memory sightings

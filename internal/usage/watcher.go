@@ -19,6 +19,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/host"
 	"github.com/wakeproxy/wakeproxy/internal/report"
 	"github.com/wakeproxy/wakeproxy/internal/tap"
+	"github.com/wakeproxy/wakeproxy/internal/watched"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -107,21 +108,21 @@ func (w *Watcher) Committed(c plan.Commit) {
 	}
 	w.notYetHeld = nil
 	for _, p := range c.Unwritten {
-		if p.Sleep != nil && p.Sleep.SettlingVersion != "" {
-			w.notYetHeld = append(w.notYetHeld, Finding{Name: p.String(), Settling: report.ServiceVersionOf(p.Sleep.SettlingVersion), Unwritten: true})
+		if p.Sleep != nil && p.Sleep.Watch.SettlingVersion != "" {
+			w.notYetHeld = append(w.notYetHeld, Finding{Name: p.String(), Settling: report.ServiceVersionOf(p.Sleep.Watch.SettlingVersion), Unwritten: true})
 		}
 	}
 	for _, change := range c.Changes {
 		p := change.New
 		s := w.services[change.Name]
-		if reporting(p) == plan.ReportAtOnce && reporting(change.Old) != plan.ReportAtOnce {
+		if reporting(p) == watched.ReportAtOnce && reporting(change.Old) != watched.ReportAtOnce {
 			w.askForReport()
 		}
-		if reporting(p) != plan.NeverReport && len(p.Sleep.Tapped) > 0 {
+		if reporting(p) != watched.NeverReport && len(p.Sleep.Watch.Tapped) > 0 {
 			signal(w.podsChanged)
 		}
 		switch {
-		case reporting(p) == plan.NeverReport:
+		case reporting(p) == watched.NeverReport:
 			delete(w.services, change.Name)
 		case s == nil || s.plan.UID != p.UID || hasWoken(s.plan.Sleep, p.Sleep):
 			// After a wake the Service gets a whole period, whoever woke it.
@@ -134,7 +135,7 @@ func (w *Watcher) Committed(c plan.Commit) {
 
 // hasWoken leaves out a sleep that was called off while it settled, as the watch went on through that.
 func hasWoken(was, is *plan.Sleep) bool {
-	wasSettling := was.SettlingVersion != "" && was.Report == plan.ReportRegularly
+	wasSettling := was.Watch.SettlingVersion != "" && was.Watch.Report == watched.ReportRegularly
 	return !was.IdledAt.IsZero() && is.IdledAt.IsZero() && !wasSettling
 }
 
@@ -147,11 +148,11 @@ func signal(oneSlot chan<- struct{}) {
 	}
 }
 
-func reporting(p *plan.Plan) plan.Reporting {
+func reporting(p *plan.Plan) watched.Reporting {
 	if p == nil || p.Sleep == nil {
-		return plan.NeverReport
+		return watched.NeverReport
 	}
-	return p.Sleep.Report
+	return p.Sleep.Watch.Report
 }
 
 // Run scans and reports until ctx ends. It does neither while it follows no Service.
@@ -208,7 +209,7 @@ func (w *Watcher) writeReports(ctx context.Context) {
 // awakePlans needs the lock.
 func (w *Watcher) awakePlans() (plans []*plan.Plan) {
 	for _, s := range w.services {
-		if reporting(s.plan) != plan.ReportLater {
+		if reporting(s.plan) != watched.ReportLater {
 			plans = append(plans, s.plan)
 		}
 	}
@@ -289,12 +290,12 @@ func (w *Watcher) note(sc *scan, plans []*plan.Plan, failure error, ended time.T
 		}
 		s.noteUse(sc, p, ended)
 		findings = append(findings, Finding{
-			Service:   report.Service{Quiet: age(s.quietSince), Used: s.client.IsValid(), Client: s.client, CannotHold: p.Sleep.CannotHold},
+			Service:   report.Service{Quiet: age(s.quietSince), Used: s.client.IsValid(), Client: s.client, CannotHold: p.Sleep.Watch.CannotHold},
 			Name:      p.String(),
-			IdleAfter: p.Sleep.IdleAfter,
-			Hosted:    p.Hosted,
-			Settling:  report.ServiceVersionOf(p.Sleep.SettlingVersion),
-			Forced:    p.Sleep.Report == plan.ReportAtOnce,
+			IdleAfter: p.Sleep.Watch.IdleAfter,
+			Hosted:    p.Sleep.Watch.Hosted,
+			Settling:  report.ServiceVersionOf(p.Sleep.Watch.SettlingVersion),
+			Forced:    p.Sleep.Watch.Report == watched.ReportAtOnce,
 		})
 	}
 	return r, findings

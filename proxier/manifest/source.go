@@ -1,3 +1,4 @@
+// Package manifest feeds the sync loop from a directory of manifests, in place of an API server.
 package manifest
 
 import (
@@ -13,6 +14,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/objectfile"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
@@ -34,7 +36,7 @@ type Source struct {
 
 // known is a file's last good objects, and the version of the file that was last tried.
 type known struct {
-	*File
+	*objectfile.File
 	version version
 }
 
@@ -90,18 +92,18 @@ func (s *Source) Run(ctx context.Context, send func(plan.Update)) error {
 
 // scan reads the files that changed, and returns the objects that did, or nil if no file has.
 func (s *Source) scan() (*plan.Update, error) {
-	paths, failed := manifestsIn(s.dir)
+	paths, failed := objectfile.ManifestsIn(s.dir)
 	if failed != nil {
 		return nil, failed
 	}
 	files := map[string]known{}
 	changed := s.files == nil
-	var good []*File
+	var good []*objectfile.File
 	for _, path := range paths {
 		k := s.files[path]
 		if v := versionOf(path); v != k.version || v == (version{}) {
 			k.version = v
-			if f, err := parseFile(path); err == nil {
+			if f, err := objectfile.ParseFile(path); err == nil {
 				k.File = f
 				changed = true
 			} else if !errors.Is(err, fs.ErrNotExist) || s.files == nil {
@@ -120,7 +122,7 @@ func (s *Source) scan() (*plan.Update, error) {
 		return nil, failed
 	}
 
-	objects, notices := Merge(good, s.nodeName, false)
+	objects, notices := objectfile.Merge(good, s.nodeName, false)
 	for _, f := range good {
 		notices = append(notices, f.Warnings...)
 	}
@@ -129,7 +131,7 @@ func (s *Source) scan() (*plan.Update, error) {
 			klog.InfoS("Warning about a manifest", "warning", n)
 		}
 	}
-	changes := objects.Since(s.objects)
+	changes := objectfile.Difference(s.objects, objects)
 	s.objects = objects
 	s.notices = notices
 	return &changes, failed

@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/watched"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -43,7 +44,7 @@ func TestRulesGoAheadOfKubeProxysOnlyAroundASleep(t *testing.T) {
 		p := besidePlanner()
 		p.Apply(objects(awake, "node2", edit))
 		expectAddresses(t, p, 0, noAddresses)
-		if plan := p.Plans()[0]; plan.Sleep.Report != ReportRegularly || len(plan.Serving[0]) != 1 {
+		if plan := p.Plans()[0]; plan.Sleep.Watch.Report != watched.ReportRegularly || len(plan.Serving[0]) != 1 {
 			t.Errorf("its use could not be found: %+v", plan)
 		}
 		p.Apply(objects(settling, "node2", edit))

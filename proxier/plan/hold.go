@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/watched"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -78,45 +79,43 @@ func distrust(policy *annotation.Policy) time.Duration {
 	return 0
 }
 
-func reporting(policy *annotation.Policy) Reporting {
+func reporting(policy *annotation.Policy) watched.Reporting {
 	switch {
 	case policy.Paused:
-		return NeverReport
+		return watched.NeverReport
 	case policy.State.Forced():
-		return ReportAtOnce
+		return watched.ReportAtOnce
 	case policy.IdleAfter == 0 && !policy.State.AwaitsNodes():
-		return NeverReport
+		return watched.NeverReport
 	case policy.State.Asleep():
-		return ReportLater
+		return watched.ReportLater
 	}
-	return ReportRegularly
+	return watched.ReportRegularly
 }
 
 func sleepOf(s *Service) *Sleep {
 	policy := s.policy
-	return &Sleep{
-		IdledAt: policy.State.IdledAt,
+	watch := watched.Service{
+		Report: reporting(policy),
 		// To say nothing of a Service that settles is to agree, and this node has not watched one with no idle-after.
 		CannotHold:      policy.IdleAfter == 0 && policy.State.Phase == annotation.Settling,
 		SettlingVersion: s.settlingVersion,
 		IdleAfter:       policy.IdleAfter,
-		IgnoreSilent:    policy.IgnoreSilent,
-		HoldTimeout:     policy.HoldTimeout,
-		Distrust:        distrust(policy),
-		Report:          reporting(policy),
 		IgnoredSources:  policy.Ignore,
 		IgnoredPorts:    s.ignoredPorts,
+		IgnoreSilent:    policy.IgnoreSilent,
 		Together:        policy.Together,
 	}
+	return &Sleep{IdledAt: policy.State.IdledAt, HoldTimeout: policy.HoldTimeout, Distrust: distrust(policy), Watch: watch}
 }
 
 // cannotSleep is for a Service that this node never holds. The controller is told, so that it leaves it awake.
 func cannotSleep(s *Service) *Sleep {
-	if reporting(s.policy) == NeverReport {
+	if reporting(s.policy) == watched.NeverReport {
 		return nil
 	}
 	sleep := sleepOf(s)
-	sleep.CannotHold = true
+	sleep.Watch.CannotHold = true
 	return sleep
 }
 
@@ -289,6 +288,6 @@ func (d *draft) wayToHold(p *rules.Port) rules.Hold {
 	default:
 		return way
 	}
-	d.out.Sleep.CannotHold = true
+	d.out.Sleep.Watch.CannotHold = true
 	return rules.NoHold
 }

@@ -8,9 +8,6 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// HTTP is how a node answers plain HTTP for a Service. It is only for passing on to the unidler.
-type HTTP = plainhttp.Service
-
 // answersHTTP is false for a Service that is held as packets. Its probes would wake it, so they count as use too.
 func (s *Service) answersHTTP() bool { return s.policy.AnswersHTTP() && s.policy.Hold == rules.Relay }
 
@@ -23,13 +20,13 @@ func (d *draft) decideHTTP() {
 		return
 	}
 	policy := d.entry.service.policy
-	d.out.Sleep.HTTP = &HTTP{
+	d.out.Sleep.HTTP = &plainhttp.Service{
 		Probes: policy.HTTPProbes, WaitingPage: policy.WaitingPage, Stage: d.stage(),
 		WakeFailed: policy.State.WakeFailed, UsualWake: policy.State.Savings.UsualWake(),
 	}
 	// No node would look at the requests to an endpoint that names none.
 	homeless := d.entry.hasEndpoint(func(e endpoint) bool { return e.node == noNode })
-	d.out.Sleep.ProbesAreNotUse = policy.HTTPProbes.Any() && policy.IdleAfter > 0 && !homeless
+	d.out.Sleep.Watch.ProbesAreNotUse = policy.HTTPProbes.Any() && policy.IdleAfter > 0 && !homeless
 }
 
 func (d *draft) stage() plainhttp.Stage {
@@ -52,12 +49,12 @@ func (d *draft) stage() plainhttp.Stage {
 // request is seen.
 func (d *draft) addTapped(port portID, candidates []candidate) {
 	sleep := d.out.Sleep
-	if sleep == nil || !sleep.ProbesAreNotUse || port.protocol != rules.TCP || d.entry.service.ignores(port.name) {
+	if sleep == nil || !sleep.Watch.ProbesAreNotUse || port.protocol != rules.TCP || d.entry.service.ignores(port.name) {
 		return
 	}
 	for _, c := range candidates {
 		if c.node == d.self {
-			sleep.Tapped = append(sleep.Tapped, c.address())
+			sleep.Watch.Tapped = append(sleep.Watch.Tapped, c.address())
 		}
 	}
 }

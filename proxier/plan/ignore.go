@@ -125,17 +125,17 @@ func (d *draft) decideIgnored() {
 				annotation.IgnoreSources, maxIgnoredPods, name.Namespace)
 			continue
 		}
-		sleep.IgnoredSources = slices.Concat(sleep.IgnoredSources, pods)
+		sleep.Watch.IgnoredSources = slices.Concat(sleep.Watch.IgnoredSources, pods)
 	}
-	d.notHeld = sleep.IgnoredSources
+	d.notHeld = sleep.Watch.IgnoredSources
 	if !policy.Together {
 		return
 	}
-	sleep.IgnoredSources = slices.Concat(sleep.IgnoredSources, d.ignored.addresses(unitOf(d.entry.name), d.place))
+	sleep.Watch.IgnoredSources = slices.Concat(sleep.Watch.IgnoredSources, d.ignored.addresses(unitOf(d.entry.name), d.place))
 	// A unit's own pods must not wake it. But while it wakes, the first that are up wait for the others.
 	waking := d.out.asleep && (!policy.State.Idled() || policy.State.Phase == annotation.Waking)
 	if !waking {
-		d.notHeld = sleep.IgnoredSources
+		d.notHeld = sleep.Watch.IgnoredSources
 	}
 	d.watchHeadless()
 }
@@ -152,10 +152,10 @@ func (d *draft) watchHeadless() {
 			if !pod.serving || pod.node != d.self {
 				continue
 			}
-			d.out.Here = append(d.out.Here, pod.ip)
-			d.out.Hosted = true
+			d.out.Sleep.Watch.Here = append(d.out.Sleep.Watch.Here, pod.ip)
+			d.out.Sleep.Watch.Hosted = true
 			for _, p := range s.ports {
-				d.out.Sleep.Headless = append(d.out.Sleep.Headless, rules.Address{IP: pod.ip, Protocol: p.protocol, Port: p.port})
+				d.out.Sleep.Watch.Headless = append(d.out.Sleep.Watch.Headless, rules.Address{IP: pod.ip, Protocol: p.protocol, Port: p.port})
 			}
 		}
 	}

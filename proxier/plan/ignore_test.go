@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/watched"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -33,7 +34,7 @@ func expectIgnored(t *testing.T, p *Planner, u Update, want string) {
 	p.Apply(u)
 	p.Plan(start)
 	plan := p.Plans()[0]
-	if got := fmt.Sprint(plan.Sleep.IgnoredSources, plan.Ports[0].Ignore); got != want {
+	if got := fmt.Sprint(plan.Sleep.Watch.IgnoredSources, plan.Ports[0].Ignore); got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
 }
@@ -90,8 +91,8 @@ func TestWhatIsNotHeld(t *testing.T) {
 		p.Plan(start)
 		plan := p.Plans()[0]
 		got := fmt.Sprintf("%s %s, weight %d", plan.Ports[0].Hold, plan.Ports[1].Hold, plan.Health[rules.IPv4].Endpoints)
-		if got != want || plan.Sleep.Report != ReportRegularly {
-			t.Errorf("got %s, want %s; it reports %v", got, want, plan.Sleep.Report)
+		if got != want || plan.Sleep.Watch.Report != watched.ReportRegularly {
+			t.Errorf("got %s, want %s; it reports %v", got, want, plan.Sleep.Watch.Report)
 		}
 	}
 }

@@ -116,7 +116,7 @@ func TestAKernelWithNoQueueNeverRelaysInstead(t *testing.T) {
 	p := planner(func(_ *Settings, can *rules.Abilities) { can.Queue = false })
 	p.Apply(objects(map[string]string{annotation.Unidle: "true", annotation.Hold: "packet"}, ""))
 	expect(t, p, 0, "hold none, outside refuse, weight 0, hooks false, alarm none")
-	if plan := p.Plans()[0]; !plan.Sleep.CannotHold || !strings.Contains(fmt.Sprint(plan.Problems), "NFQUEUE") {
+	if plan := p.Plans()[0]; !plan.Sleep.Watch.CannotHold || !strings.Contains(fmt.Sprint(plan.Problems), "NFQUEUE") {
 		t.Errorf("%+v", plan)
 	}
 }

@@ -74,7 +74,9 @@ func (d *draft) make() *Plan {
 		d.problem("ServiceTooLarge", "%s: %v", d.whenTooLarge(), err)
 	}
 	d.out.Hairpins = distinctIPs(d.out.Hairpins)
-	d.out.Here = distinctIPs(d.out.Here)
+	if sleep := d.out.Sleep; sleep != nil {
+		sleep.Watch.Here = distinctIPs(sleep.Watch.Here)
+	}
 	if d.BesideKubeProxy {
 		d.shareWithKubeProxy()
 	}
@@ -130,16 +132,9 @@ func (d *draft) planPorts() error {
 			}
 			d.addTrials(port.portID, family, members)
 			d.addTapped(port.portID, members)
-			for _, c := range members {
-				if s.healthPort != 0 && c.serves() && c.node == d.self {
-					local = append(local, c.ip)
-				}
-				if s.policy.IdleAfter > 0 && c.node == d.self {
-					d.out.Here = append(d.out.Here, c.ip)
-				}
-				if s.policy.IdleAfter > 0 && (c.node == d.self || c.node.Value() == "") {
-					d.out.Hosted = true
-				}
+			d.addHosted(members)
+			if s.healthPort != 0 {
+				local = d.appendLocal(local, members)
 			}
 		}
 		d.out.Health[family] = Health{Served: true, Endpoints: len(distinctIPs(local))}
@@ -150,6 +145,30 @@ func (d *draft) planPorts() error {
 	}
 	d.dealSlots()
 	return nil
+}
+
+// appendLocal adds the IPs of the endpoints that count for the health check port.
+func (d *draft) appendLocal(ips []netip.Addr, candidates []candidate) []netip.Addr {
+	for _, c := range candidates {
+		if c.serves() && c.node == d.self {
+			ips = append(ips, c.ip)
+		}
+	}
+	return ips
+}
+
+// addHosted notes which of a port's endpoints this node answers for, if the Service sleeps by itself.
+func (d *draft) addHosted(candidates []candidate) {
+	if d.out.Sleep == nil || d.entry.service.policy.IdleAfter == 0 {
+		return
+	}
+	watch := &d.out.Sleep.Watch
+	for _, c := range candidates {
+		watch.Hosted = watch.Hosted || d.mayBeHere(c)
+		if c.node == d.self {
+			watch.Here = append(watch.Here, c.ip)
+		}
+	}
 }
 
 var errTooManyEntries = fmt.Errorf("its ports times its addresses times its endpoints and source ranges exceed %d", maxEntries)

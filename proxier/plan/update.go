@@ -2,7 +2,6 @@ package plan
 
 import (
 	"maps"
-	"reflect"
 
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -27,24 +26,4 @@ func (u Update) Merge(later Update) {
 	maps.Copy(u.Slices, later.Slices)
 	maps.Copy(u.Nodes, later.Nodes)
 	maps.Copy(u.ServiceCIDRs, later.ServiceCIDRs)
-}
-
-// Since returns the update that leads from one whole state to another, u.
-func (u Update) Since(old Update) Update {
-	return Update{differing(old.Services, u.Services), differing(old.Slices, u.Slices), differing(old.Nodes, u.Nodes), differing(old.ServiceCIDRs, u.ServiceCIDRs)}
-}
-
-func differing[T any](old, now map[rules.Name]*T) map[rules.Name]*T {
-	changed := map[rules.Name]*T{}
-	for name := range old {
-		if _, ok := now[name]; !ok {
-			changed[name] = nil
-		}
-	}
-	for name, object := range now {
-		if !reflect.DeepEqual(old[name], object) {
-			changed[name] = object
-		}
-	}
-	return changed
 }

@@ -49,7 +49,7 @@ type stack struct {
 	tables  [len(tableIDs)]*table
 }
 
-// New finds the commands for these families. An error that is not rules.ErrUnusable may pass.
+// New finds the commands for these families. A missing one is an exec.ErrNotFound. An error that is not rules.ErrUnusable may pass.
 func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend, error) {
 	b := &Backend{tools: map[rules.Family]tool{}, variant: chooseVariant(), abilities: Abilities(), metrics: newMetrics()}
 	b.splitter.Scheme = scheme
@@ -210,7 +210,7 @@ func (s *stack) rewrite(ctx context.Context, id tableID) error {
 		}
 	}
 	if id == filter && s.stack.LoopbackNodePorts {
-		if err := sysctl.Set(routeLocalnet, 1); err != nil {
+		if err := sysctl.Set(sysctl.RouteLocalnet, 1); err != nil {
 			klog.ErrorS(err, "NodePorts will not work on localhost")
 		}
 	}

@@ -151,8 +151,6 @@ func withMarkMasq(doomed selection, found snapshot) selection {
 	return func(chain string) bool { return doomed(chain) || chain == markMasq }
 }
 
-const routeLocalnet = "net/ipv4/conf/all/route_localnet"
-
 // closeLoopback is called before our guard leaves a table. It turns route_localnet off, unless
 // kubelet's guard stays.
 func (t tool) closeLoopback(found snapshot) {
@@ -164,11 +162,8 @@ func (t tool) closeLoopback(found snapshot) {
 	}
 	guarded := slices.ContainsFunc(input, func(rule string) bool { return normalized(rule) == normalized(loopbackGuard) })
 	if guarded && len(found.chains["KUBE-FIREWALL"]) == 0 {
-		if err := sysctl.Set(routeLocalnet, 0); err != nil {
+		if err := sysctl.Set(sysctl.RouteLocalnet, 0); err != nil {
 			klog.ErrorS(err, "Neighbours can reach this node's loopback addresses until route_localnet is turned off")
 		}
 	}
 }
-
-// PrepareLoopback does what localhost NodePorts need full privileges for.
-func PrepareLoopback() error { return sysctl.Set(routeLocalnet, 1) }

@@ -45,9 +45,6 @@ type tool struct {
 	timer   *transaction.Timer
 }
 
-// ErrNotInstalled is the error for a command that is missing.
-var ErrNotInstalled = errors.New("not installed; install the package iptables")
-
 // findTool looks for a variant's commands, under their own names and then as the system's default.
 func findTool(v variant, f rules.Family) (tool, error) {
 	t := tool{variant: v, family: f, name: command(f) + "-" + string(v)}
@@ -56,7 +53,7 @@ func findTool(v variant, f rules.Family) (tool, error) {
 	}
 	for _, name := range []string{t.name, t.name + "-save", t.name + "-restore"} {
 		if _, err := exec.LookPath(name); err != nil {
-			return t, fmt.Errorf("%s is %w", name, ErrNotInstalled)
+			return t, fmt.Errorf("%s is not installed; install the package iptables: %w", name, exec.ErrNotFound)
 		}
 	}
 	return t, nil

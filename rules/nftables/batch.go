@@ -67,9 +67,6 @@ func (t *batch) deleteTable(f *family) {
 	t.message(f, unix.NFT_MSG_DELTABLE, 0, func() {})
 }
 
-// flushTable deletes every rule, and leaves the chains and sets.
-func (t *batch) flushTable(f *family) { t.message(f, unix.NFT_MSG_DELRULE, 0, func() {}) }
-
 func (t *batch) addChain(f *family, c *chain) {
 	t.message(f, unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE, func() {
 		t.Text(unix.NFTA_CHAIN_NAME, c.name)

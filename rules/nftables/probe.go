@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -73,12 +74,9 @@ func (b *Backend) try(f rules.Family, what trial) error {
 	return nil
 }
 
-// ErrNoCapability is a rules.ErrUnusable that no other back end would escape.
-var ErrNoCapability = fmt.Errorf("%w: the capability CAP_NET_ADMIN is missing; run as root, or add NET_ADMIN to the container", rules.ErrUnusable)
-
 func unusable(err error) error {
 	if errors.Is(err, unix.EPERM) {
-		return ErrNoCapability
+		return netfilter.ErrNoCapability
 	}
 	return fmt.Errorf("%w: this kernel lacks part of nftables (Linux 5.13 or later, with nat chains and the nat, masq, reject, fib, ct and numgen expressions); try --proxy-mode=iptables: %w", rules.ErrUnusable, err)
 }

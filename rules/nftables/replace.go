@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -119,7 +120,7 @@ func rewrite(out *series, surveys []*survey, services []*rules.Service) error {
 		return err
 	}
 	if together {
-		time.Sleep(packetTime)
+		time.Sleep(netfilter.PacketTime)
 	}
 
 	out.unbroken = false

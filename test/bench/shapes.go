@@ -26,9 +26,10 @@ func shapes(t *lab.Script) {
 		t.Scope(func(t *lab.Script) {
 			c := s.cluster(t)
 			tr := begin(t, c, lab.NFTables)
+			// This comes first: looking for a new pod among thousands leaves the client short of ports.
+			connects := connectTimes(t, noRules(t), tr.anyService)
 			change, cpu := tr.changes(30)
 			longest := tr.longestTransaction()
-			connects := connectTimes(t, noRules(t), tr.anyService)
 			restart, commits := tr.restart()
 			longest = max(longest, tr.longestTransaction())
 			tr.agent.Kill()

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
-	"github.com/wakeproxy/wakeproxy/proxier/manifest"
+	"github.com/wakeproxy/wakeproxy/internal/objectfile"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/iptables"
@@ -92,16 +92,16 @@ func objectsOf(t fataler, services ...lab.Service) plan.Update {
 	for _, s := range services {
 		text += s.Manifest()
 	}
-	file, err := manifest.Parse("test", []byte(text))
+	file, err := objectfile.Parse("test", []byte(text))
 	must(t, err)
-	objects, _ := manifest.Merge([]*manifest.File{file}, "node1", false)
+	objects, _ := objectfile.Merge([]*objectfile.File{file}, "node1", false)
 	return objects
 }
 
 func (w *world) become(t fataler, services ...lab.Service) plan.Update {
 	old := w.objects
 	w.objects = objectsOf(t, services...)
-	return w.objects.Since(old)
+	return objectfile.Difference(old, w.objects)
 }
 
 // A driver plans and commits by hand, as the sync loop would.

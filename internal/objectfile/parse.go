@@ -1,6 +1,6 @@
-// Package manifest feeds the planner from files, in place of an API server. So it also checks what
+// Package objectfile reads the planner's objects from manifests, in place of an API server. So it also checks what
 // the server would have checked. It must not interpret the objects.
-package manifest
+package objectfile
 
 import (
 	"cmp"

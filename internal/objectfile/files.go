@@ -1,4 +1,4 @@
-package manifest
+package objectfile
 
 import (
 	"fmt"
@@ -13,7 +13,7 @@ import (
 
 // Load reads files, the manifests in directories, and for "-" standard input.
 func Load(paths []string, stdin io.Reader) (files []*File, err error) {
-	return load(paths, stdin, manifestsIn)
+	return load(paths, stdin, ManifestsIn)
 }
 
 // LoadRecursively also reads the directories below those that are given.
@@ -38,7 +38,7 @@ func load(paths []string, stdin io.Reader, list func(dir string) ([]string, erro
 			if name == "-" {
 				f, err = parseFrom("standard input", stdin)
 			} else {
-				f, err = parseFile(name)
+				f, err = ParseFile(name)
 			}
 			if err != nil {
 				return nil, err
@@ -49,8 +49,8 @@ func load(paths []string, stdin io.Reader, list func(dir string) ([]string, erro
 	return files, nil
 }
 
-// manifestsIn lists a directory in order of name.
-func manifestsIn(dir string) (paths []string, err error) {
+// ManifestsIn lists a directory in order of name.
+func ManifestsIn(dir string) (paths []string, err error) {
 	entries, err := os.ReadDir(dir)
 	for _, e := range entries {
 		if !e.IsDir() && !isHidden(e) && slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(e.Name()))) {
@@ -62,7 +62,7 @@ func manifestsIn(dir string) (paths []string, err error) {
 
 // manifestsBelow follows no link to a directory, which could lead in a circle.
 func manifestsBelow(dir string) ([]string, error) {
-	paths, err := manifestsIn(dir)
+	paths, err := ManifestsIn(dir)
 	if err != nil {
 		return nil, err
 	}
@@ -83,7 +83,8 @@ func manifestsBelow(dir string) ([]string, error) {
 // isHidden leaves out what belongs to editors, git and kubelet.
 func isHidden(e os.DirEntry) bool { return strings.HasPrefix(e.Name(), ".") }
 
-func parseFile(path string) (*File, error) {
+// ParseFile is Parse for the file at a path.
+func ParseFile(path string) (*File, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err

@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"reflect"
 	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
@@ -29,6 +31,26 @@ func encodedList(t testing.TB, names ...string) []byte {
 		t.Fatal(err)
 	}
 	return encoded
+}
+
+func TestAnItemKeepsNothingOfTheOneBefore(t *testing.T) {
+	list := &discoveryv1.EndpointSliceList{TypeMeta: metav1.TypeMeta{APIVersion: "discovery.k8s.io/v1", Kind: "EndpointSliceList"}}
+	list.Items = []discoveryv1.EndpointSlice{
+		{
+			ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"a": "b"}}, Ports: []discoveryv1.EndpointPort{{}},
+			Endpoints: []discoveryv1.Endpoint{{Addresses: []string{"10.0.0.1"}, NodeName: new("node1")}, {}},
+		},
+		{Endpoints: []discoveryv1.Endpoint{{Addresses: []string{"10.0.0.2"}}}},
+	}
+	encoded, err := runtime.Encode(protobuf.NewSerializer(scheme.Scheme, scheme.Scheme), list)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var got []discoveryv1.EndpointSlice
+	err = decodeList(bytes.NewReader(encoded), &metav1.ListMeta{}, func(s *discoveryv1.EndpointSlice) { got = append(got, *s.DeepCopy()) })
+	if err != nil || !reflect.DeepEqual(got, list.Items) {
+		t.Errorf("got %v, %v", got, err)
+	}
 }
 
 func decodeNames(encoded []byte) (string, error) {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 
+	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
@@ -16,22 +17,32 @@ const maxObject = 32 << 20
 // protobufMagic starts every reply in Kubernetes' protobuf encoding.
 const protobufMagic = "k8s\x00"
 
-// decodeList reads a list, and passes on each item as it arrives. client-go would hold the whole reply and every
-// decoded object at once, which in a large cluster is several times all else that the agent keeps.
+// decodeList reads a list, and passes on each item as it arrives. An item is valid until the next. client-go would hold
+// the whole reply and every decoded object at once, which in a large cluster is several times all else that the agent keeps.
 func decodeList[A any, PA apiObject[A]](body io.Reader, meta *metav1.ListMeta, item func(*A)) error {
 	r := bufio.NewReaderSize(body, 64<<10)
 	// A reply that is too short to tell fails as JSON.
 	if start, _ := r.Peek(len(protobufMagic)); string(start) != protobufMagic {
 		return decodeJSONList(r, meta, item)
 	}
+	object := new(A)
 	return decodeProtobufList(&countingReader{Reader: r}, meta, func(encoded []byte) error {
-		object := new(A)
+		empty(object)
 		if err := PA(object).Unmarshal(encoded); err != nil {
 			return err
 		}
 		item(object)
 		return nil
 	})
+}
+
+// empty readies an object for the next item. It keeps a slice's room for endpoints, which would be a sixth of a start's garbage.
+func empty[A any](object *A) {
+	if slice, isSlice := any(object).(*discoveryv1.EndpointSlice); isSlice {
+		*slice = discoveryv1.EndpointSlice{Endpoints: slice.Endpoints[:0]}
+		return
+	}
+	*object = *new(A)
 }
 
 func decodeProtobufList(r *countingReader, meta *metav1.ListMeta, item func([]byte) error) error {

@@ -124,6 +124,7 @@ func (d *draft) decideHolding() {
 	e := d.entry
 	policy := d.entry.service.policy
 	if d.Unidle == UnidleOff {
+		e.graces = nil
 		d.out.Sleep = cannotSleep(e.service)
 		return
 	}

@@ -121,6 +121,14 @@ func TestAKernelWithNoQueueNeverRelaysInstead(t *testing.T) {
 	}
 }
 
+func TestHoldingCanBeTurnedOffWhileAServiceIsHeld(t *testing.T) {
+	p := planner(func(*Settings, *rules.Abilities) {})
+	p.Apply(objects(map[string]string{annotation.Unidle: "true"}, ""))
+	expect(t, p, 0, "hold relay, outside refuse, weight 1, hooks false, alarm none")
+	p.SetSettings(Settings{NodeName: "node1", Unidle: UnidleOff})
+	expect(t, p, 0, "hold none, outside refuse, weight 0, hooks false, alarm none")
+}
+
 func TestAHostWithoutIPv6(t *testing.T) {
 	p := planner(func(_ *Settings, can *rules.Abilities) { can.Families = []rules.Family{rules.IPv4} })
 	p.Apply(objects(nil, "node1", func(s *corev1.Service) { s.Spec.ClusterIPs = []string{"fd00::10", "10.96.0.10"} }))

@@ -156,6 +156,7 @@ func (b *Backend) Replace(ctx context.Context, set *rules.Set) error {
 
 func (b *Backend) replace(ctx context.Context, set *rules.Set) error {
 	b.stacks = nil
+	b.splitter.Forget()
 	b.connections.Replace(set)
 	if set.Bare() {
 		_, err := remove(ctx, map[variant]selection{b.variant: isOurs})

@@ -15,6 +15,7 @@ import (
 const (
 	// auditPause lets the kernel finish growing its hash tables, which it does after the commit.
 	auditPause = 200 * time.Millisecond
+	auditRetry = 5 * time.Second
 	// maxCounts bounds the counts of something that we keep changing, and so can never compare.
 	maxCounts = 10
 	// allRules stands for a set's name, in the census of a table's rules.
@@ -65,7 +66,9 @@ func (b *Backend) audit(ctx context.Context, damaged func(string)) {
 		start := time.Now()
 		damage, err := b.findDamage(ctx)
 		if err != nil {
-			klog.ErrorS(err, "Could not check the rules")
+			klog.ErrorS(err, "Could not check the rules; trying again")
+			pause.For(ctx, auditRetry)
+			b.askForAudit()
 		}
 		if damage != "" {
 			damaged(damage)
@@ -87,6 +90,16 @@ func (b *Backend) findDamage(ctx context.Context) (string, error) {
 	lastCounts := map[subject]int{}
 	for _, s := range b.subjects() {
 		lastCounts[s] = noCount
+		if s.name != allRules {
+			continue
+		}
+		disabled, err := isDisabled(conn, s.table)
+		if err != nil {
+			return "", err
+		}
+		if _, current := b.censusOf(s); current && disabled {
+			return fmt.Sprintf("another program disabled table %s %s during a large write", s.table.name, tableName), nil
+		}
 	}
 	for round := 0; round < maxCounts && len(lastCounts) > 0 && pause.For(ctx, auditPause); round++ {
 		for s, last := range lastCounts {
@@ -109,6 +122,21 @@ func (b *Backend) findDamage(ctx context.Context) (string, error) {
 		}
 	}
 	return "", nil
+}
+
+// isDisabled finds what no count shows: a table that is dormant, or a chain whose policy is to drop.
+func isDisabled(conn *netfilter.Conn, t *table) (bool, error) {
+	awake, err := conn.IsAwake(t.proto, tableName)
+	if err != nil || !awake {
+		return true, err
+	}
+	chains, err := conn.Chains(t.proto, tableName)
+	for _, c := range chains {
+		if c.Drops {
+			return true, nil
+		}
+	}
+	return false, err
 }
 
 // subjects leaves out affinity, which packets fill.

@@ -41,9 +41,10 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 	services := slices.Collect(maps.Values(set.Services))
 	b.tables = nil
 	b.affinities = map[affinityID]affinity{}
+	b.splitter.Forget()
 	b.counts.Replace(set)
-	if set.Bare() {
-		return b.removeTables()
+	if err := b.removeUnwanted(set); err != nil || set.Bare() {
+		return err
 	}
 	for _, s := range services {
 		b.trackAffinity(rules.Change{New: s})
@@ -119,6 +120,15 @@ func rewrite(out *series, surveys []*survey, services []*rules.Service) error {
 	if err := out.flush(); err != nil {
 		return err
 	}
+	// A table that someone has made dormant may be days old, so it is woken only now.
+	for _, s := range surveys {
+		if s.found.exists && !s.found.awake {
+			out.addTable(s.family)
+		}
+	}
+	if err := out.flush(); err != nil {
+		return err
+	}
 	if together {
 		time.Sleep(netfilter.PacketTime)
 	}
@@ -132,7 +142,7 @@ func rewrite(out *series, surveys []*survey, services []*rules.Service) error {
 
 // prepare makes chains before any elements: the kernel walks a map's elements for each chain that names it.
 func (s *survey) prepare(out *series) {
-	if !s.found.awake {
+	if !s.found.exists {
 		out.addTable(s.family)
 	}
 	for _, set := range s.newSets {

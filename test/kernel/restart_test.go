@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"strings"
 	"testing"
 	"time"
 
@@ -12,6 +13,8 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/nftables"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -100,6 +103,20 @@ func TestARestartWritesNothingAndStillRepairs(t *testing.T) {
 	// These have the tables made anew.
 	repair("flush table ip wakeproxy; delete set ip wakeproxy hairpins; add set ip wakeproxy hairpins { type ipv4_addr . ipv4_addr; size 1; }")
 	repair("flush chain ip wakeproxy output; delete chain ip wakeproxy output; add chain ip wakeproxy output { type nat hook output priority 5; }")
+}
+
+func TestAFamilyThatIsNoLongerServedLosesItsTable(t *testing.T) {
+	network()
+	defer removeRules(t)
+	startOn(t, settings(), ofEveryKind(t))
+	backend, err := nftables.New([]rules.Family{rules.IPv4})
+	must(t, err)
+	defer backend.Close()
+	must(t, backend.Replace(context.Background(), plan.New(settings(), backend.Abilities()).Rules()))
+	tables := lab.Self().Run(t, "nft", "list", "tables")
+	if !strings.Contains(tables, "table ip wakeproxy\n") || strings.Contains(tables, "table ip6 wakeproxy\n") {
+		t.Errorf("the tables are:\n%s", tables)
+	}
 }
 
 func TestAStartIsManyTransactions(t *testing.T) {

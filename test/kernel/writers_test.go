@@ -102,15 +102,20 @@ func TestALargeWriteBesideAnotherWriterIsAudited(t *testing.T) {
 	d.sync(t, time.Now(), large(10, 4, 1000, 0))
 	lab.Throughout(t, 3*time.Second, func() error { return lab.Equal("the damage", damage.Load().(string), "") })
 
-	// The back end is told of this too, but only an audit can count it.
-	lab.Self().Run(t, "nft", "delete element ip wakeproxy masqueraded { 198.18.0.1 . tcp . 80 }")
+	// The back end is told of these too, but only an audit gives such reasons.
 	offset := 0
-	lab.Eventually(t, func() error {
-		offset++
-		other := large(1, 0, 2000, 2000*offset)
-		other.Name, other.IP = "other", "10.96.1.2"
-		d.sync(t, time.Now(), large(10, 4, 1000, 0), other)
-		time.Sleep(time.Second)
-		return lab.Has(damage.Load().(string), "the elements of masqueraded", "there are 39, not 40")
-	})
+	expect := func(command string, reason ...string) {
+		lab.Self().Run(t, "nft", command)
+		lab.Eventually(t, func() error {
+			offset++
+			other := large(1, 0, 2000, 2000*offset)
+			other.Name, other.IP = "other", "10.96.1.2"
+			d.sync(t, time.Now(), large(10, 4, 1000, 0), other)
+			time.Sleep(time.Second)
+			return lab.Has(damage.Load().(string), reason...)
+		})
+	}
+	expect("delete element ip wakeproxy masqueraded { 198.18.0.1 . tcp . 80 }", "the elements of masqueraded", "there are 39, not 40")
+	expect("add chain ip6 wakeproxy prerouting { policy drop; }", "disabled table ip6 wakeproxy")
+	expect("add table ip wakeproxy { flags dormant; }", "disabled table ip wakeproxy")
 }

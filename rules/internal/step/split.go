@@ -48,9 +48,12 @@ func (s *Splitter) Whole(changes []rules.Change) (all []Swap) {
 		}
 		all = append(all, swaps...)
 	}
-	s.unsplit = nil
+	s.Forget()
 	return all
 }
+
+// Forget is for when the changes that Split was asked about have been overtaken.
+func (s *Splitter) Forget() { s.unsplit = nil }
 
 func (w Weights) group(swaps []Swap) (steps [][]Swap) {
 	// Shared chains come with the first unit that needs them, and go with the last.

@@ -69,12 +69,12 @@ func (p Pool) Size() int {
 	return len(p.Slots)
 }
 
-// At returns the endpoint of a slot, which is zero for an empty one.
+// At returns the endpoint of a slot.
 func (p Pool) At(slot int) netip.AddrPort {
 	if p.Slots == nil {
 		return p.Endpoints[slot]
 	}
-	if p.Slots[slot] == slots.Empty {
+	if p.Slots[slot] == slots.Empty { // only a back end leaves one so
 		return netip.AddrPort{}
 	}
 	return p.Endpoints[p.Slots[slot]]

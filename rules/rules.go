@@ -128,7 +128,7 @@ type Port struct {
 	Cluster   []netip.AddrPort `json:"clusterPool,omitempty"`
 	Local     []netip.AddrPort `json:"localPool,omitempty"`
 	Frontends []Frontend       `json:"frontends"`
-	// Balancing is nil if each endpoint has the same chance.
+	// Balancing is nil if endpoints are picked at random, each with the same chance.
 	Balancing *Balancing `json:"balancing,omitempty"`
 	// Resets is set for a TCP port whose connections are reset once their endpoint has gone. Where a route
 	// drops, a packet from the middle of a connection then gets a reset.
@@ -203,7 +203,7 @@ type Backend interface {
 type Stepper interface {
 	// Steps returns nil for a change that is small enough for Update. Otherwise its results, called in order,
 	// take the place of that. Between them may come Updates that have none of the Service's addresses. A Replace
-	// ends them.
+	// ends them. None of these calls may overlap.
 	Steps(Change) []func(context.Context) error
 }
 

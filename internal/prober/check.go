@@ -40,7 +40,7 @@ var transport = &http.Transport{
 func passing(ctx context.Context, t plan.Trial, standing []rules.Address) (passed []rules.Address) {
 	ctx, cancel := context.WithTimeout(ctx, tryTimeout)
 	defer cancel()
-	fails := func(p plan.Probe) bool {
+	fails := func(p annotation.Probe) bool {
 		err := check(ctx, t.IP, p)
 		if err != nil {
 			klog.V(4).InfoS("A starting endpoint does not pass yet", "endpoint", t.IP, "err", err)
@@ -51,14 +51,14 @@ func passing(ctx context.Context, t plan.Trial, standing []rules.Address) (passe
 		return nil
 	}
 	for _, a := range t.Addresses {
-		if a.Protocol != rules.TCP || slices.Contains(standing, a) || !fails(plan.Probe{Scheme: annotation.TCP, Port: a.Port}) {
+		if a.Protocol != rules.TCP || slices.Contains(standing, a) || !fails(annotation.Probe{Scheme: annotation.TCP, Port: a.Port}) {
 			passed = append(passed, a)
 		}
 	}
 	return passed
 }
 
-func check(ctx context.Context, ip netip.Addr, p plan.Probe) error {
+func check(ctx context.Context, ip netip.Addr, p annotation.Probe) error {
 	to := netip.AddrPortFrom(ip, p.Port)
 	if p.Scheme == annotation.TCP {
 		conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, to)

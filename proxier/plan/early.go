@@ -13,15 +13,12 @@ import (
 // maxTrials is how many endpoints of a Service a node tries. The first to pass is all that a wake needs.
 const maxTrials = 16
 
-// A Probe is one of a workload's HTTP or TCP probes.
-type Probe = annotation.Probe
-
 // A Trial is an endpoint that is starting, and that this node may use before Kubernetes calls it ready.
 type Trial struct {
 	IP netip.Addr
 	// Addresses are its ports. One passes if every probe does and, for TCP, it accepts a connection.
 	Addresses []rules.Address
-	Probes    []Probe
+	Probes    []annotation.Probe
 	// Passed are those last given to SetPassed.
 	Passed []rules.Address
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/annotation"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -247,7 +248,7 @@ func (s *Service) sleepNotes(port *rules.Port, held bool) (notes []string) {
 	return notes
 }
 
-func releaseNote(protocol rules.Protocol, probes []Probe) string {
+func releaseNote(protocol rules.Protocol, probes []annotation.Probe) string {
 	var checks []string
 	for _, p := range probes {
 		checks = append(checks, fmt.Sprintf("passes the probe %q", fmt.Sprintf("%s://:%d%s", p.Scheme, p.Port, p.Path)))

@@ -23,7 +23,7 @@ type Plan struct {
 	Serving [][]netip.AddrPort `json:"-"`
 	// Present has, if a port resets connections, the IPs of the endpoints that keep theirs, sorted.
 	Present []netip.Addr `json:"-"`
-	// Sleep is nil unless the Service is held, or may be, or just was.
+	// Sleep is nil unless the Service is held, may be or just was, or its use is watched.
 	Sleep *Sleep `json:"-"`
 	// Refused is set if the Service is past a limit, and so has no ports.
 	Refused  bool      `json:"refused,omitempty"`

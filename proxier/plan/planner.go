@@ -10,7 +10,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A Planner keeps the objects and each Service's plan, and plans again only what has changed.
+// A Planner keeps the objects and each Service's plan, and plans again only what has changed. It is for one goroutine at a time.
 type Planner struct {
 	settings     *Settings
 	node         *Node

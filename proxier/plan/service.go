@@ -71,6 +71,7 @@ func (d *draft) make() *Plan {
 	}
 	if err := d.planPorts(); err != nil {
 		d.out = &Plan{Service: rules.Service{Name: d.entry.name, ClusterIPs: d.out.ClusterIPs}, UID: s.uid, Refused: true, Sleep: cannotSleep(s)}
+		d.entry.order = nil // it may keep slices that have gone
 		d.problem("ServiceTooLarge", "%s: %v", d.whenTooLarge(), err)
 	}
 	d.out.Hairpins = distinctIPs(d.out.Hairpins)

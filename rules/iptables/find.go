@@ -13,7 +13,7 @@ func HasChain(f rules.Family, name string) (bool, error) {
 	return legacy.hasChain(f, name)
 }
 
-// HasChain does the same in the variant that b uses.
+// HasChain reports whether the nat table has a chain in the variant that b uses.
 func (b *Backend) HasChain(f rules.Family, name string) (bool, error) {
 	return b.variant.hasChain(f, name)
 }

@@ -20,12 +20,12 @@ func Remove(ctx context.Context) (bool, error) {
 	return remove(ctx, inEachVariant(isOurs))
 }
 
-// RemoveKubeProxy does the same for the chains of kube-proxy's iptables and IPVS modes.
+// RemoveKubeProxy deletes the chains of kube-proxy's iptables and IPVS modes, and reports whether there were any.
 func RemoveKubeProxy(ctx context.Context) (bool, error) {
 	return remove(ctx, inEachVariant(isKubeProxys))
 }
 
-// RemoveKubeProxy deletes the chains of those two modes, except the one that b keeps up.
+// RemoveKubeProxy is the function of that name, but leaves KUBE-MARK-MASQ, which b keeps up.
 func (b *Backend) RemoveKubeProxy(ctx context.Context) (bool, error) {
 	doomed := inEachVariant(isKubeProxys)
 	doomed[b.variant] = func(chain string) bool { return isKubeProxys(chain) && chain != markMasq }

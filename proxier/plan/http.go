@@ -21,12 +21,19 @@ func (d *draft) decideHTTP() {
 	}
 	policy := d.entry.service.policy
 	d.out.Sleep.HTTP = &plainhttp.Service{
-		Probes: policy.HTTPProbes, WaitingPage: policy.WaitingPage, Stage: d.stage(),
+		Probes: policy.HTTPProbes, WaitingPage: policy.WaitingPage,
 		WakeFailed: policy.State.WakeFailed, UsualWake: policy.State.Savings.UsualWake(),
 	}
 	// No node would look at the requests to an endpoint that names none.
 	homeless := d.entry.hasEndpoint(func(e endpoint) bool { return e.node == noNode })
 	d.out.Sleep.Watch.ProbesAreNotUse = policy.HTTPProbes.Any() && policy.IdleAfter > 0 && !homeless
+}
+
+// decideStage comes after the ports have been planned, as the wake goes on for those that are late.
+func (d *draft) decideStage() {
+	if sleep := d.out.Sleep; sleep != nil && sleep.HTTP != nil {
+		sleep.HTTP.Stage = d.stage()
+	}
 }
 
 func (d *draft) stage() plainhttp.Stage {
@@ -35,7 +42,7 @@ func (d *draft) stage() plainhttp.Stage {
 	switch {
 	case state.Idled() && state.Phase != annotation.Waking:
 		return plainhttp.Asleep
-	case !d.out.asleep && !scaledDownByOthers:
+	case !d.out.asleep && len(d.out.late) == 0 && !scaledDownByOthers:
 		return plainhttp.Unavailable
 	case d.entry.hasEndpoint(func(e endpoint) bool { return !e.terminating }):
 		return plainhttp.Warming

@@ -74,6 +74,7 @@ func (d *draft) make() *Plan {
 		d.entry.order = nil // it may keep slices that have gone
 		d.problem("ServiceTooLarge", "%s: %v", d.whenTooLarge(), err)
 	}
+	d.decideStage()
 	d.out.Hairpins = distinctIPs(d.out.Hairpins)
 	if sleep := d.out.Sleep; sleep != nil {
 		sleep.Watch.Here = distinctIPs(sleep.Watch.Here)

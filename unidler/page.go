@@ -48,13 +48,14 @@ func (u *Unidler) offerPage(k *socket) bool {
 	}
 	u.mu.Lock()
 	s := k.service
-	if k.place == nil || s.answers == nil || len(s.destinations(k.address)) > 0 {
+	answers := k.answers()
+	if k.place == nil || answers == nil || len(s.destinations(k.address)) > 0 {
 		u.mu.Unlock()
 		return false
 	}
-	progress := waitpage.Progress{Stage: s.answers.Stage, Waited: u.wantedFor(s), Usual: s.answers.UsualWake}
+	progress := waitpage.Progress{Stage: answers.Stage, Waited: u.wantedFor(s), Usual: answers.UsualWake}
 	// One that sleeps again after a failure gets another try.
-	progress.Failed = progress.Waited > s.HoldTimeout || s.answers.WakeFailed && s.IdledAt.IsZero()
+	progress.Failed = progress.Waited > s.HoldTimeout || answers.WakeFailed && s.IdledAt.IsZero()
 	u.finish(&k.waiter, page)
 	u.mu.Unlock()
 

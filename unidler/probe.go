@@ -18,8 +18,10 @@ const (
 )
 
 // mayScreen reports whether a new connection is to be looked at before it calls for pods, and takes room for that.
-func (u *Unidler) mayScreen(s *service) bool {
-	if s.answers == nil || !s.answers.Probes.Any() || s.screened >= u.config.PerService || !u.hasRoom(s, socketCost) {
+func (u *Unidler) mayScreen(k *socket) bool {
+	s := k.service
+	answers := k.answers()
+	if answers == nil || !answers.Probes.Any() || s.screened >= u.config.PerService || !u.hasRoom(s, socketCost) {
 		return false
 	}
 	s.screened++
@@ -89,7 +91,7 @@ func (u *Unidler) countProbe(s *service) {
 // answerToProbe reports false if the client has sent anything but one probe.
 func (u *Unidler) answerToProbe(k *socket, g glimpse) (a answer, isProbe bool) {
 	u.mu.Lock()
-	answers := k.service.answers
+	answers := k.answers()
 	if !k.service.lacksPodsAt(k.address) { // it has woken meanwhile
 		answers = nil
 	}

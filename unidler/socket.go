@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/plainhttp"
 	"github.com/wakeproxy/wakeproxy/internal/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -99,16 +100,19 @@ func (u *Unidler) accept(conn *net.TCPConn) {
 		cancel()
 		k.interrupt()
 	}
-	if u.mayScreen(s) {
+	if u.mayScreen(k) {
 		u.tasks.Go(func() { u.screen(k) })
 		return
 	}
 	u.admitSocket(k)
 }
 
+// answers needs the lock. It is nil unless the node may speak HTTP at the socket's address.
+func (k *socket) answers() *plainhttp.Service { return k.service.targets[k.address].answers }
+
 // admitSocket needs the lock.
 func (u *Unidler) admitSocket(k *socket) {
-	if answers := k.service.answers; answers != nil {
+	if answers := k.answers(); answers != nil {
 		k.speaksHTTP = true
 		if answers.WaitingPage {
 			k.pageAt = time.Now().Add(pageTime)

@@ -115,8 +115,6 @@ type service struct {
 	*Service
 	targets map[rules.Address]target
 	waiting list.List // of *waiter, oldest first
-	// answers is its HTTP, as of the rules that connections may already be coming by.
-	answers *plainhttp.Service
 	// screened counts the connections that have yet to show whether they are probes.
 	screened int
 	// Clients have waited from wantedSince, which is zero while it has its pods. lastWanted is when one last came or went.
@@ -142,8 +140,12 @@ type service struct {
 	distrustOver  bool
 }
 
-// A target is where the rules send connections to one address. It is zero while that is about to change.
+// A target is where the rules send connections to one address. It has only its answers while that is about to change.
 type target struct {
+	// answers is of the same plan as the rest. That of a later one, in which the Service has woken, would
+	// call it unavailable for lacking the pods that this address is about to get.
+	answers *plainhttp.Service
+
 	port *rules.Port
 	pool rules.Pool
 	// refuses is set if the rules neither hold connections nor have any endpoint for them.
@@ -193,12 +195,11 @@ func (u *Unidler) Committing(changes Changes) {
 }
 
 func (u *Unidler) expect(s *service, now *Service) {
-	s.answers = now.HTTP
 	distrustBegins := now.Distrust > 0 && s.Distrust == 0
 	for address, t := range targetsOf(now) {
 		if _, known := s.targets[address]; !known || t.pool.Size() == 0 || distrustBegins {
 			u.addresses[address] = s
-			s.targets[address] = target{}
+			s.targets[address] = target{answers: now.HTTP}
 		}
 	}
 }
@@ -206,8 +207,10 @@ func (u *Unidler) expect(s *service, now *Service) {
 func targetsOf(s *Service) map[rules.Address]target {
 	targets := map[rules.Address]target{}
 	for i := range s.Ports {
-		for _, f := range s.Ports[i].Frontends {
-			targets[f.Address] = target{&s.Ports[i], s.Ports[i].Balanced(f.Route), f.Route == rules.Refuse && s.Ports[i].Hold == rules.NoHold}
+		port := &s.Ports[i]
+		for _, f := range port.Frontends {
+			refuses := f.Route == rules.Refuse && port.Hold == rules.NoHold
+			targets[f.Address] = target{answers: s.HTTP, port: port, pool: port.Balanced(f.Route), refuses: refuses}
 		}
 	}
 	return targets
@@ -257,7 +260,6 @@ func (u *Unidler) update(s *service, now *Service) {
 		defer u.metrics.forget(s)
 	} else {
 		s.Service = now
-		s.answers = now.HTTP
 		s.targets = targetsOf(now)
 		for address := range s.targets {
 			u.addresses[address] = s

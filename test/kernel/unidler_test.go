@@ -33,9 +33,16 @@ type rig struct {
 	unidler *unidler.Unidler
 	// mayRefresh stands for the netlink call that comes before a datagram's verdict. It takes until this is closed.
 	mayRefresh chan struct{}
+	// beforeWrite, if set, runs once the unidler has heard of a change that the kernel has not.
+	beforeWrite func()
 }
 
-func (r *rig) Committing(c plan.Commit) { r.unidler.Committing(agent.ForUnidler(c)) }
+func (r *rig) Committing(c plan.Commit) {
+	r.unidler.Committing(agent.ForUnidler(c))
+	if r.beforeWrite != nil {
+		r.beforeWrite()
+	}
+}
 
 func (r *rig) Committed(c plan.Commit) {
 	r.unidler.Committed(agent.ForUnidler(c))

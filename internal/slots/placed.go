@@ -72,15 +72,9 @@ func mixed(endpoint netip.AddrPort) uint64 {
 	sum := uint64(endpoint.Port()) << 32
 	if ip := endpoint.Addr(); ip.Is4() { // As16 would take three times as long
 		all := ip.As4()
-		return stir(stir(sum ^ uint64(binary.BigEndian.Uint32(all[:]))))
+		return mix(sum ^ uint64(binary.BigEndian.Uint32(all[:])))
 	}
 	all := endpoint.Addr().As16()
-	sum = stir(sum ^ binary.BigEndian.Uint64(all[:8]))
-	return stir(stir(sum ^ binary.BigEndian.Uint64(all[8:])))
-}
-
-func stir(n uint64) uint64 {
-	const odd = 0x9e3779b97f4a7c15
-	n *= odd
-	return n ^ n>>32
+	sum = mix(sum ^ binary.BigEndian.Uint64(all[:8]))
+	return mix(sum ^ binary.BigEndian.Uint64(all[8:]))
 }

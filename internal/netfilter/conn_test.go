@@ -112,7 +112,7 @@ func TestAMonitorHearsOnlyOthers(t *testing.T) {
 func TestATrialOfABaseChainLeavesNothing(t *testing.T) {
 	c := dial(t)
 	must(t, c.TryNATChain(unix.NFPROTO_IPV4))
-	if left, err := c.HasTable(unix.NFPROTO_IPV4, trialTable); left || err != nil {
+	if left, err := c.Table(unix.NFPROTO_IPV4, trialTable); left.Exists || err != nil {
 		t.Errorf("the table is left: %v, %v", left, err)
 	}
 	// This is what a kernel without the module says of nat.

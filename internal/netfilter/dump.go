@@ -81,17 +81,19 @@ func (c *Conn) Chains(family uint8, table string) (map[string]Chain, error) {
 	return chains, nil
 }
 
-// HasTable asks for one table by name, which unlike a listing no commit can disturb.
-func (c *Conn) HasTable(family uint8, table string) (bool, error) {
-	return c.get(unix.NFT_MSG_GETTABLE, family, table, "", nil)
+// A TableState is what the kernel says of a table.
+type TableState struct {
+	Exists bool
+	// Awake is set if it exists and is not dormant.
+	Awake bool
 }
 
-// IsAwake reports whether a table exists and is not dormant.
-func (c *Conn) IsAwake(family uint8, table string) (awake bool, err error) {
-	_, err = c.get(unix.NFT_MSG_GETTABLE, family, table, "", func(m Message) {
-		awake = m.Attrs().Get(unix.NFTA_TABLE_FLAGS).Uint()&unix.NFT_TABLE_F_DORMANT == 0
+// Table asks for one table by name, which unlike a listing no commit can disturb.
+func (c *Conn) Table(family uint8, table string) (state TableState, err error) {
+	state.Exists, err = c.get(unix.NFT_MSG_GETTABLE, family, table, "", func(m Message) {
+		state.Awake = m.Attrs().Get(unix.NFTA_TABLE_FLAGS).Uint()&unix.NFT_TABLE_F_DORMANT == 0
 	})
-	return awake, err
+	return state, err
 }
 
 // HasChain asks for one chain by name.

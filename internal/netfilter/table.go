@@ -73,7 +73,7 @@ func (c *Conn) EmptyTable(family uint8, table, chain string) (bool, error) {
 }
 
 func (c *Conn) removeTable(family uint8, table string, then ...tableRequest) (bool, error) {
-	if exists, err := c.HasTable(family, table); !exists {
+	if state, err := c.Table(family, table); !state.Exists {
 		return false, err
 	}
 	if err := c.commit(family, table, tableRequest{kind: unix.NFT_MSG_DELRULE}); err != nil {

@@ -126,8 +126,8 @@ func (b *Backend) findDamage(ctx context.Context) (string, error) {
 
 // isDisabled finds what no count shows: a table that is dormant, or a chain whose policy is to drop.
 func isDisabled(conn *netfilter.Conn, t *table) (bool, error) {
-	awake, err := conn.IsAwake(t.proto, tableName)
-	if err != nil || !awake {
+	state, err := conn.Table(t.proto, tableName)
+	if err != nil || !state.Awake {
 		return true, err
 	}
 	chains, err := conn.Chains(t.proto, tableName)

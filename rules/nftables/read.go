@@ -17,9 +17,7 @@ func (b *Backend) dump(f *family, kind int, set string, each func(netfilter.Attr
 
 // contents are what a table has, apart from elements. Anonymous objects go with their rules, and are left out.
 type contents struct {
-	exists bool
-	// awake is set if it exists and is not dormant.
-	awake  bool
+	state  netfilter.TableState
 	sets   map[string]definition
 	chains map[string]netfilter.Chain
 	// seals has those of each chain's rules, joined.
@@ -29,10 +27,7 @@ type contents struct {
 // list finds what a table has. It misses no chain that has a rule: to make that one again would double its
 // rules, and to overlook it would keep the sets that it names from being deleted.
 func (b *Backend) list(f *family) (found contents, err error) {
-	found.exists, err = b.conn.HasTable(f.proto, tableName)
-	if err == nil {
-		found.awake, err = b.conn.IsAwake(f.proto, tableName)
-	}
+	found.state, err = b.conn.Table(f.proto, tableName)
 	if err == nil {
 		found.chains, err = b.conn.Chains(f.proto, tableName)
 	}

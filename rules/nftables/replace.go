@@ -122,7 +122,7 @@ func rewrite(out *series, surveys []*survey, services []*rules.Service) error {
 	}
 	// A table that someone has made dormant may be days old, so it is woken only now.
 	for _, s := range surveys {
-		if s.found.exists && !s.found.awake {
+		if s.found.state.Exists && !s.found.state.Awake {
 			out.addTable(s.family)
 		}
 	}
@@ -142,7 +142,7 @@ func rewrite(out *series, surveys []*survey, services []*rules.Service) error {
 
 // prepare makes chains before any elements: the kernel walks a map's elements for each chain that names it.
 func (s *survey) prepare(out *series) {
-	if !s.found.exists {
+	if !s.found.state.Exists {
 		out.addTable(s.family)
 	}
 	for _, set := range s.newSets {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"testing"
 
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -28,8 +29,8 @@ func transactionsAfter(t *testing.T, found contents) (transactions [][]byte) {
 func TestADormantTableIsWokenLast(t *testing.T) {
 	wake := newBatch()
 	wake.addTable(families[rules.IPv4])
-	awake := transactionsAfter(t, contents{exists: true, awake: true})
-	dormant := transactionsAfter(t, contents{exists: true})
+	awake := transactionsAfter(t, contents{state: netfilter.TableState{Exists: true, Awake: true}})
+	dormant := transactionsAfter(t, contents{state: netfilter.TableState{Exists: true}})
 	if len(dormant) != len(awake)+1 || len(dormant[0]) != len(awake[0]) || !bytes.Equal(dormant[len(awake)], wake.Buffer) {
 		t.Errorf("there are %d transactions against %d, and the last is %q", len(dormant), len(awake), dormant[len(dormant)-1])
 	}

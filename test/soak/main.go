@@ -63,7 +63,11 @@ func (s *soak) startController() {
 func (s *soak) sample(when string) (rows string) {
 	for i, a := range s.agents {
 		m := a.Get("/metrics")
-		rows += fmt.Sprintf("| %s | %s | %.0f MiB | %.0f | %.0f |\n", proxies[i].Mode, when, m.Metric("process_resident_memory_bytes")/(1<<20), m.Metric("process_open_fds"), m.Metric("go_goroutines"))
+		resident := m.Metric("process_resident_memory_bytes") / (1 << 20)
+		// This follows what the last collection left, whereas resident memory also has pages of the binary.
+		heapGoal := m.Metric("go_memstats_next_gc_bytes") / (1 << 20)
+		rows += fmt.Sprintf("| %s | %s | %.0f MiB | %.1f MiB | %.0f | %.0f |\n",
+			proxies[i].Mode, when, resident, heapGoal, m.Metric("process_open_fds"), m.Metric("go_goroutines"))
 	}
 	return rows
 }
@@ -100,5 +104,5 @@ func (s *soak) run(period time.Duration) {
 		attempts, lost := c.Counts()
 		fmt.Printf("| %s | %d | %d |\n", c.kind, attempts, lost)
 	}
-	fmt.Print("\n| agent | after | memory | descriptors | goroutines |\n|---|---|---|---|---|\n", growth)
+	fmt.Print("\n| agent | after | memory | heap goal | descriptors | goroutines |\n|---|---|---|---|---|---|\n", growth)
 }

@@ -6,17 +6,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Dump passes on each nftables rule or set of a table, or the elements of one set. What does not exist has none.
+// Dump passes on each nftables rule or set of a table or, given a name, the rules of one chain or the elements of one set.
+// What does not exist has none.
 // The kernel keeps its place in these by counting within the table, so commits to other tables do not disturb it.
-func (c *Conn) Dump(kind int, family uint8, table, set string, each func(Attrs)) error {
-	_, err := c.dump(kind, family, table, set, each)
+func (c *Conn) Dump(kind int, family uint8, table, name string, each func(Attrs)) error {
+	_, err := c.dump(kind, family, table, name, each)
 	return err
 }
 
 // dump also reports whether anyone committed between two parts of the reply.
-func (c *Conn) dump(kind int, family uint8, table, set string, each func(Attrs)) (interrupted bool, err error) {
+func (c *Conn) dump(kind int, family uint8, table, name string, each func(Attrs)) (interrupted bool, err error) {
 	var b Buffer
-	b.request(kind, unix.NLM_F_DUMP, family, table, unix.NFTA_SET_ELEM_LIST_SET, set)
+	b.request(kind, unix.NLM_F_DUMP, family, table, unix.NFTA_SET_ELEM_LIST_SET, name) // NFTA_RULE_CHAIN is the same number
 	c.interrupted = false
 	err = c.Do(b, func(m Message) {
 		if m.Attrs().Get(unix.NFTA_TABLE_NAME).Text() == table { // chains come for every table

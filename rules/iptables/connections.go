@@ -3,11 +3,15 @@ package iptables
 import (
 	"context"
 	"fmt"
+	"iter"
 	"maps"
 	"slices"
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/wakeproxy/wakeproxy/internal/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/connections"
 )
@@ -51,18 +55,43 @@ func sparingCounters(write map[string][]string, found snapshot) map[string][]str
 	return write
 }
 
-func (b *Backend) readCounters() (connections.Reading[counterID], error) {
+func (b *Backend) readCounters(wanted iter.Seq[counterID]) (connections.Reading[counterID], error) {
+	if b.variant == nft {
+		return readNFTCounters(wanted)
+	}
+	return b.readLegacyCounters()
+}
+
+// readNFTCounters asks the kernel for each chain by name, which unlike a listing no commit can disturb.
+func readNFTCounters(wanted iter.Seq[counterID]) (connections.Reading[counterID], error) {
+	reading := connections.NewReading[counterID]()
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return reading, err
+	}
+	defer conn.Close()
+	for id := range wanted {
+		for kind, table := range countedIn {
+			err := conn.Dump(unix.NFT_MSG_GETRULE, id.family.Netfilter(), table.String(), id.chain, func(rule netfilter.Attrs) {
+				reading[kind][id] = expression(rule, "counter").Get(unix.NFTA_COUNTER_PACKETS).Uint()
+			})
+			if err != nil {
+				return reading, fmt.Errorf("reading chain %s of %s table %s: %w", id.chain, id.family, table, err)
+			}
+		}
+	}
+	return reading, nil
+}
+
+func (b *Backend) readLegacyCounters() (connections.Reading[counterID], error) {
 	ctx, cancel := context.WithTimeout(context.Background(), readTimeout)
 	defer cancel()
 	reading := connections.NewReading[counterID]()
 	for f, t := range b.tools {
 		for kind, table := range countedIn {
-			text, printable, err := t.print(ctx, table.String(), "--counters")
+			text, _, err := t.print(ctx, table.String(), "--counters")
 			if err != nil {
 				return reading, err
-			}
-			if !printable {
-				return reading, fmt.Errorf("%s cannot print the table %s, as another program has written to it with nftables", t.name, table)
 			}
 			for line := range strings.Lines(text) {
 				var packets, bytes uint64

@@ -24,7 +24,7 @@ type snapshot struct {
 }
 
 // outline reads a table without iptables-save. That is far cheaper, and in the nft variant it works
-// when another program has written rules that iptables cannot print.
+// when another program has written rules that iptables cannot print, or never stops writing.
 func (t tool) outline(table string) (s snapshot, err error) {
 	s = snapshot{listing{}, true, map[string][]uint64{}}
 	if t.variant == nft {
@@ -51,16 +51,24 @@ func (s snapshot) readNFT(f rules.Family, table string) error {
 	}
 	return errors.Join(err, conn.Dump(unix.NFT_MSG_GETRULE, f.Netfilter(), table, "", func(a netfilter.Attrs) {
 		var jump string
-		for _, e := range a.Get(unix.NFTA_RULE_EXPRESSIONS).All() {
-			verdict := e.Get(unix.NFTA_EXPR_DATA).Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VERDICT)
-			if to := verdict.Get(unix.NFTA_VERDICT_CHAIN); to != nil && e.Get(unix.NFTA_EXPR_NAME).Text() == "immediate" {
-				jump = "-j " + to.Text()
-			}
+		verdict := expression(a, "immediate").Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VERDICT)
+		if to := verdict.Get(unix.NFTA_VERDICT_CHAIN); to != nil {
+			jump = "-j " + to.Text()
 		}
 		chain := a.Get(unix.NFTA_RULE_CHAIN).Text()
 		s.chains[chain] = append(s.chains[chain], jump)
 		s.handles[chain] = append(s.handles[chain], a.Get(unix.NFTA_RULE_HANDLE).Uint())
 	}))
+}
+
+// expression returns the data of a rule's last expression of some name, or nil.
+func expression(rule netfilter.Attrs, name string) (data netfilter.Attrs) {
+	for _, e := range rule.Get(unix.NFTA_RULE_EXPRESSIONS).All() {
+		if e.Get(unix.NFTA_EXPR_NAME).Text() == name {
+			data = e.Get(unix.NFTA_EXPR_DATA)
+		}
+	}
+	return data
 }
 
 // deleteRules deletes rules of the nft variant by their handles.

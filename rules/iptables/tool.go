@@ -160,13 +160,24 @@ func (t tool) print(ctx context.Context, table string, options ...string) (text 
 	return string(out), true, nil
 }
 
+// printTimeout is for the nft variant, which begins its listing again whenever anyone commits. Syncs wait for it.
+const printTimeout = 5 * time.Second
+
+// save reads a table in full if it can, and otherwise in outline.
 func (t tool) save(ctx context.Context, table string) (snapshot, error) {
 	chains := listing{}
 	if !t.mayHave(table) {
 		return snapshot{chains: chains}, nil
 	}
-	out, printable, err := t.print(ctx, table)
-	if err != nil {
+	printing := ctx
+	if t.variant == nft {
+		var cancel context.CancelFunc
+		printing, cancel = context.WithTimeout(ctx, printTimeout)
+		defer cancel()
+	}
+	out, printable, err := t.print(printing, table)
+	timedOut := printing.Err() != nil && ctx.Err() == nil
+	if err != nil && !timedOut {
 		return snapshot{}, err
 	}
 	if !printable {

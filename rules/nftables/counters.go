@@ -3,6 +3,7 @@ package nftables
 import (
 	"encoding/binary"
 	"fmt"
+	"iter"
 	"net/netip"
 
 	"golang.org/x/sys/unix"
@@ -22,7 +23,7 @@ func countersOf(_ rules.Name, p *rules.Port) []rules.Address {
 }
 
 // readCounters has a socket of its own, so that a scrape holds up no sync.
-func (b *Backend) readCounters() (connections.Reading[rules.Address], error) {
+func (b *Backend) readCounters(iter.Seq[rules.Address]) (connections.Reading[rules.Address], error) {
 	reading := connections.NewReading[rules.Address]()
 	conn, err := netfilter.Dial()
 	if err != nil {

@@ -18,7 +18,7 @@ func TestServiceMetrics(t *testing.T) {
 		expect := func(when string, all, refused float64) {
 			t.Helper()
 			const labels = `{namespace="default",port="udp",service="web"}`
-			// A scrape that is slow to read the counters answers with those of the last.
+			// With legacy iptables, a scrape that is slow to read the counters answers with those of the last.
 			lab.Eventually(t, func() error {
 				page := agent.Get("/metrics")
 				got := fmt.Sprint(page.Metric("wakeproxy_service_connections_total"+labels), page.Metric("wakeproxy_service_connections_refused_total"+labels))

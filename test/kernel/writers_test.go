@@ -8,9 +8,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sys/unix"
 
 	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/iptables"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -44,15 +48,19 @@ func churn(t *testing.T) {
 	})
 }
 
-func TestRestartsBesideAnotherWriterChangeNothing(t *testing.T) {
-	network()
-	defer removeRules(t)
-	var services []lab.Service
-	for i := range 400 {
+func stickyServices(n int) (services []lab.Service) {
+	for i := range n {
 		services = append(services, lab.Service{
 			Name: fmt.Sprint("s", i), IP: lab.Bulk(lab.ServiceCIDR, 256+i), Only: "IPv4", Ports: lab.TCPOnly, Affinity: 600,
 		}.With("10.244.1.10", "10.244.1.11", "10.244.1.12", "10.244.1.13"))
 	}
+	return services
+}
+
+func TestRestartsBesideAnotherWriterChangeNothing(t *testing.T) {
+	network()
+	defer removeRules(t)
+	services := stickyServices(400)
 	objects := objectsOf(t, services...)
 	start := func() {
 		d := newDriver(t, lab.NFTables)
@@ -118,4 +126,48 @@ func TestALargeWriteBesideAnotherWriterIsAudited(t *testing.T) {
 	expect("delete element ip wakeproxy masqueraded { 198.18.0.1 . tcp . 80 }", "the elements of masqueraded", "there are 39, not 40")
 	expect("add chain ip6 wakeproxy prerouting { policy drop; }", "disabled table ip6 wakeproxy")
 	expect("add table ip wakeproxy { flags dormant; }", "disabled table ip wakeproxy")
+}
+
+// iptables-nft-save begins again whenever anyone commits, so beside this writer it never ends.
+func TestIPTablesCountsAndChecksBesideAnotherWriter(t *testing.T) {
+	network()
+	lab.IPTables.Hint(t, lab.Self())
+	t.Cleanup(func() { removeRules(t) })
+	backend, err := iptables.New(context.Background(), rules.Families[:], true)
+	lab.Must(t, err)
+	defer backend.Close()
+	counting := settings()
+	counting.CountConnections = true
+	d := &driver{planner: plan.New(counting, backend.Abilities()), backend: backend}
+	services := stickyServices(100)
+	d.sync(t, time.Now(), services...)
+	for range 3 {
+		lab.Must(t, network().Pod().Patient().Try(lab.TCP, lab.At(services[0].IP+":80")).Is(lab.Answered))
+	}
+	lab.Self().Run(t, "nft", "flush", "chain", "ip", "nat", "WAKE-POSTROUTING")
+	churn(t)
+
+	t.Run("a scrape", func(t *testing.T) {
+		registry := prometheus.NewRegistry()
+		registry.MustRegister(backend.Collectors()...)
+		families, err := registry.Gather()
+		lab.Must(t, err)
+		var count float64
+		for _, family := range families {
+			if family.GetName() == "wakeproxy_service_connections_total" {
+				count = family.GetMetric()[0].GetCounter().GetValue()
+			}
+		}
+		lab.Must(t, lab.Equal("the number of connections", count, 3))
+	})
+	t.Run("a check", func(t *testing.T) {
+		ctx, stop := context.WithTimeout(context.Background(), time.Minute)
+		defer stop()
+		var damage string
+		_ = backend.Watch(ctx, func(reason string) {
+			damage = reason
+			stop()
+		})
+		lab.Must(t, lab.Has(damage, "WAKE-POSTROUTING"))
+	})
 }

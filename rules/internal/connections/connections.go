@@ -3,6 +3,7 @@
 package connections
 
 import (
+	"iter"
 	"maps"
 	"slices"
 	"sync"
@@ -55,7 +56,7 @@ type counts [len(descriptions)]uint64
 // A Collector reads the counters at each scrape. It adds up how far each has risen, so a port's total does not
 // fall when one of its counters goes or is reset.
 type Collector[ID comparable] struct {
-	read       func() (Reading[ID], error)
+	read       func(wanted iter.Seq[ID]) (Reading[ID], error)
 	countersOf func(rules.Name, *rules.Port) []ID
 
 	mu sync.Mutex
@@ -74,8 +75,8 @@ type port struct {
 	name    string
 }
 
-// NewCollector returns a Collector that has no Services yet.
-func NewCollector[ID comparable](read func() (Reading[ID], error), countersOf func(rules.Name, *rules.Port) []ID) *Collector[ID] {
+// NewCollector returns a Collector that has no Services yet. A Reading may have more counters than are wanted.
+func NewCollector[ID comparable](read func(wanted iter.Seq[ID]) (Reading[ID], error), countersOf func(rules.Name, *rules.Port) []ID) *Collector[ID] {
 	return &Collector[ID]{read: read, countersOf: countersOf}
 }
 
@@ -135,10 +136,11 @@ func (c *Collector[ID]) catchUp() error {
 		c.totals = nil
 		return nil
 	}
-	reading, err := c.read()
+	wanted := c.countersOfAll(services)
+	reading, err := c.read(wanted)
 	// Each commit of legacy iptables zeroes every counter, and then adds its count back. To take that for a reset would count it twice.
 	if err == nil && reading.anyBelow(c.last) {
-		reading, err = c.read()
+		reading, err = c.read(wanted)
 	}
 	if err != nil {
 		return err
@@ -171,6 +173,20 @@ func (c *Collector[ID]) catchUp() error {
 	c.last = last
 	c.totals = totals
 	return nil
+}
+
+func (c *Collector[ID]) countersOfAll(services []*rules.Service) iter.Seq[ID] {
+	return func(yield func(ID) bool) {
+		for _, s := range services {
+			for i := range s.Ports {
+				for _, id := range c.countersOf(s.Name, &s.Ports[i]) {
+					if !yield(id) {
+						return
+					}
+				}
+			}
+		}
+	}
 }
 
 func rise(before, now uint64) uint64 {

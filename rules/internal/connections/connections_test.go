@@ -3,6 +3,7 @@ package connections
 import (
 	"errors"
 	"fmt"
+	"iter"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -21,7 +22,7 @@ func service(name string, counters ...uint16) *rules.Service {
 
 func TestATotalNeverFalls(t *testing.T) {
 	var kernel map[uint16]uint64
-	c := NewCollector(func() (Reading[uint16], error) {
+	c := NewCollector(func(iter.Seq[uint16]) (Reading[uint16], error) {
 		if kernel == nil {
 			return Reading[uint16]{}, errors.New("the kernel cannot be read")
 		}
@@ -62,7 +63,7 @@ func TestATotalNeverFalls(t *testing.T) {
 
 func TestACounterThatIsZeroForAMomentIsNotCountedAgain(t *testing.T) {
 	counts := []uint64{1000, 0, 1001, 1002}
-	c := NewCollector(func() (Reading[int], error) {
+	c := NewCollector(func(iter.Seq[int]) (Reading[int], error) {
 		defer func() { counts = counts[1:] }()
 		return Reading[int]{New: {0: counts[0]}}, nil
 	}, func(rules.Name, *rules.Port) []int { return []int{0} })
@@ -76,7 +77,7 @@ func TestACounterThatIsZeroForAMomentIsNotCountedAgain(t *testing.T) {
 }
 
 func TestNothingIsReadUnlessTheRulesCount(t *testing.T) {
-	c := NewCollector(func() (Reading[int], error) {
+	c := NewCollector(func(iter.Seq[int]) (Reading[int], error) {
 		t.Error("the kernel was read")
 		return Reading[int]{}, nil
 	}, func(rules.Name, *rules.Port) []int { return nil })

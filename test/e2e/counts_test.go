@@ -51,11 +51,12 @@ func TestServiceMetrics(t *testing.T) {
 		}
 		expect("with an endpoint", 11, 0)
 
-		changes := 0
+		// The other Service grows by more than this one shrinks, so each change has a total of its own to wait for.
+		others := 1
 		change := func(s lab.Service) {
-			changes++
-			store.Put(t, s, other.With(pool(1+changes)...))
-			agent.AwaitMetric(t, "wakeproxy_endpoints", float64(6*(len(s.Endpoints)+1+changes)))
+			others += 2
+			store.Put(t, s, other.With(pool(others)...))
+			agent.AwaitMetric(t, "wakeproxy_endpoints", float64(6*(len(s.Endpoints)+others)))
 		}
 		change(s.With(there1))
 		try(n.Out(), lab.Dropped, nodePort, externalIP)

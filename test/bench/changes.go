@@ -29,7 +29,7 @@ func (tr *trial) change(service int) (took time.Duration, changedRules bool) {
 	seen := tr.commits()
 	answered, watched := r.advanceWatched()
 	start := slices.MinFunc([]time.Time{answered, watched}, time.Time.Compare)
-	for took == 0 && made != remove || time.Since(start) < took+tr.afterwards() {
+	for took == 0 && made != remove || time.Since(start) < took+tr.afterwards(took) {
 		if now := tr.commits(); now != seen {
 			seen = now
 			took = time.Since(start)
@@ -44,12 +44,13 @@ func (tr *trial) change(service int) (took time.Duration, changedRules bool) {
 	return took, made != remove
 }
 
-// afterwards is how long a proxy may take from one commit of a change to the next.
-func (tr *trial) afterwards() time.Duration {
+// afterwards is how long a proxy may take from one commit of a change to the next. Where the change has been slow
+// so far, its next commit is slow too.
+func (tr *trial) afterwards(soFar time.Duration) time.Duration {
 	if tr.agent.Reference {
 		return 1500 * time.Millisecond
 	}
-	return 30 * time.Millisecond
+	return max(30*time.Millisecond, 2*soFar)
 }
 
 // changes replaces some pods. It returns the median time and the mean CPU of the steps.

@@ -26,8 +26,20 @@ func greeting(kind string, server, client netip.AddrPort) []byte {
 // inPod stands for the namespace of a real pod, from inside it, where no other can be entered.
 var inPod = &Host{Name: "pod"}
 
-// ServeInPod makes a real pod answer as the lab's endpoints do.
-func ServeInPod() { inPod.serve(&Script{}, served, 8080, 8081) }
+// ServeInPod makes a real pod answer as the lab's endpoints do. finish returns once it has greeted every connection
+// that the kernel has accepted for it so far. On a busy machine those can wait for seconds, and an exit resets them.
+func ServeInPod() (finish func()) {
+	script := &Script{}
+	ports := []uint16{8080, 8081}
+	inPod.serve(script, served, ports...)
+	return func() {
+		// A listener's connections are greeted in their order, so this one comes after all others.
+		for _, port := range ports {
+			last := netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), port)
+			Must(script, Client{Host: inPod}.Patient().Try(TCP, last).Is(Answered))
+		}
+	}
+}
 
 func (h *Host) serve(t T, kind string, ports ...uint16) {
 	for _, port := range ports {

@@ -20,6 +20,7 @@ func main() {
 	signal.Notify(stop, syscall.SIGTERM)
 	time.Sleep(*delay)
 	fmt.Println(time.Now().Format(time.RFC3339Nano))
-	lab.ServeInPod()
+	finish := lab.ServeInPod()
 	<-stop
+	finish()
 }

@@ -16,7 +16,8 @@ func balancing(t *lab.Script) {
 		flag  string
 	}
 	const none, turns, hash, counts = "--balance=random", "--balance=round-robin", "--balance=source-hash", "--service-metrics"
-	header("Balancing and counting", "Services × endpoints", "back end", "flag", "start", "restart", "peak memory", "the kernel's memory", "change", "connect, over the floor", "scrape")
+	header("Balancing and counting", "Services × endpoints", "back end", "flag", "start", "restart", "peak memory", "the kernel's memory",
+		"longest transaction", "change", "connect, over the floor", "scrape")
 	for _, cluster := range []struct {
 		shape
 		settings []setting
@@ -41,10 +42,12 @@ func balancing(t *lab.Script) {
 				inKernel := kernelMemory(t) - before
 				change, _ := tr.changes(15)
 				scrapes = append(scrapes, tr.scrape())
+				longest := tr.longestTransaction()
 				restart, _ := tr.restart(s.flag)
+				longest = max(longest, tr.longestTransaction())
 				tr.agent.Kill()
 				rows = append(rows, []string{
-					cluster.name, s.proxy.Name, s.flag, show(tr.start), show(restart), mebibytes(int(tr.peak.Load())), mebibytes(inKernel), show(change),
+					cluster.name, s.proxy.Name, s.flag, show(tr.start), show(restart), mebibytes(int(tr.peak.Load())), mebibytes(inKernel), show(longest), show(change),
 				})
 				ways = append(ways, tr.anyService)
 			}

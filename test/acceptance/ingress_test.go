@@ -1,6 +1,7 @@
 package acceptance
 
 import (
+	"os"
 	"path/filepath"
 	"time"
 
@@ -58,9 +59,12 @@ func testProbesAndTheWaitingPage(s *site) {
 	lab.Must(s.t, lab.Has(s.outside().Get(ingressURL).Body, "Welcome to nginx"))
 
 	sleepUnderProbes()
+	// Another cluster's browser may run now, and two cannot share a profile. The lab removes it at the end.
+	profile, err := os.MkdirTemp("", "chromium")
+	lab.Must(s.t, err)
 	s.Outside.Start(s.t, lab.Command{Args: []string{
 		"chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--disable-component-update", "--no-proxy-server",
-		"--user-data-dir=" + lab.Scratch("chromium"), "--remote-debugging-port=9222", ingressURL,
+		"--user-data-dir=" + profile, "--remote-debugging-port=9222", ingressURL,
 	}})
 	for _, title := range []string{"Starting", "Welcome to nginx!"} {
 		s.eventually(func() error {

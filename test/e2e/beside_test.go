@@ -216,6 +216,9 @@ func TestNothingSleepsBesideAProxyThatCannotBeGoneAheadOf(t *testing.T) {
 	w.Deploy(t)
 	w.RunWorkloads(t, w.Network)
 	for i, p := range []lab.Proxy{lab.NFTables, lab.IPTables} {
+		// A node tracks no connection until some rule needs that. If that came in the middle of one, its last
+		// packet could pass for an open connection, and keep the Service awake for five minutes.
+		w.Nodes[i].Run(t, "nft", "add table inet tracking; add chain inet tracking flows; add rule inet tracking flows ct state new")
 		p.BesideKubeProxy().Start(t, w.Nodes[i].Host, w.Cluster, fmt.Sprint("--report-interval=", reportInterval))
 	}
 	w.StartController(t, w.Config.Host, "--leader-elect=false")
@@ -244,7 +247,16 @@ func TestNothingSleepsBesideAProxyThatCannotBeGoneAheadOf(t *testing.T) {
 	traffic := lab.NewTraffic(t).Connections(n.Pod().Patient(), address, 500*time.Millisecond)
 	wrongMode.Kill()
 	lab.KubeProxyIPTables.Start(t, w.Nodes[1].Host, w.Cluster)
-	n.awaitStatus("used on node node1")
+	// The pod's node sees them too, and status names whichever node saw one last. So the client's node is asked itself.
+	lab.Eventually(t, func() error {
+		r, err := reportOf(w.Cluster, "node1")
+		if err != nil {
+			return err
+		}
+		key := n.namespace + "/web"
+		return lab.Equal("whether node1 reports the use", r.Services[key].Used || r.AlsoUsed[key].Used, true)
+	})
+	n.awaitStatus("used on node node", n.Pod().IP.String())
 	n.staysUp("web")
 	traffic.Finish(t)
 	n.awaitAsleep("web", "web")

@@ -25,13 +25,26 @@ func busyNetwork(t *testing.T, n *lab.Network) *lab.Traffic {
 		Established(t, n.Pod(), clusterIP).Established(t, n.Out(), balancerIP)
 }
 
+// lostSYNs is how often each of a busy network's clients has had to send a SYN again.
+type lostSYNs struct{ pod, node, outside int }
+
+func (l lostSYNs) String() string {
+	return fmt.Sprintf("%d from the pod, %d from the node and %d from outside", l.pod, l.node, l.outside)
+}
+
+func countLostSYNs(t *testing.T, n *lab.Network) lostSYNs {
+	t.Helper()
+	return lostSYNs{
+		pod:     n.Nodes[0].Pod.LostSYNs(t),
+		node:    n.Nodes[0].LostSYNsOfClients(),
+		outside: n.Outside.LostSYNs(t),
+	}
+}
+
 // quiet fails if any client had to send a SYN again, which a timeout would only show on a slow machine.
 func quiet(t *testing.T, n *lab.Network) {
 	t.Helper()
-	for _, h := range []*lab.Host{n.Nodes[0].Pod, n.Outside} {
-		lab.Must(t, lab.Equal("the number of SYNs lost by "+h.Name, h.LostSYNs(t), 0))
-	}
-	lab.Must(t, lab.Equal("the number of SYNs lost by the node's clients", n.Nodes[0].LostSYNsOfClients(), 0))
+	lab.Must(t, lab.Equal("the number of lost SYNs", countLostSYNs(t, n), lostSYNs{}))
 }
 
 func TestSwitchingBackEndLosesNothing(t *testing.T) {

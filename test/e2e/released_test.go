@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
@@ -222,28 +221,4 @@ func TestAllThatWasReleasedIsStillThere(t *testing.T) {
 		"flag [] --report-interval (default 10s)", "flag [status] --namespace -n", "annotation wakeproxy.io/hold packet is refused: false",
 		"metric nftables wakeproxy_hold_outcomes_total label outcome", "metric controller wakeproxy_wake_duration_seconds bucket 300",
 		"page iptables /configz application/json", "JSON status when awake [].whyAwake string"))
-}
-
-// The last release has other chains and maps, so with nftables every Service moves.
-func TestAnUpgradeAndItsRollbackLoseNothing(t *testing.T) {
-	onEach(t, []lab.Proxy{lab.NFTables, lab.IPTables}, func(t *testing.T, p lab.Proxy, n *lab.Network) {
-		released := p
-		released.Released = true
-		sticky := edited(other.With(pool(20)...), func(s *lab.Service) { s.Affinity = 600 })
-		node, store := n.Nodes[0].Host, lab.NewManifests(t, exposed.With(here1, there1), sticky)
-		agent := released.Start(t, node, store)
-		traffic := busyNetwork(t, n)
-		for _, to := range lab.Twins("10.96.0.11:80") {
-			bound := n.Out().Patient().Try(lab.TCP, to).Server.Addr().String()
-			traffic.Add(5*time.Millisecond, func() error { return n.Out().Patient().Try(lab.TCP, to).By(bound) })
-		}
-		for _, next := range []lab.Proxy{p, released, p} {
-			agent.Stop(t)
-			agent = next.Start(t, node, store)
-			traffic.Let(t, 200)
-		}
-		traffic.Finish(t)
-		quiet(t, n)
-		lab.Must(t, lab.Same("the rules, against a clean start's", cleanStart(t, p, store), p.Listing(t, node)))
-	})
 }

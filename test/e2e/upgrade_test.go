@@ -23,8 +23,8 @@ func TestAnUpgradeAndItsRollbackLoseNoConnection(t *testing.T) {
 			stickyClients = append(stickyClients, func() error { return n.Out().Patient().Try(lab.TCP, to).By(bound) })
 		}
 
+		var excused lostSYNs
 		for _, next := range []lab.Proxy{today, released, today} {
-			before := countLostSYNs(t, n)
 			traffic := busyNetwork(t, n)
 			for _, try := range stickyClients {
 				traffic.Add(5*time.Millisecond, try)
@@ -36,9 +36,10 @@ func TestAnUpgradeAndItsRollbackLoseNoConnection(t *testing.T) {
 			// The release deletes today's maps in the commit that replaces their rules. A SYN that is inside
 			// those rules just then finds no endpoint and is dropped, so its connection is a retry late.
 			if next.Released && today.Mode == lab.NFTables.Mode {
+				excused = countLostSYNs(t, n)
 				continue
 			}
-			lab.Must(t, lab.Equal("the number of lost SYNs", countLostSYNs(t, n), before))
+			lab.Must(t, lab.Equal("the number of lost SYNs", countLostSYNs(t, n), excused))
 		}
 		lasting.Finish(t)
 		lab.Must(t, lab.Same("the rules, against a clean start's", cleanStart(t, today, store), today.Listing(t, node)))

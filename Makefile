@@ -6,8 +6,8 @@ UNIT = ./cmd/... ./healthcheck/... ./internal/... ./proxier/... ./rules/... ./un
 # Some of these tests run make, which must not take itself for a part of this run.
 LAB = MAKEFLAGS= go test -count=1 -timeout 40m -parallel 6
 # package:target
-FUZZ = internal/annotation:FuzzParse internal/objectfile:FuzzParse proxier/cluster:FuzzDecodeList \
-	unidler:FuzzParsePacket internal/conntrack:FuzzParseFlow internal/report:FuzzDecode
+FUZZ = internal/api/annotation:FuzzParse internal/files/objectfile:FuzzParse proxier/cluster:FuzzDecodeList \
+	unidler:FuzzParsePacket internal/kernel/conntrack:FuzzParseFlow internal/api/report:FuzzDecode
 FUZZTIME ?= 30s
 ARCHITECTURES ?= amd64 arm64
 DIST_DIR ?= dist

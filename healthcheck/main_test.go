@@ -3,7 +3,7 @@ package healthcheck
 import (
 	"testing"
 
-	"github.com/wakeproxy/wakeproxy/internal/isolate"
+	"github.com/wakeproxy/wakeproxy/test/isolate"
 )
 
 func TestMain(m *testing.M) { isolate.Main(m) }

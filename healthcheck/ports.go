@@ -14,8 +14,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/wakeproxy/wakeproxy/internal/host"
-	"github.com/wakeproxy/wakeproxy/internal/httpserver"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
+	"github.com/wakeproxy/wakeproxy/internal/process/httpserver"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 

@@ -9,10 +9,10 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// An inbox collects what other goroutines have for the sync loop. The bell has one slot: a burst
-// rings it once, and nothing is lost, because the news is stored before the bell is rung.
+// An inbox collects what other goroutines have for the sync loop. The channel notify has one slot: a burst
+// signals it once, and nothing is lost, because the news is stored before the signal.
 type inbox struct {
-	bell chan struct{}
+	notify chan struct{}
 
 	mu   sync.Mutex
 	news news
@@ -25,8 +25,8 @@ type news struct {
 	settings *plan.Settings
 	// passes are in the order in which they came.
 	passes []pass
-	// damage is why the rules must be written anew, if they must.
-	damage string
+	// drift is why the rules must be written anew, if they must.
+	drift string
 	// since is when the oldest of the news came.
 	since time.Time
 }
@@ -45,7 +45,7 @@ func (b *inbox) post(write func(*news)) {
 	}
 	b.mu.Unlock()
 	select {
-	case b.bell <- struct{}{}:
+	case b.notify <- struct{}{}:
 	default:
 	}
 }
@@ -60,7 +60,7 @@ func (b *inbox) putObjects(u plan.Update) {
 	})
 }
 
-func (b *inbox) putDamage(reason string) { b.post(func(n *news) { n.damage = reason }) }
+func (b *inbox) putDrift(reason string) { b.post(func(n *news) { n.drift = reason }) }
 
 func (b *inbox) take() news {
 	b.mu.Lock()

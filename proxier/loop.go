@@ -74,8 +74,8 @@ type Loop struct {
 	planner *plan.Planner
 
 	listed, installed bool
-	// bare is set if the last write of everything left no rules at all.
-	bare    bool
+	// empty is set if the last write of everything left no rules at all.
+	empty   bool
 	awaited string
 	// pending has the changes since the last commit; rewrite is set if they are not enough.
 	pending map[rules.Name]plan.Change
@@ -91,7 +91,7 @@ type Loop struct {
 // New returns a Loop, whose Status can be read before it runs.
 func New(c Config) *Loop {
 	c.SyncPeriod = cmp.Or(c.SyncPeriod, defaultSyncPeriod)
-	l := &Loop{config: c, inbox: inbox{bell: make(chan struct{}, 1)}, pending: map[rules.Name]plan.Change{}, rewrite: true}
+	l := &Loop{config: c, inbox: inbox{notify: make(chan struct{}, 1)}, pending: map[rules.Name]plan.Change{}, rewrite: true}
 	l.status = Status{inbox: &l.inbox, stuckAfter: 2 * c.SyncPeriod, behindSince: time.Now(), plans: map[rules.Name]*plan.Plan{}}
 	l.metrics = newMetrics(c.Registerer, &l.status)
 	return l
@@ -100,7 +100,7 @@ func New(c Config) *Loop {
 // Status returns the loop's status, which any goroutine may read.
 func (l *Loop) Status() *Status { return &l.status }
 
-// SetPassed says which addresses of a plan.Trial pass now. Any goroutine may call it.
+// SetPassed says which addresses of a plan.ProbeTarget pass now. Any goroutine may call it.
 func (l *Loop) SetPassed(service rules.Name, ip netip.Addr, passed []rules.Address) {
 	l.inbox.post(func(n *news) { n.passes = append(n.passes, pass{service, ip, passed}) })
 }
@@ -129,7 +129,7 @@ func (l *Loop) useBackend(ctx context.Context) error {
 	l.planner = plan.New(l.config.Settings, backend.Abilities())
 	l.metrics.start(backend)
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return backend.Watch(ctx, l.inbox.putDamage) })
+	group.Go(func() error { return backend.Watch(ctx, l.inbox.putDrift) })
 	group.Go(func() error { return l.run(ctx, backend) })
 	return group.Wait()
 }
@@ -141,7 +141,7 @@ func (l *Loop) run(ctx context.Context, backend rules.Backend) error {
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-l.inbox.bell:
+		case <-l.inbox.notify:
 		case <-timer.C:
 		}
 		start := time.Now()
@@ -191,8 +191,8 @@ func (l *Loop) receive(now time.Time) {
 	for _, p := range n.passes {
 		l.planner.SetPassed(p.service, p.ip, p.passed)
 	}
-	if n.damage != "" && !l.rewrite {
-		klog.InfoS("Repairing the rules", "reason", n.damage)
+	if n.drift != "" && !l.rewrite {
+		klog.InfoS("Repairing the rules", "reason", n.drift)
 		l.metrics.repairs.Inc()
 		l.rewrite = true
 		l.notBefore = now.Add(max(repairDelay, repairPause-now.Sub(l.lastRepair)))
@@ -218,12 +218,12 @@ func (l *Loop) ready(waitedForNode bool) bool {
 
 func (l *Loop) plan(now time.Time) {
 	if len(l.pending) > 0 {
-		l.planner.RestartGraces(l.lastCommit, now)
+		l.planner.RestartWakeTimers(l.lastCommit, now)
 	}
 	for _, c := range l.planner.Plan(now) {
 		l.addPending(c)
 	}
-	if l.planner.Bare() != l.bare {
+	if l.planner.Empty() != l.empty {
 		l.rewrite = true
 		l.abandonLongWrites()
 	}
@@ -274,7 +274,7 @@ func (l *Loop) sync(ctx context.Context, backend rules.Backend, start time.Time)
 	}
 	l.pending = without(l.pending, commit.Changes)
 	l.rewrite = false
-	l.bare = l.planner.Bare()
+	l.empty = l.planner.Empty()
 	l.retry = 0
 	l.lastCommit = time.Now()
 	l.committed(commit, start)

@@ -155,7 +155,7 @@ func (l *Loop) step(ctx context.Context) {
 		return
 	}
 	l.metrics.longWrites.Set(float64(len(l.longWrites)))
-	l.planner.RestartGracesOf(w.Name, w.since, time.Now())
+	l.planner.RestartWakeTimersOf(w.Name, w.since, time.Now())
 	l.committed(plan.Commit{Node: l.planner.NodeRules(), Changes: []plan.Change{w.Change}}, w.began)
 }
 

@@ -3,7 +3,7 @@ package rules
 import (
 	"net/netip"
 
-	"github.com/wakeproxy/wakeproxy/internal/slots"
+	"github.com/wakeproxy/wakeproxy/internal/node/slots"
 	"github.com/wakeproxy/wakeproxy/rules/internal/clienthash"
 )
 

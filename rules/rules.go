@@ -21,8 +21,8 @@ type Set struct {
 	Services map[Name]*Service
 }
 
-// Bare reports whether the node is to have no rules at all.
-func (s *Set) Bare() bool { return s.Node.Ahead && len(s.Services) == 0 }
+// Empty reports whether the node is to have no rules at all.
+func (s *Set) Empty() bool { return s.Node.BeforeKubeProxy && len(s.Services) == 0 }
 
 // Sorted returns the Services in order of name.
 func (s *Set) Sorted() []*Service {
@@ -40,10 +40,10 @@ type Node struct {
 	LogGroup uint16 `json:"logGroup,omitempty"`
 	// DropInvalid drops forwarded packets that conntrack calls invalid.
 	DropInvalid bool `json:"dropInvalid"`
-	// Guest is set beside another proxy, whose connections are not ours to accept (iptables only).
-	Guest bool `json:"guest,omitempty"`
-	// Ahead is set if that proxy has rules for the same Services, and ours must come first.
-	Ahead bool `json:"ahead,omitempty"`
+	// SharesNode is set beside another proxy, whose connections are not ours to accept (iptables only).
+	SharesNode bool `json:"guest,omitempty"`
+	// BeforeKubeProxy is set if that proxy has rules for the same Services, and ours must come first.
+	BeforeKubeProxy bool `json:"ahead,omitempty"`
 	// CountConnections has the kernel count each port's new and refused connections.
 	CountConnections bool `json:"countConnections,omitempty"`
 }
@@ -193,8 +193,8 @@ type Backend interface {
 	// Update writes what differs for the changed Services. It may only follow a Replace or an
 	// Update that succeeded, with the same Node. It cannot make a set bare, or add to one that is.
 	Update(ctx context.Context, changes []Change) error
-	// Watch calls damaged whenever another program has changed the rules, until ctx ends.
-	Watch(ctx context.Context, damaged func(reason string)) error
+	// Watch calls drifted whenever another program has changed the rules, until ctx ends.
+	Watch(ctx context.Context, drifted func(reason string)) error
 	Close() error
 }
 

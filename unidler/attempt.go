@@ -5,8 +5,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/conntrack"
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 

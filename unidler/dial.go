@@ -8,7 +8,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/relay"
+	"github.com/wakeproxy/wakeproxy/internal/node/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -16,17 +16,17 @@ const (
 	// maxDials is how many connections to one endpoint are being made at a time. All at once would
 	// overflow the backlog of a pod that has just started.
 	maxDials = 64
-	// slotWait is how long a connection waits for its turn at one endpoint before it tries the next. One
+	// turnWait is how long a connection waits for its turn at one endpoint before it tries the next. One
 	// that drops SYNs would otherwise keep its whole share of them waiting.
-	slotWait = 250 * time.Millisecond
+	turnWait = 250 * time.Millisecond
 	// dialTimeout allows for one lost SYN before another endpoint is tried.
 	dialTimeout   = 2500 * time.Millisecond
 	firstRedial   = 10 * time.Millisecond
 	longestRedial = 500 * time.Millisecond
 )
 
-// slots has a value in it for each dial to an endpoint that is under way.
-type slots chan struct{}
+// dialLimit has a value in it for each dial to an endpoint that is under way.
+type dialLimit chan struct{}
 
 // dial tries one endpoint. On success the waiter is released. busy is set if it got no turn.
 func (u *Unidler) dial(k *socket) (server *net.TCPConn, busy bool) {
@@ -34,11 +34,11 @@ func (u *Unidler) dial(k *socket) (server *net.TCPConn, busy bool) {
 	if !ok {
 		return nil, false
 	}
-	wait := slotWait
+	wait := turnWait
 	if sticks {
 		wait = dialTimeout // it would only come back to the same one
 	}
-	dials := u.slotsOf(k.service, endpoint)
+	dials := u.dialLimitOf(k.service, endpoint)
 	select {
 	case <-k.ctx.Done():
 		return nil, false
@@ -109,16 +109,16 @@ func (u *Unidler) mayGoTo(k *socket, endpoint netip.AddrPort) bool {
 	return rules.InPool(k.service.destinations(k.address), endpoint)
 }
 
-func (u *Unidler) slotsOf(s *service, endpoint netip.AddrPort) slots {
+func (u *Unidler) dialLimitOf(s *service, endpoint netip.AddrPort) dialLimit {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if s.dials[endpoint] == nil {
-		s.dials[endpoint] = make(slots, maxDials)
+		s.dials[endpoint] = make(dialLimit, maxDials)
 	}
 	return s.dials[endpoint]
 }
 
-// forgetIdleSlots keeps the endpoints of past wakes from piling up.
-func (s *service) forgetIdleSlots() {
-	maps.DeleteFunc(s.dials, func(_ netip.AddrPort, dials slots) bool { return len(dials) == 0 })
+// forgetIdleDialLimits keeps the endpoints of past wakes from piling up.
+func (s *service) forgetIdleDialLimits() {
+	maps.DeleteFunc(s.dials, func(_ netip.AddrPort, dials dialLimit) bool { return len(dials) == 0 })
 }

@@ -9,14 +9,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/wakeproxy/wakeproxy/internal/plainhttp"
+	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 )
 
 // answerTimeout is for a client that does not read.
 const answerTimeout = time.Second
 
-// A glimpse is what a client has sent, which stays in the kernel for the relay.
-type glimpse struct {
+// A peekResult is what a client has sent, which stays in the kernel for the relay.
+type peekResult struct {
 	length int
 	// request is nil unless it begins with a whole head. alone is set if there is nothing after that.
 	request *http.Request
@@ -27,10 +27,10 @@ type glimpse struct {
 	closed, reset bool
 }
 
-func peek(fd int) glimpse {
+func peek(fd int) peekResult {
 	// The state comes first, so that all which was sent before a close is seen.
 	info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_TCP, unix.TCP_INFO)
-	g := glimpse{closed: err != nil || info.State != unix.BPF_TCP_ESTABLISHED, reset: err != nil || info.State == unix.BPF_TCP_CLOSE}
+	g := peekResult{closed: err != nil || info.State != unix.BPF_TCP_ESTABLISHED, reset: err != nil || info.State == unix.BPF_TCP_CLOSE}
 	queued, _ := unix.IoctlGetInt(fd, unix.SIOCINQ)
 	start := make([]byte, min(queued, plainhttp.MaxHead))
 	if n, _, err := unix.Recvfrom(fd, start, unix.MSG_PEEK); queued > 0 && err == nil {
@@ -44,11 +44,11 @@ func peek(fd int) glimpse {
 	return g
 }
 
-// peekUntil waits for a glimpse that is enough, and otherwise returns the last one at a deadline.
-func peekUntil(conn *net.TCPConn, deadline time.Time, enough func(glimpse) bool) (g glimpse) {
+// peekUntil waits for a peekResult that is enough, and otherwise returns the last one at a deadline.
+func peekUntil(conn *net.TCPConn, deadline time.Time, enough func(peekResult) bool) (g peekResult) {
 	raw, err := conn.SyscallConn()
 	if err != nil || conn.SetReadDeadline(deadline) != nil {
-		return glimpse{closed: true, reset: true}
+		return peekResult{closed: true, reset: true}
 	}
 	_ = raw.Read(func(fd uintptr) bool {
 		g = peek(int(fd))
@@ -76,7 +76,7 @@ type answer struct {
 }
 
 // send takes a request out of the kernel, and answers it.
-func (a answer) send(conn *net.TCPConn, g glimpse) error {
+func (a answer) send(conn *net.TCPConn, g peekResult) error {
 	if err := conn.SetDeadline(time.Now().Add(answerTimeout)); err != nil {
 		return err
 	}

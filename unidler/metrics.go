@@ -18,8 +18,8 @@ const (
 	// resent is a packet that the kernel no longer had, and was given a copy of. lost is one with no copy.
 	resent
 	lost
-	// probe and page are requests that the node has answered itself. A probe is never held.
-	probe
+	// healthCheck and page are requests that the node has answered itself. A health check is never held.
+	healthCheck
 	page
 )
 

@@ -5,9 +5,9 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/plainhttp"
-	"github.com/wakeproxy/wakeproxy/internal/relay"
-	"github.com/wakeproxy/wakeproxy/internal/waitpage"
+	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
+	"github.com/wakeproxy/wakeproxy/internal/node/relay"
+	"github.com/wakeproxy/wakeproxy/unidler/internal/waitpage"
 )
 
 const (
@@ -36,7 +36,7 @@ func (u *Unidler) wantedFor(s *service) time.Duration {
 // offerPage gives a browser the waiting page in place of its hold, and reports whether it has.
 func (u *Unidler) offerPage(k *socket) bool {
 	k.pageAt = time.Time{}
-	var g glimpse
+	var g peekResult
 	if raw, err := k.conn.SyscallConn(); err != nil || raw.Control(func(fd uintptr) { g = peek(int(fd)) }) != nil {
 		return false
 	}

@@ -4,10 +4,10 @@ import (
 	"net/netip"
 	"sync"
 
-	"github.com/wakeproxy/wakeproxy/internal/conntrack"
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/resend"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/unidler/internal/resend"
 )
 
 const (
@@ -25,8 +25,8 @@ const (
 type Queue struct {
 	unidler *Unidler
 	kernel  *netfilter.Queue
-	// bell tells the sender of each batch of verdicts, and receipts what the kernel made of them.
-	bell              chan struct{}
+	// notify tells the sender of each batch of verdicts, and receipts what the kernel made of them.
+	notify            chan struct{}
 	receipts          chan netfilter.Receipt
 	closing           chan struct{}
 	resender          resender
@@ -58,10 +58,10 @@ func (u *Unidler) OpenQueue(number uint16) (*Queue, error) {
 	}
 	q := &Queue{
 		unidler: u, kernel: kernel,
-		bell: make(chan struct{}, 1), receipts: make(chan netfilter.Receipt, 4*verdictsAtOnce), closing: make(chan struct{}),
+		notify: make(chan struct{}, 1), receipts: make(chan netfilter.Receipt, 4*verdictsAtOnce), closing: make(chan struct{}),
 		opening: map[flow]*packet{}, bySender: map[netip.AddrPort]int{},
 	}
-	q.resender.bell = make(chan struct{}, 1)
+	q.resender.notify = make(chan struct{}, 1)
 	q.senders.Go(q.sendVerdicts)
 	q.senders.Go(q.resender.run)
 	q.listener.Go(func() {
@@ -80,7 +80,7 @@ func (q *Queue) Close() {
 	q.unidler.mu.Lock()
 	if !q.closed {
 		q.closed = true
-		close(q.bell)
+		close(q.notify)
 		close(q.closing)
 	}
 	q.unidler.mu.Unlock()

@@ -6,9 +6,9 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/resend"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/unidler/internal/resend"
 )
 
 // checksumAt is where a protocol's header has it. SCTP's is of another kind, which cannot be asked for.
@@ -28,7 +28,7 @@ func copyOf(p netfilter.Packet) *resend.Packet {
 // A resender sends the copies of released packets that the kernel no longer had. It works apart from the
 // verdicts, as making a link can wait for a lock that any program may hold.
 type resender struct {
-	bell chan struct{}
+	notify chan struct{}
 
 	mu     sync.Mutex
 	unsent []verdict
@@ -39,7 +39,7 @@ func (r *resender) add(v verdict) {
 	r.unsent = append(r.unsent, v)
 	r.mu.Unlock()
 	select {
-	case r.bell <- struct{}{}:
+	case r.notify <- struct{}{}:
 	default:
 	}
 }
@@ -52,9 +52,9 @@ func (r *resender) take() []verdict {
 	return taken
 }
 
-// run ends when the bell is closed.
+// run ends when the channel notify is closed.
 func (r *resender) run() {
-	for range r.bell {
+	for range r.notify {
 		if err := r.sendAll(); err != nil {
 			klog.ErrorS(err, "The kernel has dropped held packets, and not all could be sent again")
 		}
@@ -87,3 +87,6 @@ func (r *resender) sendAll() (failure error) {
 	}
 	return failure
 }
+
+// RemoveLink removes the link through which an agent that was killed sent packets again, and reports whether there was one.
+func RemoveLink() (bool, error) { return resend.Remove() }

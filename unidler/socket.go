@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/plainhttp"
-	"github.com/wakeproxy/wakeproxy/internal/relay"
+	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
+	"github.com/wakeproxy/wakeproxy/internal/node/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -100,8 +100,8 @@ func (u *Unidler) accept(conn *net.TCPConn) {
 		cancel()
 		k.interrupt()
 	}
-	if u.mayScreen(k) {
-		u.tasks.Go(func() { u.screen(k) })
+	if u.mayFilterHealthChecks(k) {
+		u.tasks.Go(func() { u.filterHealthChecks(k) })
 		return
 	}
 	u.admitSocket(k)

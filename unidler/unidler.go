@@ -18,8 +18,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/clock"
 
-	"github.com/wakeproxy/wakeproxy/internal/plainhttp"
-	"github.com/wakeproxy/wakeproxy/internal/relay"
+	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
+	"github.com/wakeproxy/wakeproxy/internal/node/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -62,9 +62,9 @@ type Service struct {
 	HoldTimeout time.Duration
 	// IdledAt is when it was put to sleep, or zero. No call is dated before it.
 	IdledAt time.Time
-	// Distrust, unless it is 0, is how long connections wait although there are endpoints. They call for
+	// ReleaseDelay, unless it is 0, is how long connections wait although there are endpoints. They call for
 	// pods meanwhile.
-	Distrust time.Duration
+	ReleaseDelay time.Duration
 	// HTTP is nil unless the node is to answer some requests itself. Only the planner makes one.
 	HTTP *plainhttp.Service
 }
@@ -92,7 +92,7 @@ type Unidler struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
-	// keepingAlive ends when connections are no longer kept open after a probe.
+	// keepingAlive ends when connections are no longer kept open after a health check.
 	keepingAlive    context.Context
 	endKeepingAlive context.CancelFunc
 	// synced is closed at the first commit. Until then the rules are an earlier agent's.
@@ -115,8 +115,8 @@ type service struct {
 	*Service
 	targets map[rules.Address]target
 	waiting list.List // of *waiter, oldest first
-	// screened counts the connections that have yet to show whether they are probes.
-	screened int
+	// filtering counts the connections that have yet to show whether they are health checks.
+	filtering int
 	// Clients have waited from wantedSince, which is zero while it has its pods. lastWanted is when one last came or went.
 	wantedSince, lastWanted time.Time
 	// waitedInVain is set from when a client's hold runs out until there is an endpoint. No controller may be there to say so.
@@ -126,7 +126,7 @@ type service struct {
 	caller       caller
 	// turn is that of the last connection to begin dialling.
 	turn  uint64
-	dials map[netip.AddrPort]slots
+	dials map[netip.AddrPort]dialLimit
 	// relays has the connections that have been released, and are still open.
 	relays map[*socket]relayed
 	// sticking is held, without the Unidler's lock, around Config.Stick.
@@ -135,9 +135,9 @@ type service struct {
 	// lastVerdicts is the latest batch that has a verdict on a packet of this Service, or nil.
 	lastVerdicts *verdicts
 
-	// distrustTimer runs while connections wait only for Distrust to pass. distrustOver is set once it has.
-	distrustTimer clock.Timer
-	distrustOver  bool
+	// releaseTimer runs while connections wait only for ReleaseDelay to pass. releaseDelayOver is set once it has.
+	releaseTimer     clock.Timer
+	releaseDelayOver bool
 }
 
 // A target is where the rules send connections to one address. It has only its answers while that is about to change.
@@ -195,9 +195,9 @@ func (u *Unidler) Committing(changes Changes) {
 }
 
 func (u *Unidler) expect(s *service, now *Service) {
-	distrustBegins := now.Distrust > 0 && s.Distrust == 0
+	delayBegins := now.ReleaseDelay > 0 && s.ReleaseDelay == 0
 	for address, t := range targetsOf(now) {
-		if _, known := s.targets[address]; !known || t.pool.Size() == 0 || distrustBegins {
+		if _, known := s.targets[address]; !known || t.pool.Size() == 0 || delayBegins {
 			u.addresses[address] = s
 			s.targets[address] = target{answers: now.HTTP}
 		}
@@ -221,7 +221,7 @@ func (u *Unidler) service(name rules.Name, initial *Service) *service {
 	if s == nil {
 		s = &service{
 			name: name, Service: initial, targets: map[rules.Address]target{}, turn: uint64(rand.Uint32()),
-			dials: map[netip.AddrPort]slots{}, relays: map[*socket]relayed{},
+			dials: map[netip.AddrPort]dialLimit{}, relays: map[*socket]relayed{},
 		}
 		u.services[name] = s
 	}
@@ -254,7 +254,7 @@ func (u *Unidler) update(s *service, now *Service) {
 	}
 	old := s.Service
 	s.targets = nil
-	s.forgetIdleSlots()
+	s.forgetIdleDialLimits()
 	if now == nil {
 		delete(u.services, s.name)
 		defer u.metrics.forget(s)
@@ -269,8 +269,8 @@ func (u *Unidler) update(s *service, now *Service) {
 	}
 	s.waitedInVain = s.waitedInVain && !s.hasEndpoints()
 	sleptAgain := !s.IdledAt.IsZero() && !s.IdledAt.Equal(old.IdledAt)
-	if sleptAgain || s.Distrust != old.Distrust || !s.hasEndpoints() {
-		s.restartDistrust()
+	if sleptAgain || s.ReleaseDelay != old.ReleaseDelay || !s.hasEndpoints() {
+		s.restartReleaseDelay()
 	}
 	if sleptAgain || !s.needsPods() {
 		s.caller.end()
@@ -288,12 +288,12 @@ func (s *service) hasEndpoints() bool {
 	return false
 }
 
-func (s *service) restartDistrust() {
-	if s.distrustTimer != nil {
-		s.distrustTimer.Stop()
+func (s *service) restartReleaseDelay() {
+	if s.releaseTimer != nil {
+		s.releaseTimer.Stop()
 	}
-	s.distrustTimer = nil
-	s.distrustOver = false
+	s.releaseTimer = nil
+	s.releaseDelayOver = false
 }
 
 // Waits reports whether anything waits for a Service's pods.

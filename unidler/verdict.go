@@ -6,9 +6,9 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/resend"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/unidler/internal/resend"
 )
 
 const (
@@ -54,8 +54,8 @@ func (q *Queue) give(s *service, v verdict) {
 	}
 	if q.unsent == nil {
 		q.unsent = &verdicts{sent: make(chan struct{})}
-		// It has room: the sender takes one batch for each ring.
-		q.bell <- struct{}{}
+		// It has room: the sender takes one batch for each signal.
+		q.notify <- struct{}{}
 	}
 	q.unsent.list = append(q.unsent.list, v)
 	if s != nil {
@@ -63,10 +63,10 @@ func (q *Queue) give(s *service, v verdict) {
 	}
 }
 
-// sendVerdicts runs until the bell is closed.
+// sendVerdicts runs until the channel notify is closed.
 func (q *Queue) sendVerdicts() {
-	defer close(q.resender.bell)
-	for range q.bell {
+	defer close(q.resender.notify)
+	for range q.notify {
 		q.unidler.mu.Lock()
 		batch := q.unsent
 		q.unsent = nil

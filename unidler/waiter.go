@@ -111,21 +111,21 @@ func (u *Unidler) consider(w *waiter) {
 	u.callForPods(w)
 	if len(s.destinations(w.address)) > 0 {
 		w.mayGo()
-	} else if t.pool.Size() > 0 && s.distrustTimer == nil {
+	} else if t.pool.Size() > 0 && s.releaseTimer == nil {
 		var timer clock.Timer
-		timer = u.after(s.Distrust, func() {
-			if s.distrustTimer == timer {
-				s.distrustOver = true
+		timer = u.after(s.ReleaseDelay, func() {
+			if s.releaseTimer == timer {
+				s.releaseDelayOver = true
 				u.review(s)
 			}
 		})
-		s.distrustTimer = timer
+		s.releaseTimer = timer
 	}
 }
 
 // destinations returns the endpoints to which a connection may be released now.
 func (s *service) destinations(address rules.Address) []netip.AddrPort {
-	if s.Distrust > 0 && !s.distrustOver {
+	if s.ReleaseDelay > 0 && !s.releaseDelayOver {
 		return nil
 	}
 	return s.targets[address].pool.Endpoints
@@ -133,7 +133,7 @@ func (s *service) destinations(address rules.Address) []netip.AddrPort {
 
 // lacksPods reports whether a connection to a target calls for a wake.
 func (s *service) lacksPods(t target) bool {
-	return t.port == nil || s.Distrust > 0 || t.port.Hold != rules.NoHold && t.pool.Size() == 0
+	return t.port == nil || s.ReleaseDelay > 0 || t.port.Hold != rules.NoHold && t.pool.Size() == 0
 }
 
 func (s *service) needsPods() bool {

@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/wakeproxy/wakeproxy/internal/controller"
 	"github.com/wakeproxy/wakeproxy/internal/process"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/controller"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 

@@ -4,9 +4,9 @@ import (
 	"github.com/spf13/cobra"
 	logsapi "k8s.io/component-base/logs/api/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/config"
-	"github.com/wakeproxy/wakeproxy/internal/controller"
+	"github.com/wakeproxy/wakeproxy/internal/node/config"
 	"github.com/wakeproxy/wakeproxy/internal/process"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/controller"
 )
 
 func controllerCommand() *cobra.Command {

@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
-	"github.com/wakeproxy/wakeproxy/internal/naming"
+	"github.com/wakeproxy/wakeproxy/internal/api/apiaddr"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 

@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/wakeproxy/wakeproxy/internal/agent"
-	"github.com/wakeproxy/wakeproxy/internal/config"
-	"github.com/wakeproxy/wakeproxy/internal/objectfile"
+	"github.com/wakeproxy/wakeproxy/internal/files/objectfile"
+	"github.com/wakeproxy/wakeproxy/internal/node/agent"
+	"github.com/wakeproxy/wakeproxy/internal/node/config"
 	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/proxier/cluster"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"

@@ -8,7 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/wakeproxy/wakeproxy/internal/controller"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/controller"
 )
 
 // settingFlags are for the controller, and the commands that judge as it does.

@@ -15,8 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"github.com/wakeproxy/wakeproxy/internal/controller"
-	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/controller"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
 )
 
 const noController = "Warning: no controller is running, so nothing sleeps and no connection wakes anything. " +

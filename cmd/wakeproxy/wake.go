@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 

@@ -20,7 +20,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
-	"github.com/wakeproxy/wakeproxy/internal/image"
+	"github.com/wakeproxy/wakeproxy/hack/image/builder"
 )
 
 // localName is the name in a tarball that is not pushed, and the one that deploy/ has at first.
@@ -64,7 +64,7 @@ func build(o options, log io.Writer) error {
 	}
 	index := mutate.IndexMediaType(empty.Index, types.DockerManifestList)
 	for _, binary := range o.binaries {
-		built, err := image.Wakeproxy(binary, o.cache)
+		built, err := builder.Wakeproxy(binary, o.cache)
 		if err != nil {
 			return err
 		}

@@ -30,7 +30,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
-	"github.com/wakeproxy/wakeproxy/internal/image"
+	"github.com/wakeproxy/wakeproxy/hack/image/builder"
 )
 
 const cache = "../../.tools/images"
@@ -131,7 +131,7 @@ func holdAgainstDockerfile(t *testing.T, files tree, config v1.Config, binary st
 			missing := slices.ContainsFunc(packages, func(p string) bool {
 				return !bytes.Contains(files.read(t, "/var/lib/dpkg/status"), []byte("Package: "+p+"\n"))
 			})
-			return !missing && slices.Equal(packages, image.Packages)
+			return !missing && slices.Equal(packages, builder.Packages)
 		},
 		`COPY --from=build /src/bin/wakeproxy (\S+)`: func(found []string) bool {
 			want, err := os.ReadFile(binary)

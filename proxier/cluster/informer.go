@@ -21,7 +21,7 @@ import (
 	"k8s.io/client-go/tools/metrics"
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/pause"
+	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )

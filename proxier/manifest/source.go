@@ -14,7 +14,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/objectfile"
+	"github.com/wakeproxy/wakeproxy/internal/files/objectfile"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 

@@ -26,7 +26,7 @@ func (d *draft) shareWithKubeProxy() {
 
 // goesAhead reports whether the Service needs our rules, or lately did.
 func (d *draft) goesAhead() bool {
-	g := d.entry.graces
+	g := d.entry.wakeTimers
 	if g == nil || d.out.Refused {
 		return false
 	}
@@ -34,10 +34,10 @@ func (d *draft) goesAhead() bool {
 		g.neededUntil = d.now
 	}
 	// kube-proxy does not use an endpoint that only this node has found ready.
-	releasedEarly := slices.ContainsFunc(d.out.Sleep.Trials, func(t Trial) bool { return len(t.Passed) > 0 })
+	releasedEarly := slices.ContainsFunc(d.out.Sleep.ProbeTargets, func(t ProbeTarget) bool { return len(t.Passed) > 0 })
 	g.needsUs = d.out.asleep || d.out.Held() || releasedEarly
 	// Nor can it learn which endpoints we have bound clients to, so those stay ours for as long as was promised.
-	grace := max(wakeGrace, d.entry.service.affinity)
+	grace := max(forwardingAfterWake, d.entry.service.affinity)
 	return g.needsUs || len(g.ports) > 0 || d.before(g.neededUntil.Add(grace))
 }
 

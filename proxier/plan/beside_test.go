@@ -7,8 +7,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/watched"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/node/usage/watched"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -29,8 +29,8 @@ func expectAddresses(t *testing.T, p *Planner, after time.Duration, want string)
 			}
 		}
 	}
-	if fmt.Sprint(got) != want || p.Bare() != (len(got) == 0) || set.Bare() != p.Bare() {
-		t.Errorf("after %v: got %v, bare %v; want %s", after, got, p.Bare(), want)
+	if fmt.Sprint(got) != want || p.Empty() != (len(got) == 0) || set.Empty() != p.Empty() {
+		t.Errorf("after %v: got %v, empty %v; want %s", after, got, p.Empty(), want)
 	}
 }
 
@@ -96,7 +96,7 @@ func TestKubeProxyGetsItsMinuteAfterAPodThatWasUsedEarlyIsReady(t *testing.T) {
 	pod.serving = false
 	p.Apply(starting)
 	expectAddresses(t, p, 0, websAddresses)
-	p.SetPassed(web, pod.ip, p.Plans()[0].Sleep.Trials[0].Addresses)
+	p.SetPassed(web, pod.ip, p.Plans()[0].Sleep.ProbeTargets[0].Addresses)
 	expectAddresses(t, p, time.Second, websAddresses)
 	expectAddresses(t, p, 90*time.Second, websAddresses)
 	p.Apply(objects(annotations, "node2"))

@@ -6,15 +6,15 @@ import (
 	"slices"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// maxTrials is how many endpoints of a Service a node tries. The first to pass is all that a wake needs.
-const maxTrials = 16
+// maxProbeTargets is how many endpoints of a Service a node tries. The first to pass is all that a wake needs.
+const maxProbeTargets = 16
 
-// A Trial is an endpoint that is starting, and that this node may use before Kubernetes calls it ready.
-type Trial struct {
+// A ProbeTarget is an endpoint that is starting, and that this node may use before Kubernetes calls it ready.
+type ProbeTarget struct {
 	IP netip.Addr
 	// Addresses are its ports. One passes if every probe does and, for TCP, it accepts a connection.
 	Addresses []rules.Address
@@ -34,13 +34,13 @@ type startup struct {
 	passed   []rules.Address
 }
 
-// SetPassed says which addresses of a Trial pass now. It ignores an endpoint that is no longer starting.
+// SetPassed says which addresses of a ProbeTarget pass now. It ignores an endpoint that is no longer starting.
 func (p *Planner) SetPassed(service rules.Name, ip netip.Addr, passed []rules.Address) {
 	e := p.entries[service]
-	if e == nil || e.graces == nil {
+	if e == nil || e.wakeTimers == nil {
 		return
 	}
-	if s := e.graces.startups[ip]; s != nil && s.starting {
+	if s := e.wakeTimers.startups[ip]; s != nil && s.starting {
 		s.passed = passed
 		p.mark(e)
 	}
@@ -48,17 +48,17 @@ func (p *Planner) SetPassed(service rules.Name, ip netip.Addr, passed []rules.Ad
 
 // passes reports whether an endpoint counts as ready on this node's word alone.
 func (e *entry) passes(protocol rules.Protocol, c candidate) bool {
-	if e.graces == nil || c.terminating {
+	if e.wakeTimers == nil || c.terminating {
 		return false
 	}
-	s := e.graces.startups[c.ip]
+	s := e.wakeTimers.startups[c.ip]
 	return s != nil && s.starting && slices.Contains(s.passed, rules.AddressOf(protocol, c.address()))
 }
 
 // followStartups decides which endpoints are starting. It reports whether a pod of this wake is known to
 // serve, which shows that those of before the sleep have left the slices.
 func (d *draft) followStartups() (serves bool) {
-	g := d.entry.graces
+	g := d.entry.wakeTimers
 	policy := d.entry.service.policy
 	known := g.startups
 	g.startups = nil
@@ -89,10 +89,10 @@ func (d *draft) followStartups() (serves bool) {
 	return serves
 }
 
-// addTrials lists the endpoints of a planned port that are worth trying: all that are starting while it is
+// addProbeTargets lists the endpoints of a planned port that are worth trying: all that are starting while it is
 // held, and those that are in use on this node's word, which must go on passing.
-func (d *draft) addTrials(port portID, family rules.Family, candidates []candidate) {
-	g := d.entry.graces
+func (d *draft) addProbeTargets(port portID, family rules.Family, candidates []candidate) {
+	g := d.entry.wakeTimers
 	if g == nil || g.startups == nil {
 		return
 	}
@@ -106,18 +106,18 @@ func (d *draft) addTrials(port portID, family rules.Family, candidates []candida
 		if s == nil || !s.starting || !waits && len(s.passed) == 0 {
 			continue
 		}
-		trials := &d.out.Sleep.Trials
-		at := slices.IndexFunc(*trials, func(t Trial) bool { return t.IP == c.ip })
+		targets := &d.out.Sleep.ProbeTargets
+		at := slices.IndexFunc(*targets, func(t ProbeTarget) bool { return t.IP == c.ip })
 		if at < 0 {
-			if len(*trials) >= maxTrials && len(s.passed) == 0 {
+			if len(*targets) >= maxProbeTargets && len(s.passed) == 0 {
 				continue
 			}
-			at = len(*trials)
-			*trials = append(*trials, Trial{IP: c.ip, Probes: probes, Passed: s.passed})
+			at = len(*targets)
+			*targets = append(*targets, ProbeTarget{IP: c.ip, Probes: probes, Passed: s.passed})
 		}
-		trial := &(*trials)[at]
-		if address := rules.AddressOf(port.protocol, c.address()); !slices.Contains(trial.Addresses, address) {
-			trial.Addresses = append(trial.Addresses, address)
+		target := &(*targets)[at]
+		if address := rules.AddressOf(port.protocol, c.address()); !slices.Contains(target.Addresses, address) {
+			target.Addresses = append(target.Addresses, address)
 		}
 	}
 }

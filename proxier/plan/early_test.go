@@ -10,7 +10,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -60,7 +60,7 @@ func (w *wakeup) is(want string) {
 	if plan.Held() {
 		got = "held"
 	}
-	got += strings.Repeat(", tried", len(plan.Sleep.Trials))
+	got += strings.Repeat(", tried", len(plan.Sleep.ProbeTargets))
 	if got != want {
 		w.t.Errorf("it is %s, want %s", got, want)
 	}

@@ -1,7 +1,7 @@
 package plan
 
 import (
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 

@@ -5,33 +5,33 @@ import (
 	"slices"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/watched"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/node/usage/watched"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 const (
-	// wakeGrace is how long after a wake a node without a local endpoint still forwards
+	// forwardingAfterWake is how long after a wake a node without a local endpoint still forwards
 	// connections from outside. Load balancers are slow to notice its health port.
-	wakeGrace = time.Minute
-	// drainGrace is how long after a wake packets still pass through the queue. It keeps new
+	forwardingAfterWake = time.Minute
+	// queueingAfterWake is how long after a wake packets still pass through the queue. It keeps new
 	// datagrams from overtaking those that are being released.
-	drainGrace = 250 * time.Millisecond
-	// shortDistrust is how long connections wait for a controller to say that the ready endpoints will stay.
-	shortDistrust = 5 * time.Second
-	// forcedDistrust replaces it during a sleep by hand, when they are sure to go. It covers the controller's
+	queueingAfterWake = 250 * time.Millisecond
+	// shortReleaseDelay is how long connections wait for a controller to say that the ready endpoints will stay.
+	shortReleaseDelay = 5 * time.Second
+	// forcedReleaseDelay replaces it during a sleep by hand, when they are sure to go. It covers the controller's
 	// wait for the nodes, and a change of leader.
-	forcedDistrust = 30 * time.Second
+	forcedReleaseDelay = 30 * time.Second
 )
 
-// graces are what planning remembers of what happened around a Service's last wake.
-type graces struct {
+// wakeTimers are what planning remembers of what happened around a Service's last wake.
+type wakeTimers struct {
 	wasIdled bool
 	// holdUntil is set when idled-at goes before an endpoint has come.
 	holdUntil time.Time
 	// cameAt is when one first did after that, which ends the holding. It is zero until then.
 	cameAt time.Time
-	ports  map[familyPort]portGrace
+	ports  map[familyPort]portTimer
 	// needsUs is set while kube-proxy could not serve the Service as we do, and neededUntil is when it last could not.
 	needsUs     bool
 	neededUntil time.Time
@@ -44,7 +44,7 @@ type familyPort struct {
 	family rules.Family
 }
 
-type portGrace struct {
+type portTimer struct {
 	// held is how the port is held, or last was.
 	held rules.Hold
 	// released is when it stopped being held, or zero if it still is.
@@ -66,15 +66,15 @@ func (e *entry) hasReadyEndpoint() bool {
 	return e.hasEndpoint(func(e endpoint) bool { return e.ready && !e.terminating })
 }
 
-// distrust is the one decision of whether a Service's ready endpoints are to be used yet.
-func distrust(policy *annotation.Policy) time.Duration {
+// releaseDelay is the one decision of whether a Service's ready endpoints are to be used yet.
+func releaseDelay(policy *annotation.Policy) time.Duration {
 	switch {
 	case policy.Paused:
 		return 0
 	case policy.State.Forced():
-		return max(shortDistrust, min(forcedDistrust, policy.HoldTimeout/2))
+		return max(shortReleaseDelay, min(forcedReleaseDelay, policy.HoldTimeout/2))
 	case policy.State.Own:
-		return shortDistrust
+		return shortReleaseDelay
 	}
 	return 0
 }
@@ -106,7 +106,7 @@ func sleepOf(s *Service) *Sleep {
 		IgnoreSilent:    policy.IgnoreSilent,
 		Together:        policy.Together,
 	}
-	return &Sleep{IdledAt: policy.State.IdledAt, HoldTimeout: policy.HoldTimeout, Distrust: distrust(policy), Watch: watch}
+	return &Sleep{IdledAt: policy.State.IdledAt, HoldTimeout: policy.HoldTimeout, ReleaseDelay: releaseDelay(policy), Watch: watch}
 }
 
 // cannotSleep is for a Service that this node never holds. The controller is told, so that it leaves it awake.
@@ -124,7 +124,7 @@ func (d *draft) decideHolding() {
 	e := d.entry
 	policy := d.entry.service.policy
 	if d.Unidle == UnidleOff {
-		e.graces = nil
+		e.wakeTimers = nil
 		d.out.Sleep = cannotSleep(e.service)
 		return
 	}
@@ -136,13 +136,13 @@ func (d *draft) decideHolding() {
 	if policy.Observe {
 		d.out.Sleep = sleepOf(e.service)
 	}
-	if e.graces == nil {
+	if e.wakeTimers == nil {
 		if !d.holding {
 			return
 		}
-		e.graces = &graces{}
+		e.wakeTimers = &wakeTimers{}
 	}
-	g := e.graces
+	g := e.wakeTimers
 	// OpenShift's controller clears the state as it scales up, well before a pod is ready.
 	if g.wasIdled && !d.out.asleep {
 		g.holdUntil = d.now.Add(policy.HoldTimeout)
@@ -161,49 +161,49 @@ func (d *draft) decideHolding() {
 	}
 	for id, p := range g.ports {
 		gone := !slices.ContainsFunc(e.service.ports, func(sp servicePort) bool { return sp.portID == id.portID })
-		if gone || e.service.ignores(id.name) || !p.released.IsZero() && !d.before(p.released.Add(wakeGrace)) {
+		if gone || e.service.ignores(id.name) || !p.released.IsZero() && !d.before(p.released.Add(forwardingAfterWake)) {
 			delete(g.ports, id)
 		}
 	}
 	newPodServes := d.followStartups()
 	if !d.holding && len(g.ports) == 0 {
-		e.graces = nil
+		e.wakeTimers = nil
 		return
 	}
 	d.out.Sleep = sleepOf(e.service)
 	if newPodServes {
-		d.out.Sleep.Distrust = 0
+		d.out.Sleep.ReleaseDelay = 0
 	}
 }
 
-// RestartGraces is for when the plans made since a time have yet to be committed. The graces that follow a
+// RestartWakeTimers is for when the plans made since a time have yet to be committed. The timers that follow a
 // release must outlast the commit that makes it, and an endpoint that goes again before that has released nothing.
-func (p *Planner) RestartGraces(since, now time.Time) {
+func (p *Planner) RestartWakeTimers(since, now time.Time) {
 	for e := range p.alarms {
-		p.restartGraces(e, since, now)
+		p.restartWakeTimers(e, since, now)
 	}
 }
 
-// RestartGracesOf does the same for one Service, whose change has taken so long that they may have run out.
-func (p *Planner) RestartGracesOf(name rules.Name, since, now time.Time) {
-	if e := p.entries[name]; e != nil && p.restartGraces(e, since, now) {
+// RestartWakeTimersOf does the same for one Service, whose change has taken so long that they may have run out.
+func (p *Planner) RestartWakeTimersOf(name rules.Name, since, now time.Time) {
+	if e := p.entries[name]; e != nil && p.restartWakeTimers(e, since, now) {
 		p.mark(e)
 	}
 }
 
-// restartGraces reports whether a port has been released since then.
-func (p *Planner) restartGraces(e *entry, since, now time.Time) (released bool) {
-	if e.graces == nil {
+// restartWakeTimers reports whether a port has been released since then.
+func (p *Planner) restartWakeTimers(e *entry, since, now time.Time) (released bool) {
+	if e.wakeTimers == nil {
 		return false
 	}
-	if e.graces.cameAt.After(since) {
-		e.graces.cameAt = time.Time{}
+	if e.wakeTimers.cameAt.After(since) {
+		e.wakeTimers.cameAt = time.Time{}
 		p.mark(e)
 	}
-	for id, grace := range e.graces.ports {
-		if grace.released.After(since) {
-			grace.released = now
-			e.graces.ports[id] = grace
+	for id, timer := range e.wakeTimers.ports {
+		if timer.released.After(since) {
+			timer.released = now
+			e.wakeTimers.ports[id] = timer
 			released = true
 		}
 	}
@@ -212,10 +212,10 @@ func (p *Planner) restartGraces(e *entry, since, now time.Time) (released bool) 
 
 // waits reports whether connections to a port that has been planned wait for a wake.
 func (d *draft) waits(id portID, family rules.Family) bool {
-	if d.entry.graces == nil {
+	if d.entry.wakeTimers == nil {
 		return false
 	}
-	g, ok := d.entry.graces.ports[familyPort{id, family}]
+	g, ok := d.entry.wakeTimers.ports[familyPort{id, family}]
 	return ok && g.released.IsZero()
 }
 
@@ -226,12 +226,12 @@ func (d *draft) isLate(id familyPort, candidates []candidate) bool {
 		return false
 	}
 	hasPod := slices.ContainsFunc(candidates, func(c candidate) bool { return c.ready && !c.terminating })
-	return !hasPod && d.before(d.entry.graces.holdUntil)
+	return !hasPod && d.before(d.entry.wakeTimers.holdUntil)
 }
 
 // decideHold sets how a port is held, and reports whether it is held or lately was.
 func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool) {
-	g := d.entry.graces
+	g := d.entry.wakeTimers
 	if g == nil || d.entry.service.ignores(p.Name) {
 		return false
 	}
@@ -240,33 +240,33 @@ func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool)
 	if d.holding || d.out.sleeps(id) {
 		way = d.wayToHold(p)
 	}
-	grace, remembered := g.ports[id]
-	distrusted := d.out.Sleep.Distrust > 0
-	if way != rules.NoHold && (len(p.Cluster) == 0 || distrusted) {
+	timer, remembered := g.ports[id]
+	delayed := d.out.Sleep.ReleaseDelay > 0
+	if way != rules.NoHold && (len(p.Cluster) == 0 || delayed) {
 		p.Hold = way
-		grace = portGrace{held: way}
+		timer = portTimer{held: way}
 		remembered = true
 	} else if remembered {
-		if grace.released.IsZero() {
-			grace.released = d.now
-			d.before(d.now.Add(wakeGrace))
+		if timer.released.IsZero() {
+			timer.released = d.now
+			d.before(d.now.Add(forwardingAfterWake))
 		}
-		if grace.held == rules.Packet && d.before(grace.released.Add(drainGrace)) {
+		if timer.held == rules.Packet && d.before(timer.released.Add(queueingAfterWake)) {
 			p.Hold = rules.Packet
 		}
 	}
 	if remembered {
 		if g.ports == nil {
-			g.ports = map[familyPort]portGrace{}
+			g.ports = map[familyPort]portTimer{}
 		}
-		g.ports[id] = grace
+		g.ports[id] = timer
 	}
-	p.MayQueue = way == rules.Packet || grace.held == rules.Packet
+	p.MayQueue = way == rules.Packet || timer.held == rules.Packet
 	if p.Hold != rules.NoHold {
 		p.Ignore = p.Family.Select(d.notHeld)
 		// Its own pods' calls are not use, and would call off each sleep or wake it as they end.
 		for _, c := range candidates {
-			if distrusted && c.node == d.self && c.ip != d.ips[p.Family] {
+			if delayed && c.node == d.self && c.ip != d.ips[p.Family] {
 				p.Ignore = append(p.Ignore, netip.PrefixFrom(c.ip, c.ip.BitLen()))
 			}
 		}

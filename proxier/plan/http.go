@@ -3,12 +3,12 @@ package plan
 import (
 	"slices"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/plainhttp"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// answersHTTP is false for a Service that is held as packets. Its probes would wake it, so they count as use too.
+// answersHTTP is false for a Service that is held as packets. Its health checks would wake it, so they count as use too.
 func (s *Service) answersHTTP() bool { return s.policy.AnswersHTTP() && s.policy.Hold == rules.Relay }
 
 func (e *entry) hasEndpoint(matches func(endpoint) bool) bool {
@@ -21,12 +21,12 @@ func (d *draft) decideHTTP() {
 	}
 	policy := d.entry.service.policy
 	d.out.Sleep.HTTP = &plainhttp.Service{
-		Probes: policy.HTTPProbes, WaitingPage: policy.WaitingPage,
+		HealthChecks: policy.HealthChecks, WaitingPage: policy.WaitingPage,
 		WakeFailed: policy.State.WakeFailed, UsualWake: policy.State.Savings.UsualWake(),
 	}
 	// No node would look at the requests to an endpoint that names none.
 	homeless := d.entry.hasEndpoint(func(e endpoint) bool { return e.node == noNode })
-	d.out.Sleep.Watch.ProbesAreNotUse = policy.HTTPProbes.Any() && policy.IdleAfter > 0 && !homeless
+	d.out.Sleep.Watch.HealthChecksAreNotUse = policy.HealthChecks.Any() && policy.IdleAfter > 0 && !homeless
 }
 
 // decideStage comes after the ports have been planned, as the wake goes on for those that are late.
@@ -56,7 +56,7 @@ func (d *draft) stage() plainhttp.Stage {
 // request is seen.
 func (d *draft) addTapped(port portID, candidates []candidate) {
 	sleep := d.out.Sleep
-	if sleep == nil || !sleep.Watch.ProbesAreNotUse || port.protocol != rules.TCP || d.entry.service.ignores(port.name) {
+	if sleep == nil || !sleep.Watch.HealthChecksAreNotUse || port.protocol != rules.TCP || d.entry.service.ignores(port.name) {
 		return
 	}
 	for _, c := range candidates {
@@ -71,7 +71,7 @@ func (s *Service) httpNotes() (notes []string) {
 	if !s.answersHTTP() {
 		return nil
 	}
-	if s.policy.HTTPProbes.Any() {
+	if s.policy.HealthChecks.Any() {
 		notes = append(notes, "the node answers a probe or a TCP check itself, and that wakes nothing")
 	}
 	if s.policy.WaitingPage {

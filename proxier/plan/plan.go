@@ -8,8 +8,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/wakeproxy/wakeproxy/internal/plainhttp"
-	"github.com/wakeproxy/wakeproxy/internal/watched"
+	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
+	"github.com/wakeproxy/wakeproxy/internal/node/usage/watched"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -46,11 +46,11 @@ type Sleep struct {
 	// IdledAt is when the Service was put to sleep, or zero.
 	IdledAt     time.Time
 	HoldTimeout time.Duration
-	// Distrust is set while the endpoints that are ready may be about to go. Connections are held all the
+	// ReleaseDelay is set while the endpoints that are ready may be about to go. Connections are held all the
 	// same, and go to those endpoints only if this much time passes with no news.
-	Distrust time.Duration
-	// Trials are the endpoints for this node to try.
-	Trials []Trial
+	ReleaseDelay time.Duration
+	// ProbeTargets are the endpoints for this node to try.
+	ProbeTargets []ProbeTarget
 	// HTTP is nil unless the node is to answer some requests itself. It is only for passing on to the unidler.
 	HTTP *plainhttp.Service
 	// Watch is for the agent's own use. What it has may change in any release.

@@ -12,7 +12,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -66,7 +66,7 @@ func expect(t *testing.T, p *Planner, after time.Duration, want string) {
 	}
 }
 
-func TestGracesAroundAWake(t *testing.T) {
+func TestWakeTimersAroundAWake(t *testing.T) {
 	p := planner(func(*Settings, *rules.Abilities) {})
 	p.Apply(objects(map[string]string{annotation.OpenShiftIdledAt: "2026-01-01T00:00:00Z", annotation.Hold: "packet"}, ""))
 	expect(t, p, 0, "hold packet, outside refuse, weight 1, hooks true, alarm none")
@@ -79,7 +79,7 @@ func TestGracesAroundAWake(t *testing.T) {
 	expect(t, p, 70*time.Second, "hold none, outside drop, weight 0, hooks false, alarm none")
 }
 
-func TestGracesRunFromTheCommit(t *testing.T) {
+func TestWakeTimersRunFromTheCommit(t *testing.T) {
 	chosen := map[string]string{annotation.Hold: "packet"}
 	woken := func() *Planner {
 		p := planner(func(*Settings, *rules.Abilities) {})
@@ -90,12 +90,12 @@ func TestGracesRunFromTheCommit(t *testing.T) {
 		return p
 	}
 	late := woken()
-	late.RestartGraces(start, start.Add(90*time.Second))
+	late.RestartWakeTimers(start, start.Add(90*time.Second))
 	expect(t, late, 90*time.Second, "hold packet, outside cluster, weight 0, hooks true, alarm 1m30.25s")
 
 	goneBeforeTheCommit := woken()
 	goneBeforeTheCommit.Apply(objects(chosen, ""))
-	goneBeforeTheCommit.RestartGraces(start, start.Add(2*time.Second))
+	goneBeforeTheCommit.RestartWakeTimers(start, start.Add(2*time.Second))
 	expect(t, goneBeforeTheCommit, 2*time.Second, "hold packet, outside refuse, weight 1, hooks true, alarm 1m2s")
 
 	goneAfterIt := woken()

@@ -22,7 +22,7 @@ type Planner struct {
 	claims      claims
 	ignored     ignoredPods
 	dirty       map[*entry]struct{}
-	// alarms has the time at which each Service's next grace ends.
+	// alarms has the time at which each Service's next timer ends.
 	alarms map[*entry]time.Time
 	// withRules counts the plans that have any.
 	withRules int
@@ -36,7 +36,7 @@ type entry struct {
 	slices         []namedSlice // sorted
 	order          *order
 	plan           *Plan
-	graces         *graces
+	wakeTimers     *wakeTimers
 	// missing says since when each of the plan's Present has been in no slice.
 	missing map[netip.Addr]time.Time
 }
@@ -170,7 +170,7 @@ func (p *Planner) setSlice(name rules.Name, s *Slice) {
 	}
 }
 
-// Plan plans the Services whose objects changed or whose grace ended, and returns the changes.
+// Plan plans the Services whose objects changed or whose timer ended, and returns the changes.
 func (p *Planner) Plan(now time.Time) []Change {
 	for e, at := range p.alarms {
 		if !now.Before(at) {
@@ -182,7 +182,7 @@ func (p *Planner) Plan(now time.Time) []Change {
 		c := Change{Name: e.name, Old: e.plan}
 		delete(p.alarms, e)
 		if e.service == nil {
-			e.graces = nil
+			e.wakeTimers = nil
 			e.missing = nil
 			e.order = nil
 			if len(e.slices) == 0 {
@@ -262,5 +262,5 @@ func (p *Planner) Rules() *rules.Set {
 	return set
 }
 
-// Bare reports whether the result of Rules is, without making that.
-func (p *Planner) Bare() bool { return p.place.node.Ahead && p.withRules == 0 }
+// Empty reports whether the node is to have no rules at all. It costs less than asking the result of Rules.
+func (p *Planner) Empty() bool { return p.place.node.BeforeKubeProxy && p.withRules == 0 }

@@ -132,7 +132,7 @@ func (d *draft) planPorts() error {
 			if d.waits(port.portID, family) {
 				held++
 			}
-			d.addTrials(port.portID, family, members)
+			d.addProbeTargets(port.portID, family, members)
 			d.addTapped(port.portID, members)
 			d.addHosted(members)
 			if s.healthPort != 0 {

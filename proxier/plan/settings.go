@@ -71,8 +71,8 @@ type Settings struct {
 	Host Host
 }
 
-// Guest reports whether the node has another proxy, which owns the standard ports and the sysctls.
-func (s *Settings) Guest() bool { return s.ProxyName != "" || s.BesideKubeProxy }
+// SharesNode reports whether the node has another proxy, which owns the standard ports and the sysctls.
+func (s *Settings) SharesNode() bool { return s.ProxyName != "" || s.BesideKubeProxy }
 
 // Host is what is found out about the machine, and not about the back end.
 type Host struct {
@@ -93,12 +93,12 @@ type place struct {
 
 func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.Name]*ServiceCIDR) *place {
 	n = cmp.Or(n, &Node{})
-	guest := s.Guest()
+	sharesNode := s.SharesNode()
 	p := &place{Settings: s, can: can, self: unique.Make(s.NodeName), zone: n.zone, ips: n.ips}
 	if s.NodeIP.IsValid() {
 		p.ips[rules.FamilyOf(s.NodeIP)] = s.NodeIP
 	}
-	p.node = rules.Node{Mark: 1 << s.MasqueradeBit, Guest: guest, Ahead: s.BesideKubeProxy, DropInvalid: can.DropInvalid && !guest && !s.Host.LiberalConntrack}
+	p.node = rules.Node{Mark: 1 << s.MasqueradeBit, SharesNode: sharesNode, BeforeKubeProxy: s.BesideKubeProxy, DropInvalid: can.DropInvalid && !sharesNode && !s.Host.LiberalConntrack}
 	p.node.CountConnections = s.CountConnections
 	if s.Unidle != UnidleOff && can.Queue {
 		p.node.Queue = s.UnidlerPort
@@ -107,7 +107,7 @@ func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.
 		p.node.LogGroup = s.UnidlerPort
 	}
 	var ranges []netip.Prefix
-	if can.DropUnallocated && !guest && !s.NoServiceCIDRs {
+	if can.DropUnallocated && !sharesNode && !s.NoServiceCIDRs {
 		for _, c := range serviceCIDRs {
 			ranges = append(ranges, c.cidrs...)
 		}
@@ -119,7 +119,7 @@ func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.
 		if primary && ip.IsValid() && !ip.IsLoopback() {
 			stack.NodePorts = tidy(append(stack.NodePorts, netip.PrefixFrom(ip, ip.BitLen())))
 		}
-		stack.LoopbackNodePorts = can.LoopbackNodePorts && s.LocalhostNodePorts && f == rules.IPv4 && !guest &&
+		stack.LoopbackNodePorts = can.LoopbackNodePorts && s.LocalhostNodePorts && f == rules.IPv4 && !sharesNode &&
 			(len(stack.NodePorts) == 0 || slices.ContainsFunc(stack.NodePorts, f.Loopback().Overlaps))
 		if !ip.IsValid() || ip.IsLoopback() {
 			ip = s.Host.IPs[f]

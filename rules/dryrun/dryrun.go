@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/wakeproxy/wakeproxy/internal/naming"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 

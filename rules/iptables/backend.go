@@ -14,8 +14,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/sysctl"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/sysctl"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/connections"
 	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
@@ -64,7 +64,7 @@ func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend,
 		if err != nil {
 			return nil, err
 		}
-		if err := t.probe(); err != nil {
+		if err := t.checkNATTable(); err != nil {
 			return nil, err
 		}
 		if b.variant == nft {
@@ -158,7 +158,7 @@ func (b *Backend) replace(ctx context.Context, set *rules.Set) error {
 	b.stacks = nil
 	b.splitter.Forget()
 	b.connections.Replace(set)
-	if set.Bare() {
+	if set.Empty() {
 		_, err := remove(ctx, map[variant]selection{b.variant: isOurs})
 		return err
 	}
@@ -256,8 +256,8 @@ func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
 func (b *Backend) write(ctx context.Context, swaps []step.Swap, made memo) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	rawFirst, rawLast := partition(swaps, func(u step.Unit) bool { return u.Port.Hold == rules.Packet })
-	filterFirst, filterLast := partition(swaps, func(u step.Unit) bool {
+	rawFirst, rawLast := partition(swaps, func(u step.Fragment) bool { return u.Port.Hold == rules.Packet })
+	filterFirst, filterLast := partition(swaps, func(u step.Fragment) bool {
 		return leadsToItself(*u.Frontend, u.Port.Cluster) || leadsToItself(*u.Frontend, u.Port.Local)
 	})
 	for _, s := range b.stacks {
@@ -267,8 +267,8 @@ func (b *Backend) write(ctx context.Context, swaps []step.Swap, made memo) error
 		}{{raw, rawFirst}, {filter, filterFirst}, {nat, swaps}, {filter, filterLast}, {raw, rawLast}} {
 			var old, now part
 			for _, swap := range next.swaps {
-				s.unit(&old, next.id, swap.Old, made)
-				s.unit(&now, next.id, swap.New, made)
+				s.fragment(&old, next.id, swap.Old, made)
+				s.fragment(&now, next.id, swap.New, made)
 			}
 			if err := s.commit(ctx, next.id, s.tables[next.id].replace(old, now)); err != nil {
 				b.stacks = nil
@@ -280,7 +280,7 @@ func (b *Backend) write(ctx context.Context, swaps []step.Swap, made memo) error
 }
 
 // partition separates the swaps that lead to such a frontend.
-func partition(swaps []step.Swap, such func(step.Unit) bool) (with, without []step.Swap) {
+func partition(swaps []step.Swap, such func(step.Fragment) bool) (with, without []step.Swap) {
 	for _, s := range swaps {
 		if s.New.Kind == step.Frontend && such(s.New) {
 			with = append(with, s)

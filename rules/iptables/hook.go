@@ -29,7 +29,7 @@ func kubeProxysPlace(builtin []string) int {
 func (l layout) isHooked(id tableID, h hook, builtin []string) bool {
 	ours := h.placeIn(builtin)
 	theirs := kubeProxysPlace(builtin)
-	overtaken := l.node.Ahead && id == nat && theirs >= 0 && theirs < ours
+	overtaken := l.node.BeforeKubeProxy && id == nat && theirs >= 0 && theirs < ours
 	return ours >= 0 && !overtaken
 }
 

@@ -59,7 +59,7 @@ func (l layout) newTable(id tableID) *table {
 		if l.stack.MasqueradeNode {
 			t.chains[prefix+"POSTROUTING"] = slices.Insert(t.chains[prefix+"POSTROUTING"], 0, "-m conntrack --ctstate DNAT "+fromNode+l.mark())
 		}
-		if !l.node.Guest {
+		if !l.node.SharesNode {
 			t.chains[markMasq] = []string{l.mark()}
 		}
 	case filter:
@@ -70,7 +70,7 @@ func (l layout) newTable(id tableID) *table {
 		t.chains[prefix+"OUTPUT"] = []string{untranslated}
 		t.chains[prefix+"INPUT"] = append(l.input(), "-j "+healthRoot, untranslated)
 		established := "-m conntrack --ctstate RELATED,ESTABLISHED"
-		if l.node.Guest {
+		if l.node.SharesNode {
 			established += " -m conntrack --ctstate DNAT"
 		}
 		forward := []string{established + " -j ACCEPT"} // first, as nearly every packet ends here

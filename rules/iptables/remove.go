@@ -10,7 +10,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/sysctl"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/sysctl"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 

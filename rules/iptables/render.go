@@ -18,7 +18,7 @@ func Render(to io.Writer, set *rules.Set) error {
 		l := layout{node: set.Node, stack: stack}
 		fmt.Fprintf(w, "# %s, for %s-restore --noflush\n", stack.Family, command(stack.Family))
 		for _, id := range tableIDs {
-			if !l.uses(id) || set.Bare() {
+			if !l.uses(id) || set.Empty() {
 				continue
 			}
 			var jumps []string

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/wakeproxy/wakeproxy/internal/naming"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
@@ -15,13 +15,13 @@ import (
 // service adds what a Service, which may be nil, has in a table.
 func (l layout) service(to *part, id tableID, s *rules.Service) {
 	made := memo{}
-	for u := range scheme.Units(s) {
-		l.unit(to, id, u, made)
+	for u := range scheme.Fragments(s) {
+		l.fragment(to, id, u, made)
 	}
 }
 
-// unit adds what one share of a Service has in a table.
-func (l layout) unit(to *part, id tableID, u step.Unit, made memo) {
+// fragment adds what one share of a Service has in a table.
+func (l layout) fragment(to *part, id tableID, u step.Fragment, made memo) {
 	if u.Kind == step.None || !l.uses(id) {
 		return
 	}
@@ -35,7 +35,7 @@ func (l layout) unit(to *part, id tableID, u step.Unit, made memo) {
 		leaf := to.byIP(hairpinRoot, u.IP)
 		to.lines = append(to.lines, line{chain: leaf, text: matchIP("-s", u.IP) + matchIP("-d", u.IP) + comment(naming.Label(s.Name, "")) + l.mark()})
 	case u.Port != nil && inFamily(*u.Port):
-		portLayout{l, to, made, s.Name, u.Port, comment(naming.Label(s.Name, u.Port.Name))}.unit(id, u)
+		portLayout{l, to, made, s.Name, u.Port, comment(naming.Label(s.Name, u.Port.Name))}.fragment(id, u)
 	}
 }
 
@@ -49,7 +49,7 @@ type portLayout struct {
 	comment string
 }
 
-func (l portLayout) unit(id tableID, u step.Unit) {
+func (l portLayout) fragment(id tableID, u step.Fragment) {
 	f := *u.Frontend
 	switch {
 	case u.Kind == step.Frontend:

@@ -17,7 +17,7 @@ import (
 
 	goiptables "github.com/coreos/go-iptables/iptables"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/transaction"
 )
@@ -106,8 +106,8 @@ func (t tool) client() (*goiptables.IPTables, error) {
 	return goiptables.New(goiptables.IPFamily(protocol), goiptables.Path(t.name), goiptables.Timeout(lockWait))
 }
 
-// probe checks that there can be a nat table.
-func (t tool) probe() error {
+// checkNATTable checks that there can be a nat table.
+func (t tool) checkNATTable() error {
 	if t.variant == nft {
 		// Without the capability, the listing fails too, and says so.
 		if err := t.tryNATChain(); err != nil && !errors.Is(err, syscall.EPERM) {

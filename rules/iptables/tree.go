@@ -46,7 +46,7 @@ func (r portRun) below(parent string) (match, child string) {
 	return fmt.Sprintf("-p %[1]s -m %[1]s --dport %d:%d", r.protocol, r.from, r.from+63), fmt.Sprintf("%s-%s-%d", parent, r.protocol, r.from)
 }
 
-// A part is what some units of Services have in one table. A chain or a line is in it once for each user.
+// A part is what some fragments of Services have in one table. A chain or a line is in it once for each user.
 type part struct {
 	chains []ownChain
 	lines  []line

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/pause"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -35,7 +35,7 @@ const (
 
 // Watch implements rules.Backend. Reading a table is costly, so it waits for a sign that another
 // program wrote to our chains: a notification in the nft variant, the table's outline in legacy.
-func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
+func (b *Backend) Watch(ctx context.Context, drifted func(string)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	if b.monitor != nil {
 		group.Go(func() error {
@@ -49,7 +49,7 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 	}
 	others := map[place]int{}
 	for poll := 1; pause.For(ctx, pollPeriod); poll++ {
-		damage := b.inspect(ctx, func(s *stack, id tableID) checkLevel {
+		drift := b.inspect(ctx, func(s *stack, id tableID) checkLevel {
 			f := s.stack.Family
 			if b.variant == nft {
 				return checkLevel(b.dueChecks[f][id].Swap(uint32(noCheck)))
@@ -65,9 +65,9 @@ func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
 			}
 			return noCheck
 		})
-		if damage != "" {
+		if drift != "" {
 			clear(others)
-			damaged(damage)
+			drifted(drift)
 		}
 	}
 	return group.Wait()
@@ -99,8 +99,8 @@ func (b *Backend) checkAllSoon() {
 func (b *Backend) inspect(ctx context.Context, levelOf func(*stack, tableID) checkLevel) string {
 	for i := range rules.Families {
 		for _, id := range tableIDs {
-			if damage := b.inspectTable(ctx, i, id, levelOf); damage != "" {
-				return damage
+			if drift := b.inspectTable(ctx, i, id, levelOf); drift != "" {
+				return drift
 			}
 		}
 	}

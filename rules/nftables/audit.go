@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/pause"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 )
 
 const (
@@ -56,7 +56,7 @@ func (b *Backend) askForAudit() {
 
 // audit counts what the tables have whenever it is asked to, until ctx ends. It has a socket of its own and holds
 // up no sync, as a large set takes seconds to read.
-func (b *Backend) audit(ctx context.Context, damaged func(string)) {
+func (b *Backend) audit(ctx context.Context, drifted func(string)) {
 	for {
 		select {
 		case <-ctx.Done():
@@ -64,23 +64,23 @@ func (b *Backend) audit(ctx context.Context, damaged func(string)) {
 		case <-b.auditDue:
 		}
 		start := time.Now()
-		damage, err := b.findDamage(ctx)
+		drift, err := b.findDrift(ctx)
 		if err != nil {
 			klog.ErrorS(err, "Could not check the rules; trying again")
 			pause.For(ctx, auditRetry)
 			b.askForAudit()
 		}
-		if damage != "" {
-			damaged(damage)
+		if drift != "" {
+			drifted(drift)
 			continue
 		}
 		pause.For(ctx, 4*time.Since(start))
 	}
 }
 
-// findDamage believes a wrong count only when it gets the same one twice running. A listing skips and repeats
+// findDrift believes a wrong count only when it gets the same one twice running. A listing skips and repeats
 // elements while their set is being resized, but not the same ones each time.
-func (b *Backend) findDamage(ctx context.Context) (string, error) {
+func (b *Backend) findDrift(ctx context.Context) (string, error) {
 	conn, err := netfilter.Dial()
 	if err != nil {
 		return "", err

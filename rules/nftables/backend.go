@@ -12,8 +12,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/slots"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/node/slots"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/connections"
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
@@ -46,7 +46,7 @@ var errClosed = errors.New("the nftables back end is closed")
 func New(stacks []rules.Family) (*Backend, error) {
 	b := &Backend{stacks: stacks, timer: transaction.NewTimer(), auditDue: make(chan struct{}, 1), splitter: step.Splitter{Scheme: scheme}}
 	b.counts = connections.NewCollector(b.readCounters, countersOf)
-	err := b.session(func() error { return b.probe(stacks) })
+	err := b.session(func() error { return b.detectFeatures(stacks) })
 	if err == nil {
 		b.monitor, err = netfilter.NewMonitor()
 	}

@@ -3,7 +3,7 @@ package nftables
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 )
 
 // A definition is what the kernel knows of a set, besides its name and its elements.

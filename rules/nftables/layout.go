@@ -112,7 +112,7 @@ func onArrival(to sink, prefix, kind string, priority int32, body ...piece) {
 func (l *layout) base(to sink) {
 	to.set(l.clusterIPs)
 	to.set(l.hairpins)
-	if l.node.Ahead { // a chain's priority cannot be changed, so these have names of their own
+	if l.node.BeforeKubeProxy { // a chain's priority cannot be changed, so these have names of their own
 		onArrival(to, "ahead-", "nat", aheadPriority, jump("dispatch").now())
 	} else {
 		onArrival(to, "", "nat", dstnatPriority, jump("dispatch").now())

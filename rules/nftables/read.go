@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 )
 
 func (b *Backend) dump(f *family, kind int, set string, each func(netfilter.Attrs)) error {

@@ -1,7 +1,7 @@
 package nftables
 
 import (
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -13,7 +13,7 @@ func Remove() (bool, error) {
 // removeUnwanted deletes the table of each family in which a set has no rules. An earlier agent may have served more.
 func (b *Backend) removeUnwanted(set *rules.Set) error {
 	for _, f := range rules.Families {
-		if set.Node.Stack(f) != nil && !set.Bare() {
+		if set.Node.Stack(f) != nil && !set.Empty() {
 			continue
 		}
 		if _, err := b.conn.RemoveTable(f.Netfilter(), tableName); err != nil {

@@ -16,7 +16,7 @@ func Render(to io.Writer, all *rules.Set) error {
 	for _, stack := range all.Node.Stacks {
 		t := newTable(newLayout(all.Node, stack, false))
 		fmt.Fprintf(w, "table %[1]s %[2]s\ndelete table %[1]s %[2]s\n", t.name, tableName)
-		if all.Bare() {
+		if all.Empty() {
 			continue
 		}
 		elements := map[string]*strings.Builder{}

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -43,7 +43,7 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 	b.affinities = map[affinityID]affinity{}
 	b.splitter.Forget()
 	b.counts.Replace(set)
-	if err := b.removeUnwanted(set); err != nil || set.Bare() {
+	if err := b.removeUnwanted(set); err != nil || set.Empty() {
 		return err
 	}
 	for _, s := range services {

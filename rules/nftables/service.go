@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/wakeproxy/wakeproxy/internal/naming"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
@@ -12,14 +12,14 @@ import (
 // service makes one Service's objects. s may be nil.
 func (l *layout) service(to sink, s *rules.Service) {
 	made := memo{}
-	for u := range scheme.Units(s) {
-		l.unit(to, u, step.Unit{}, made)
+	for u := range scheme.Fragments(s) {
+		l.fragment(to, u, step.Fragment{}, made)
 	}
 }
 
-// unit makes the objects of one share of a Service. It leaves out the slots that are the same in twin, which is the
+// fragment makes the objects of one share of a Service. It leaves out the slots that are the same in twin, which is the
 // other side of a swap or none.
-func (l *layout) unit(to sink, u, twin step.Unit, made memo) {
+func (l *layout) fragment(to sink, u, twin step.Fragment, made memo) {
 	switch u.Kind {
 	case step.Head:
 		for _, ip := range u.Service.ClusterIPs {
@@ -48,7 +48,7 @@ func (l *layout) addIP(to sink, s *set, ip netip.Addr, owner rules.Name) {
 type frontendLayout struct {
 	*layout
 	to sink
-	step.Unit
+	step.Fragment
 	lane  *lane
 	label string
 }
@@ -57,7 +57,7 @@ func (l frontendLayout) add(s *set, v verdict) {
 	l.to.element(element{set: s, address: l.Frontend.Address, verdict: v, label: l.label})
 }
 
-func (l frontendLayout) make(twin step.Unit, made memo) {
+func (l frontendLayout) make(twin step.Fragment, made memo) {
 	f := l.Frontend
 	n := l.lane
 	l.fillSlots(n.shortcut, l.ShortcutSlots(), twin.ShortcutSlots())
@@ -159,7 +159,7 @@ func (l frontendLayout) toPicker(p pick) verdict {
 	return jump(c.name)
 }
 
-// fillSlots puts the unit's page of a pool into the slots of its address.
+// fillSlots puts the fragment's page of a pool into the slots of its address.
 func (l frontendLayout) fillSlots(r *routes, page, except rules.Pool) {
 	if page.Size() == 0 {
 		return

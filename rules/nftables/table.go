@@ -138,9 +138,9 @@ func (t *table) apply(swaps []step.Swap, made memo) *edit {
 	y := t.scratch
 	for _, s := range swaps {
 		y.sign = -1
-		t.unit(y, s.Old, s.New, made)
+		t.fragment(y, s.Old, s.New, made)
 		y.sign = 1
-		t.unit(y, s.New, s.Old, made)
+		t.fragment(y, s.New, s.Old, made)
 	}
 	e := &y.result
 	e.newSets, e.oldSets = settle(t.sets, y.sets)

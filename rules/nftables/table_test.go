@@ -9,7 +9,7 @@ import (
 
 	"github.com/google/nftables/expr"
 
-	"github.com/wakeproxy/wakeproxy/internal/slots"
+	"github.com/wakeproxy/wakeproxy/internal/node/slots"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 

@@ -6,22 +6,22 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 )
 
 // Watch implements rules.Backend.
-func (b *Backend) Watch(ctx context.Context, damaged func(string)) error {
+func (b *Backend) Watch(ctx context.Context, drifted func(string)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
-		b.audit(ctx, damaged)
+		b.audit(ctx, drifted)
 		return nil
 	})
 	group.Go(func() error {
 		return b.monitor.Listen(ctx, func(e netfilter.Edit) {
 			if e.Table == tableName && (e.Family == unix.NFPROTO_IPV4 || e.Family == unix.NFPROTO_IPV6) {
-				damaged("another program changed table " + tableName)
+				drifted("another program changed table " + tableName)
 			}
-		}, func() { damaged("too many nftables changes at once to tell whose they were") })
+		}, func() { drifted("too many nftables changes at once to tell whose they were") })
 	})
 	return group.Wait()
 }

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 	"github.com/wakeproxy/wakeproxy/test/internal/nodes"
 )

@@ -17,10 +17,10 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/report"
+	"github.com/wakeproxy/wakeproxy/internal/node/usage"
 	"github.com/wakeproxy/wakeproxy/internal/process"
-	"github.com/wakeproxy/wakeproxy/internal/report"
-	"github.com/wakeproxy/wakeproxy/internal/usage"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 

@@ -70,13 +70,13 @@ func TestServiceMetrics(t *testing.T) {
 
 		// What has not been scraped yet outlasts a rewrite.
 		try(n.Pod(), lab.Answered, clusterIP)
-		damage := []string{"nft", "flush", "chain", "ip", "wakeproxy", "dispatch"}
+		drift := []string{"nft", "flush", "chain", "ip", "wakeproxy", "dispatch"}
 		removal := []string{"nft", "flush", "ruleset"}
 		if p.Mode == "iptables" {
-			damage = []string{"iptables-" + p.Variant, "--wait", "-t", "nat", "-F", "WAKE-SERVICES"}
+			drift = []string{"iptables-" + p.Variant, "--wait", "-t", "nat", "-F", "WAKE-SERVICES"}
 			removal = []string{"iptables-" + p.Variant, "--wait", "-t", "nat", "-F"}
 		}
-		for repairs, command := range [][]string{damage, removal} {
+		for repairs, command := range [][]string{drift, removal} {
 			node.Run(t, command...)
 			agent.AwaitMetric(t, `kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family="IPv4"}`, float64(2+repairs))
 			expect("after a repair", float64(27+2*repairs), 12)

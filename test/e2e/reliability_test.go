@@ -14,7 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -81,15 +81,15 @@ func TestARestartWithNothingChangedWritesNothing(t *testing.T) {
 	})
 }
 
-func TestDamageIsRepaired(t *testing.T) {
+func TestDriftIsRepaired(t *testing.T) {
 	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node := n.Nodes[0].Host
 		agent := p.Start(t, node, lab.NewManifests(t, exposed.With(here1), edited(other.With(here2), func(s *lab.Service) {
-			// iptables prints this address in another spelling, which must not pass for damage.
+			// iptables prints this address in another spelling, which must not pass for drift.
 			s.Affinity, s.Edit = 60, func(o *corev1.Service) { o.Spec.ExternalIPs = []string{"::102:304"} }
 		})))
 		want := p.Listing(t, node)
-		damage := []string{
+		drift := []string{
 			"flush ruleset", "delete table ip6 wakeproxy", "flush chain ip wakeproxy dispatch", "flush set ip wakeproxy frontends",
 			"delete element ip wakeproxy masqueraded { 198.51.100.1 . tcp . 80 }", "add chain ip wakeproxy prerouting { policy drop; }",
 			"add table ip wakeproxy { flags dormant; }", "add chain ip wakeproxy extra; insert rule ip wakeproxy dispatch ip saddr { 10.0.0.1, 10.0.0.2 } jump extra",
@@ -98,11 +98,11 @@ func TestDamageIsRepaired(t *testing.T) {
 		command := func(text string) []string { return []string{"nft", text} }
 		foreign := func(i int) string { return fmt.Sprintf("add table ip theirs; add chain ip theirs c%d", i) }
 		if p.Mode == "iptables" {
-			damage = []string{"-t nat -F", "-t nat -F WAKE-IP", "-D FORWARD -j WAKE-FORWARD", "-t nat -I WAKE-SERVICES -j RETURN"}
+			drift = []string{"-t nat -F", "-t nat -F WAKE-IP", "-D FORWARD -j WAKE-FORWARD", "-t nat -I WAKE-SERVICES -j RETURN"}
 			command = func(text string) []string { return strings.Fields("iptables-" + p.Variant + " --wait " + text) }
 			foreign = func(i int) string { return fmt.Sprint("-t nat -N THEIRS-", i) }
 		}
-		for _, text := range damage {
+		for _, text := range drift {
 			repairs := agent.Metric("wakeproxy_repairs_total")
 			node.Run(t, command(text)...)
 			lab.Eventually(t, func() error {
@@ -112,7 +112,7 @@ func TestDamageIsRepaired(t *testing.T) {
 			awaitAnswer(t, n.Out(), nodePort, here1)
 		}
 
-		time.Sleep(time.Second) // notices of the last damage may still be coming
+		time.Sleep(time.Second) // notices of the last drift may still be coming
 		const syncs = `kubeproxy_sync_proxy_rules_duration_seconds_count{ip_family="IPv4"}`
 		before, i := agent.Metric(syncs), 0
 		lab.Throughout(t, 7*time.Second, func() error {

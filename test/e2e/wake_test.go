@@ -8,7 +8,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/wakeproxy/wakeproxy/internal/report"
+	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 

@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/agent"
-	"github.com/wakeproxy/wakeproxy/internal/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/node/agent"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/apiaddr"
-	"github.com/wakeproxy/wakeproxy/internal/objectfile"
+	"github.com/wakeproxy/wakeproxy/internal/api/apiaddr"
+	"github.com/wakeproxy/wakeproxy/internal/files/objectfile"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/iptables"

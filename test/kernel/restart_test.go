@@ -10,8 +10,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/nftables"
@@ -65,14 +65,14 @@ func TestARestartWritesNothingAndStillRepairs(t *testing.T) {
 	lab.Must(t, lab.Equal("the number of transactions", startOn(t, s, objects), 0))
 
 	const web, slot = "10.96.0.10 . tcp . 80", "pools-10 { 10.96.0.10 . tcp . 80 . 1"
-	repair := func(damage string) {
+	repair := func(drift string) {
 		t.Helper()
-		node.Feed(t, damage, "nft", "-f", "-")
-		lab.Must(t, lab.Equal("whether it wrote after "+damage, startOn(t, s, objects) > 0, true))
-		lab.Must(t, lab.Same("the rules after "+damage, want, lab.NFTables.Listing(t, node)))
+		node.Feed(t, drift, "nft", "-f", "-")
+		lab.Must(t, lab.Equal("whether it wrote after "+drift, startOn(t, s, objects) > 0, true))
+		lab.Must(t, lab.Same("the rules after "+drift, want, lab.NFTables.Listing(t, node)))
 		lab.Must(t, lab.Equal("the number of transactions of the next start", startOn(t, s, objects), 0))
 	}
-	for _, damage := range []string{
+	for _, drift := range []string{
 		"flush table ip wakeproxy",
 		"add element ip wakeproxy cluster-ips { * }; add element ip wakeproxy exceptions { * : drop }",
 		"flush chain ip wakeproxy random-10-of-16",
@@ -93,8 +93,8 @@ func TestARestartWritesNothingAndStillRepairs(t *testing.T) {
 		"delete element ip wakeproxy " + slot + " }; add element ip wakeproxy " + slot + " : 10.244.1.99 . 8080 }",
 		"add element ip wakeproxy " + slot + "5 : 10.244.1.99 . 8080 }",
 	} {
-		repair(damage)
-		lab.Must(t, lab.Same("the clients' endpoints after "+damage, bound, bindings()))
+		repair(drift)
+		lab.Must(t, lab.Same("the clients' endpoints after "+drift, bound, bindings()))
 	}
 	// If the rules came back before the source ranges, anyone would be let in between.
 	node.Run(t, "nft", "flush chain ip wakeproxy dispatch; flush map ip wakeproxy sources")

@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sys/unix"
 
-	"github.com/wakeproxy/wakeproxy/internal/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/iptables"
@@ -96,19 +96,19 @@ func TestALargeWriteBesideAnotherWriterIsAudited(t *testing.T) {
 	churn(t)
 	d := newDriver(t, lab.NFTables)
 	defer d.backend.Close()
-	var damage atomic.Value
-	damage.Store("")
+	var drift atomic.Value
+	drift.Store("")
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
 	go func() {
 		_ = d.backend.Watch(ctx, func(reason string) {
 			if strings.Contains(reason, "during a large write") {
-				damage.Store(reason)
+				drift.Store(reason)
 			}
 		})
 	}()
 	d.sync(t, time.Now(), large(10, 4, 1000, 0))
-	lab.Throughout(t, 3*time.Second, func() error { return lab.Equal("the damage", damage.Load().(string), "") })
+	lab.Throughout(t, 3*time.Second, func() error { return lab.Equal("the drift", drift.Load().(string), "") })
 
 	// The back end is told of these too, but only an audit gives such reasons.
 	offset := 0
@@ -120,7 +120,7 @@ func TestALargeWriteBesideAnotherWriterIsAudited(t *testing.T) {
 			other.Name, other.IP = "other", "10.96.1.2"
 			d.sync(t, time.Now(), large(10, 4, 1000, 0), other)
 			time.Sleep(time.Second)
-			return lab.Has(damage.Load().(string), reason...)
+			return lab.Has(drift.Load().(string), reason...)
 		})
 	}
 	expect("delete element ip wakeproxy masqueraded { 198.18.0.1 . tcp . 80 }", "the elements of masqueraded", "there are 39, not 40")
@@ -163,11 +163,11 @@ func TestIPTablesCountsAndChecksBesideAnotherWriter(t *testing.T) {
 	t.Run("a check", func(t *testing.T) {
 		ctx, stop := context.WithTimeout(context.Background(), time.Minute)
 		defer stop()
-		var damage string
+		var drift string
 		_ = backend.Watch(ctx, func(reason string) {
-			damage = reason
+			drift = reason
 			stop()
 		})
-		lab.Must(t, lab.Has(damage, "WAKE-POSTROUTING"))
+		lab.Must(t, lab.Has(drift, "WAKE-POSTROUTING"))
 	})
 }

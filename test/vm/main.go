@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/image"
+	"github.com/wakeproxy/wakeproxy/hack/image/builder"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -36,7 +36,7 @@ func main() {
 // pack makes the machine's whole file system, as an initramfs.
 func pack(t lab.T) {
 	lab.Need(t, "qemu-system-x86_64", "mmdebstrap", "depmod", "cpio")
-	system, err := image.Debian(filepath.Join(lab.Root(), ".tools", "images"), "amd64",
+	system, err := builder.Debian(filepath.Join(lab.Root(), ".tools", "images"), "amd64",
 		"linux-image-cloud-amd64", "kmod", "mount", "iproute2", "nftables", "iptables", "conntrack", "ipset", "ipvsadm")
 	lab.Must(t, err)
 	root := lab.Scratch("root")

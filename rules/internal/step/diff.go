@@ -8,25 +8,25 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A Swap replaces one unit by another. Both must be in one transaction.
-type Swap struct{ Old, New Unit }
+// A Swap replaces one fragment by another. Both must be in one transaction.
+type Swap struct{ Old, New Fragment }
 
 // Diff returns the swaps that make a change. The rules are sound after each: every address has either its old
 // rules or its new ones, and leads only to endpoints that the Service had or will have.
 func (s Scheme) Diff(c rules.Change) []Swap {
 	d := differ{Change: c, samePorts: map[[2]*rules.Port]bool{}}
 	for _, ip := range missing(hairpins(c.New), hairpins(c.Old)) {
-		d.add(Unit{}, Unit{Kind: Hairpin, Service: c.New, IP: ip})
+		d.add(Fragment{}, Fragment{Kind: Hairpin, Service: c.New, IP: ip})
 	}
 	old := slices.SortedFunc(s.frontends(c.Old), compareFrontends)
 	now := slices.SortedFunc(s.frontends(c.New), compareFrontends)
 	for len(old)+len(now) > 0 {
 		switch {
 		case len(now) == 0 || len(old) > 0 && compareFrontends(old[0], now[0]) < 0:
-			d.frontend(old[0], Unit{})
+			d.frontend(old[0], Fragment{})
 			old = old[1:]
 		case len(old) == 0 || compareFrontends(old[0], now[0]) > 0:
-			d.frontend(Unit{}, now[0])
+			d.frontend(Fragment{}, now[0])
 			now = now[1:]
 		default:
 			d.frontend(old[0], now[0])
@@ -35,7 +35,7 @@ func (s Scheme) Diff(c rules.Change) []Swap {
 		}
 	}
 	for _, ip := range missing(hairpins(c.Old), hairpins(c.New)) {
-		d.add(Unit{Kind: Hairpin, Service: c.Old, IP: ip}, Unit{})
+		d.add(Fragment{Kind: Hairpin, Service: c.Old, IP: ip}, Fragment{})
 	}
 	// The head comes last, or a new cluster IP would refuse the ports that are still to be written.
 	d.add(head(c.Old), head(c.New))
@@ -48,18 +48,18 @@ type differ struct {
 	samePorts map[[2]*rules.Port]bool
 }
 
-func (d *differ) add(old, now Unit) { d.swaps = append(d.swaps, Swap{old, now}) }
+func (d *differ) add(old, now Fragment) { d.swaps = append(d.swaps, Swap{old, now}) }
 
 // compareFrontends goes by the last byte of the IP first. Those that have the same one share a chain in iptables,
 // which each step that touches it must write whole.
-func compareFrontends(a, b Unit) int {
+func compareFrontends(a, b Fragment) int {
 	x := &a.Frontend.Address
 	y := &b.Frontend.Address
 	return cmp.Or(cmp.Compare(x.IP.As16()[15], y.IP.As16()[15]), x.IP.Compare(y.IP), cmp.Compare(x.Protocol, y.Protocol), cmp.Compare(x.Port, y.Port))
 }
 
 // frontend fills the pages before it leads to them, and empties those that it no longer needs afterwards.
-func (d *differ) frontend(old, now Unit) {
+func (d *differ) frontend(old, now Fragment) {
 	if d.same(old, now) {
 		return
 	}
@@ -70,12 +70,12 @@ func (d *differ) frontend(old, now Unit) {
 	}
 	d.add(old, now)
 	for page := max(1, now.pages()); page < old.pages(); page++ {
-		d.add(old.page(page), Unit{})
+		d.add(old.page(page), Fragment{})
 	}
 }
 
 // same compares everything that a back end may lay a frontend out by.
-func (d *differ) same(old, now Unit) bool {
+func (d *differ) same(old, now Fragment) bool {
 	if old.Kind == None || now.Kind == None {
 		return false
 	}
@@ -112,7 +112,7 @@ func sameSlots(a, b rules.Pool) bool {
 	return true
 }
 
-func samePage(old, now Unit) bool {
+func samePage(old, now Fragment) bool {
 	if old.Kind == None || old.Port.Name != now.Port.Name || old.Port.Affinity != now.Port.Affinity || old.Frontend.Route != now.Frontend.Route {
 		return false
 	}

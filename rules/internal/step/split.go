@@ -56,7 +56,7 @@ func (s *Splitter) Whole(changes []rules.Change) (all []Swap) {
 func (s *Splitter) Forget() { s.unsplit = nil }
 
 func (w Weights) group(swaps []Swap) (steps [][]Swap) {
-	// Shared chains come with the first unit that needs them, and go with the last.
+	// Shared chains come with the first fragment that needs them, and go with the last.
 	weights := make([]int, len(swaps))
 	added := w.scale()
 	for i, s := range swaps {
@@ -92,13 +92,13 @@ type sharedChains struct {
 	sources int
 }
 
-func (s scale) weigh(u Unit) int {
-	if u.Port == nil {
+func (s scale) weigh(f Fragment) int {
+	if f.Port == nil {
 		return 1
 	}
-	p := u.Port
-	weight := u.Slots().Size() + u.ShortcutSlots().Size()
-	if u.Kind == Page {
+	p := f.Port
+	weight := f.Slots().Size() + f.ShortcutSlots().Size()
+	if f.Kind == Page {
 		return weight
 	}
 	weight += frontendWeight
@@ -106,7 +106,7 @@ func (s scale) weigh(u Unit) int {
 	if p.Affinity > 0 {
 		sticky = len(p.Cluster) + len(p.Local)
 	}
-	chains := sharedChains{p, len(u.Frontend.Sources)}
+	chains := sharedChains{p, len(f.Frontend.Sources)}
 	if !s.seen[chains] {
 		s.seen[chains] = true
 		weight += (len(p.Ignore)+chains.sources)*sourceWeight + sticky*s.StickyEndpoint + min(sticky, 1)*s.StickyPort

@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/wakeproxy/wakeproxy/internal/isolate"
+	"github.com/wakeproxy/wakeproxy/test/isolate"
 )
 
 const (

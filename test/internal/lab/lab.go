@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/isolate"
+	"github.com/wakeproxy/wakeproxy/test/isolate"
 )
 
 // T is what the lab needs of a test. A Script provides it to programs.

@@ -21,7 +21,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/wakeproxy/wakeproxy/internal/image"
+	"github.com/wakeproxy/wakeproxy/hack/image/builder"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -59,9 +59,9 @@ func Prepare(t lab.T) {
 		return
 	}
 	var downloads errgroup.Group
-	for _, packages := range [][]string{image.Packages, nodePackages, podPackages, postgresPackages} {
+	for _, packages := range [][]string{builder.Packages, nodePackages, podPackages, postgresPackages} {
 		downloads.Go(func() error {
-			_, err := image.Debian(ImageCache(), runtime.GOARCH, packages...)
+			_, err := builder.Debian(ImageCache(), runtime.GOARCH, packages...)
 			return err
 		})
 	}
@@ -77,7 +77,7 @@ func Prepare(t lab.T) {
 }
 
 func debian(t lab.T, packages []string) string {
-	layer, err := image.Debian(ImageCache(), runtime.GOARCH, packages...)
+	layer, err := builder.Debian(ImageCache(), runtime.GOARCH, packages...)
 	lab.Must(t, err)
 	return layer
 }
@@ -110,7 +110,7 @@ func fill(t lab.T, address string) {
 		return static.NewLayer(content, types.DockerUncompressedLayer)
 	}
 	push := func(repository string, entrypoint []string, layers ...v1.Layer) {
-		built, err := image.Assemble(runtime.GOARCH, entrypoint, layers...)
+		built, err := builder.Assemble(runtime.GOARCH, entrypoint, layers...)
 		lab.Must(t, err)
 		tag, err := name.NewTag(address + "/" + repository)
 		lab.Must(t, err)
@@ -120,7 +120,7 @@ func fill(t lab.T, address string) {
 	pushProgram := func(repository, program string) {
 		file, err := exec.LookPath(program)
 		lab.Must(t, err)
-		push(repository, []string{path.Join(image.ProgramDir, filepath.Base(file))}, base, layerOf(image.Program(file, filepath.Base(file))))
+		push(repository, []string{path.Join(builder.ProgramDir, filepath.Base(file))}, base, layerOf(builder.Program(file, filepath.Base(file))))
 	}
 	push("library/pause:lab", []string{"sleep", "infinity"}, base)
 	// The example names this one. Here it is Debian's nginx, with the site that its package would enable.

@@ -1,0 +1,373 @@
+package conntrack
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/process/pause"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// A Service is what the Cleaner needs of one. The zero Service has no addresses.
+type Service struct {
+	Ports []rules.Port
+	// Serving has, for each port, the endpoints to which a flow may go on.
+	Serving [][]netip.AddrPort
+	// Present has, for the ports that reset connections, the IPs of the endpoints that keep theirs, sorted.
+	Present []netip.Addr
+}
+
+// A Change replaces a Service.
+type Change struct{ Old, New Service }
+
+// A Commit is what has just been put into the kernel.
+type Commit struct {
+	Node    rules.Node
+	Changes []Change
+	// Full is set if all rules were written anew.
+	Full bool
+}
+
+// A Cleaner deletes the flows that commits have made stale. It works beside the sync loop, so a
+// large table delays no sync.
+type Cleaner struct {
+	notify       chan struct{}
+	sweepSeconds *prometheus.HistogramVec
+	deletedFlows *prometheus.CounterVec
+
+	// deleting guards refreshed, which has the flows that Refresh has deleted since the last sweep
+	// began. That sweep may have read one already, and its successor tends to get the same ID.
+	deleting  sync.Mutex
+	refreshed map[flowKey]bool
+
+	mu   sync.Mutex
+	node rules.Node
+	// known has every address that is served, and those that have gone and await a sweep.
+	known map[rules.Address]address
+	// due has the addresses that await a sweep, and the commit that last asked for it.
+	due     map[rules.Address]int
+	commits int
+	// tcpSweepTook is how long the last sweep of TCP did. sweepScheduled is set while a timer is about to request one.
+	tcpSweepTook   time.Duration
+	sweepScheduled bool
+}
+
+type flowKey struct {
+	client netip.AddrPort
+	to     rules.Address
+}
+
+type address struct {
+	serving []netip.AddrPort
+	gone    bool
+	// resets is nil unless the port has its connections reset.
+	resets *resets
+}
+
+type resets struct {
+	present []netip.Addr
+	// coming has the endpoints of a commit that is under way, to which the rules may lead already.
+	coming []netip.AddrPort
+}
+
+// loses reports whether some flow that was right for a is not for next.
+func (a address) loses(next address) bool {
+	if !includes(next.serving, a.serving) {
+		return true
+	}
+	return next.resets != nil && (a.resets == nil || !includes(next.resets.present, a.resets.present))
+}
+
+// includes reports whether all has each of some. Both are sorted, and have nothing twice.
+func includes[T comparable](all, some []T) bool {
+	for _, each := range all {
+		if len(some) > 0 && some[0] == each {
+			some = some[1:]
+		}
+	}
+	return len(some) == 0
+}
+
+// NewCleaner returns a Cleaner with nothing to do.
+func NewCleaner(registerer prometheus.Registerer) *Cleaner {
+	factory := promauto.With(registerer)
+	return &Cleaner{
+		notify: make(chan struct{}, 1),
+		sweepSeconds: factory.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "kubeproxy_conntrack_reconciler_sync_duration_seconds", Help: "Duration of searches for stale conntrack entries.",
+			Buckets: prometheus.ExponentialBuckets(0.001, 2, 15),
+		}, []string{"ip_family"}),
+		deletedFlows: factory.NewCounterVec(prometheus.CounterOpts{
+			Name: "kubeproxy_conntrack_reconciler_deleted_entries_total", Help: "Stale conntrack entries that were deleted.",
+		}, []string{"ip_family"}),
+		refreshed: map[flowKey]bool{},
+		known:     map[rules.Address]address{},
+		due:       map[rules.Address]int{},
+	}
+}
+
+func eachAddress(s Service, do func(rules.Address, address)) {
+	for i, port := range s.Ports {
+		for _, f := range port.Frontends {
+			a := address{serving: s.Serving[i]}
+			if port.Resets {
+				a.resets = &resets{present: s.Present}
+			}
+			do(f.Address, a)
+		}
+	}
+}
+
+// Committing is told of a commit before it is made, so that no connection to a new endpoint is reset.
+func (c *Cleaner) Committing(commit Commit) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, change := range commit.Changes {
+		eachAddress(change.New, func(a rules.Address, next address) {
+			if known := c.known[a]; known.resets != nil {
+				known.resets.coming = next.serving
+			}
+		})
+	}
+}
+
+// Committed notes the addresses whose flows may now be stale.
+func (c *Cleaner) Committed(commit Commit) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.node = commit.Node
+	c.commits++
+	urgent := commit.Full
+	// leave notes an address that has lost an endpoint. A TCP client is in no hurry, as it waits to try again.
+	leave := func(a rules.Address) {
+		c.due[a] = c.commits
+		urgent = urgent || a.Protocol != rules.TCP
+	}
+	// An address can pass from one Service to another, so all that were go before all that are.
+	was := map[rules.Address]address{}
+	for _, change := range commit.Changes {
+		eachAddress(change.Old, func(a rules.Address, before address) { was[a] = before })
+	}
+	for _, change := range commit.Changes {
+		eachAddress(change.New, func(a rules.Address, now address) {
+			before, existed := was[a]
+			delete(was, a)
+			c.known[a] = now
+			if !existed {
+				c.due[a] = c.commits
+				urgent = true
+			} else if before.loses(now) {
+				leave(a)
+			}
+		})
+	}
+	for a := range was {
+		if commit.Node.BeforeKubeProxy { // its flows go on, under the other proxy
+			delete(c.known, a)
+			delete(c.due, a)
+			continue
+		}
+		c.known[a] = address{gone: true}
+		leave(a)
+	}
+	if commit.Full { // while the rules were missing, flows may have gone by untranslated
+		for a := range c.known {
+			c.due[a] = c.commits
+		}
+	}
+	switch {
+	case len(c.due) == 0:
+	case urgent:
+		c.requestSweep()
+	default:
+		c.scheduleSweep()
+	}
+}
+
+// scheduleSweep asks for a sweep ahead of a SYN's first retry, unless the table is so large that pods which come and
+// go all day would keep more than a twentieth of a core busy.
+func (c *Cleaner) scheduleSweep() {
+	if c.sweepScheduled {
+		return
+	}
+	c.sweepScheduled = true
+	time.AfterFunc(max(500*time.Millisecond, 20*c.tcpSweepTook), func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.sweepScheduled = false
+		c.requestSweep()
+	})
+}
+
+func (c *Cleaner) requestSweep() {
+	select {
+	case c.notify <- struct{}{}:
+	default:
+	}
+}
+
+// Run sweeps when there is cause, until ctx ends.
+func (c *Cleaner) Run(ctx context.Context) error {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-c.notify:
+		}
+		start := time.Now()
+		// The kernel walks its whole table for each sweep. Resting as long keeps that below half a core.
+		err := c.sweep()
+		rest := time.Since(start)
+		if err != nil {
+			klog.ErrorS(err, "Could not clean up conntrack; trying again")
+			rest = 5 * time.Second
+			c.requestSweep()
+		}
+		pause.For(ctx, rest)
+	}
+}
+
+func (c *Cleaner) sweep() error {
+	c.mu.Lock()
+	upTo := c.commits
+	scopes := map[scope]bool{}
+	for a := range c.due {
+		s := scope{family: rules.FamilyOf(a.IP), protocol: a.Protocol}
+		scopes[s] = scopes[s] || c.known[a].resets != nil
+	}
+	c.mu.Unlock()
+
+	c.deleting.Lock()
+	c.refreshed = map[flowKey]bool{}
+	c.deleting.Unlock()
+	var tcpTook time.Duration
+	for s, answered := range scopes {
+		s.answered = answered
+		start := time.Now()
+		if err := c.sweepScope(s); err != nil {
+			return err
+		}
+		if s.protocol == rules.TCP {
+			tcpTook += time.Since(start)
+		}
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.tcpSweepTook = cmp.Or(tcpTook, c.tcpSweepTook)
+	// A new map, because one that has held every address stays slow to walk.
+	stillDue := map[rules.Address]int{}
+	for a, commit := range c.due {
+		if commit > upTo {
+			stillDue[a] = commit
+		} else if c.known[a].gone {
+			delete(c.known, a)
+		}
+	}
+	c.due = stillDue
+	return nil
+}
+
+func (c *Cleaner) sweepScope(s scope) error {
+	defer prometheus.NewTimer(c.sweepSeconds.WithLabelValues(s.family.String())).ObserveDuration()
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	local := sync.OnceValue(host.Addresses)
+	deleted := c.deletedFlows.WithLabelValues(s.family.String())
+	var failure error
+	err = walk(s.family.Netfilter(), s.filter, func(f Flow) {
+		if f.Address.Protocol != s.protocol || failure != nil || !c.stale(f, local) {
+			return
+		}
+		c.deleting.Lock()
+		defer c.deleting.Unlock()
+		if !c.refreshed[flowKey{f.Client, f.Address}] {
+			failure = f.remove(conn)
+			deleted.Inc()
+		}
+	})
+	return errors.Join(err, failure)
+}
+
+// Refresh does for one flow, at once, what a sweep that is still due would do.
+func (c *Cleaner) Refresh(client netip.AddrPort, to rules.Address) {
+	c.mu.Lock()
+	due := c.due[to] != 0 || c.due[to.AsNodePort()] != 0
+	c.mu.Unlock()
+	if !due {
+		return
+	}
+	if err := c.refresh(flowKey{client, to}); err != nil {
+		klog.ErrorS(err, "Could not delete a stale conntrack entry", "client", client, "address", to)
+	}
+}
+
+func (c *Cleaner) refresh(key flowKey) error {
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	c.deleting.Lock()
+	defer c.deleting.Unlock()
+	f, found, err := find(conn, key.client, key.to)
+	if err != nil || !found || !c.stale(f, host.Addresses) {
+		return err
+	}
+	err = f.remove(conn)
+	c.refreshed[key] = err == nil
+	return err
+}
+
+// stale judges by the latest commit, which may be later than the one that started the sweep.
+func (c *Cleaner) stale(f Flow, local func() []netip.Addr) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	to := f.Address
+	if _, known := c.known[to]; !known {
+		to = to.AsNodePort()
+	}
+	// The flows of other addresses may be another program's, or meet rules that are still being written.
+	if c.due[to] == 0 {
+		return false
+	}
+	if to != f.Address {
+		if _, served := c.node.NodePortOf(f.Address, local()); !served {
+			return false
+		}
+	}
+	a := c.known[to]
+	switch {
+	case a.resets != nil && f.Answered && f.Translated && !c.isUnidler(f.Server):
+		// Conntrack takes the client's next packet for a new connection's, and whatever that meets resets it.
+		// On an address of the node, a host port may be what translated it.
+		mayBeOthers := !to.IsNodePort() && rules.Has(local(), to.IP)
+		return !mayBeOthers && !rules.Has(a.resets.present, f.Server.Addr()) && !rules.InPool(a.resets.coming, f.Server)
+	case f.associated || f.Address.Protocol == rules.TCP && (f.Answered || c.isUnidler(f.Server)):
+		// No other endpoint could take the connection over. One with no answer is tried again, and each
+		// retry would follow the entry: past the rules, or to whichever pod gets the address next.
+		return false
+	case a.gone:
+		return f.Translated
+	default:
+		return !rules.InPool(a.serving, f.Server)
+	}
+}
+
+func (c *Cleaner) isUnidler(server netip.AddrPort) bool {
+	stack := c.node.Stack(rules.FamilyOf(server.Addr()))
+	return stack != nil && stack.Unidler == server
+}

@@ -1,0 +1,198 @@
+// Package conntrack reads the kernel's table of connections, removes the entries that would keep a
+// client from its Service, and sets the table's sysctls. It holds one entry at a time, however
+// large the table is. It must not decide which endpoints serve.
+package conntrack
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+// The numbers of linux/netfilter/nfnetlink_conntrack.h.
+const (
+	msgGet      = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 1)
+	msgDelete   = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 2)
+	msgGetStats = netfilter.Type(unix.NFNL_SUBSYS_CTNETLINK<<8 | 5)
+
+	attrOriginal, attrReply, attrStatus, attrProtoInfo, attrTimeout = 1, 2, 3, 4, 7
+	attrID, attrZone, attrFilter, attrStatusMask                    = 12, 18, 25, 26
+
+	tupleIP, tupleProto           = 1, 2
+	protoNum, protoSrc, protoDst  = 1, 2, 3
+	infoTCP, infoSCTP, infoState  = 1, 3, 1
+	filterOriginal, filterByProto = 1, 1 << 3
+
+	statusSeenReply, statusDNAT              = 1 << 1, 1 << 5
+	tcpEstablished, tcpFinWait, tcpCloseWait = 3, 4, 5
+	tcpTimeWait, tcpClose                    = 7, 8
+	sctpClosed, sctpEstablished              = 1, 4
+)
+
+// A Flow is one entry.
+type Flow struct {
+	ID     uint32
+	Client netip.AddrPort
+	// Address is what the client connected to, and Server where that led.
+	Address rules.Address
+	Server  netip.AddrPort
+	// Seen is the client as the server sees it.
+	Seen netip.AddrPort
+	// Translated is set if the destination was changed, and Answered if a reply has been seen.
+	Translated, Answered bool
+	// Established is set for a TCP or SCTP connection that is open in both directions, and
+	// HalfClosed for a TCP one that is open in one.
+	Established, HalfClosed bool
+	// Closed is set for one that has ended.
+	Closed bool
+	// associated is set for an SCTP association that has got past its handshake.
+	associated bool
+	// Timeout is how long the entry has left. Each packet renews it.
+	Timeout time.Duration
+
+	encoded netfilter.Attrs
+}
+
+func endpointsOf(tuple netfilter.Attrs) (from, to netip.AddrPort, protocol rules.Protocol) {
+	var source, destination netip.Addr
+	for attr, value := range tuple.Get(tupleIP).All() {
+		// The attributes are source and destination for IPv4, then the same for IPv6.
+		if ip, _ := netip.AddrFromSlice(value); attr%2 == 1 {
+			source = ip
+		} else {
+			destination = ip
+		}
+	}
+	proto := tuple.Get(tupleProto)
+	return netip.AddrPortFrom(source, uint16(proto.Get(protoSrc).Uint())), netip.AddrPortFrom(destination, uint16(proto.Get(protoDst).Uint())),
+		rules.Protocol(proto.Get(protoNum).Uint())
+}
+
+func parseFlow(encoded netfilter.Attrs) Flow {
+	f := Flow{encoded: encoded}
+	for attr, value := range encoded.All() {
+		switch attr {
+		case attrOriginal:
+			client, to, protocol := endpointsOf(value)
+			f.Client = client
+			f.Address = rules.AddressOf(protocol, to)
+		case attrReply:
+			f.Server, f.Seen, _ = endpointsOf(value)
+		case attrStatus:
+			f.Translated = value.Uint()&statusDNAT != 0
+			f.Answered = value.Uint()&statusSeenReply != 0
+		case attrProtoInfo:
+			tcp := value.Get(infoTCP).Get(infoState).Uint()
+			f.HalfClosed = tcp == tcpFinWait || tcp == tcpCloseWait
+			sctp := value.Get(infoSCTP).Get(infoState).Uint()
+			f.Established = tcp == tcpEstablished || sctp == sctpEstablished
+			f.Closed = tcp == tcpTimeWait || tcp == tcpClose || sctp == sctpClosed
+			f.associated = sctp >= sctpEstablished
+		case attrTimeout:
+			f.Timeout = time.Duration(value.Uint()) * time.Second
+		case attrID:
+			f.ID = uint32(value.Uint())
+		}
+	}
+	return f
+}
+
+// Walk calls each for every flow. A Flow is valid only during its call.
+func Walk(each func(Flow)) error {
+	return walk(unix.NFPROTO_UNSPEC, func(*netfilter.Buffer) {}, each)
+}
+
+func walk(family uint8, filter func(*netfilter.Buffer), each func(Flow)) error {
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	var request netfilter.Buffer
+	start := request.Begin(msgGet, unix.NLM_F_DUMP, family, 0)
+	filter(&request)
+	request.End(start)
+	if err := conn.Do(request, func(m netfilter.Message) { each(parseFlow(m.Attrs())) }); err != nil {
+		return fmt.Errorf("reading the conntrack table: %w", err)
+	}
+	return nil
+}
+
+// A scope is the part of the table that one sweep reads.
+type scope struct {
+	family   rules.Family
+	protocol rules.Protocol
+	// answered includes the TCP connections that have had an answer, which are most of the table.
+	answered bool
+}
+
+// filter spares copying. A kernel that is too old for it ignores it.
+func (s scope) filter(b *netfilter.Buffer) {
+	tuple := b.Open(attrOriginal)
+	proto := b.Open(tupleProto)
+	b.Bytes(protoNum, []byte{byte(s.protocol)})
+	b.Close(proto)
+	b.Close(tuple)
+	filter := b.Open(attrFilter)
+	b.HostUint32(filterOriginal, filterByProto)
+	b.Close(filter)
+	if s.protocol == rules.TCP && !s.answered {
+		b.Uint32(attrStatus, 0)
+		b.Uint32(attrStatusMask, statusSeenReply)
+	}
+}
+
+// deletion returns the request to delete a flow. The ID spares most newer ones with the same addresses.
+func (f Flow) deletion() (b netfilter.Buffer) {
+	start := b.Begin(msgDelete, unix.NLM_F_ACK, rules.FamilyOf(f.Address.IP).Netfilter(), 0)
+	b.Bytes(attrOriginal|unix.NLA_F_NESTED, f.encoded.Get(attrOriginal))
+	b.Uint32(attrID, f.ID)
+	if zone := f.encoded.Get(attrZone); zone != nil {
+		b.Bytes(attrZone, zone)
+	}
+	b.End(start)
+	return b
+}
+
+// remove deletes a flow, unless it has expired since it was read.
+func (f Flow) remove(conn *netfilter.Conn) error {
+	if err := conn.Do(f.deletion(), nil); err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("deleting a conntrack entry: %w", err)
+	}
+	return nil
+}
+
+// find reads a client's flow to an address, if there is one.
+func find(conn *netfilter.Conn, client netip.AddrPort, to rules.Address) (f Flow, found bool, err error) {
+	family := rules.FamilyOf(to.IP)
+	var get netfilter.Buffer
+	start := get.Begin(msgGet, unix.NLM_F_ACK, family.Netfilter(), 0)
+	tuple := get.Open(attrOriginal)
+	ips := get.Open(tupleIP)
+	get.Bytes(1+2*uint16(family), client.Addr().AsSlice())
+	get.Bytes(2+2*uint16(family), to.IP.AsSlice())
+	get.Close(ips)
+	proto := get.Open(tupleProto)
+	get.Bytes(protoNum, []byte{byte(to.Protocol)})
+	get.Bytes(protoSrc, binary.BigEndian.AppendUint16(nil, client.Port()))
+	get.Bytes(protoDst, binary.BigEndian.AppendUint16(nil, to.Port))
+	get.Close(proto)
+	get.Close(tuple)
+	get.End(start)
+	err = conn.Do(get, func(m netfilter.Message) {
+		f = parseFlow(slices.Clone(m.Attrs()))
+		found = true
+	})
+	if errors.Is(err, unix.ENOENT) {
+		err = nil
+	}
+	return f, found, err
+}

@@ -1,0 +1,9 @@
+package netfilter
+
+import (
+	"testing"
+
+	"github.com/wakeproxy/wakeproxy/test/isolate"
+)
+
+func TestMain(m *testing.M) { isolate.Main(m) }

@@ -1,0 +1,103 @@
+package controller
+
+import (
+	"context"
+	"errors"
+
+	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/report"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+)
+
+// callSelector finds the Events that call for pods.
+var callSelector = fields.SelectorFromSet(fields.Set{"reason": report.NeedPods, "involvedObject.kind": "Service"})
+
+func every(client rest.Interface, resource string) *cache.ListWatch {
+	return cache.NewListWatchFromClient(client, resource, metav1.NamespaceAll, fields.Everything())
+}
+
+// watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the nodes.
+func (c *Controller) watch(ctx context.Context) error {
+	api := c.routine.api
+	core := api.CoreV1().RESTClient()
+	apps := api.AppsV1().RESTClient()
+	cronJobs := newOptional(every(api.BatchV1().RESTClient(), "cronjobs"))
+	jobs := newOptional(every(api.BatchV1().RESTClient(), "jobs"))
+	byNamespace := func() cache.Indexers { return cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc} }
+	byService := cache.Indexers{serviceIndex: serviceOfSlice}
+
+	needed := batch{strip: c.settings.strip}
+	namespaceChanged := func(object metav1.Object, how change) { c.namespaceChanged(ctx, object.(*lifecycle.Namespace), how) }
+	c.cache = caches{
+		jobsListed:     jobs.listed.Load,
+		cronJobsListed: cronJobs.listed.Load,
+		namespaces:     needed.follow(ctx, newOptional(every(core, "namespaces")).ListWatch, &corev1.Namespace{}, nil, namespaceChanged),
+		services:       needed.follow(ctx, every(core, "services"), &corev1.Service{}, byNamespace(), c.objectChanged),
+		slices:         needed.follow(ctx, every(api.DiscoveryV1().RESTClient(), "endpointslices"), &discoveryv1.EndpointSlice{}, byService, c.objectChanged),
+		policies:       needed.follow(ctx, every(api.NetworkingV1().RESTClient(), "networkpolicies"), &networkingv1.NetworkPolicy{}, byNamespace(), c.objectChanged),
+		workloads: []cache.Indexer{
+			needed.follow(ctx, every(apps, "deployments"), &appsv1.Deployment{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, every(apps, "statefulsets"), &appsv1.StatefulSet{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, every(apps, "replicasets"), &appsv1.ReplicaSet{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, cronJobs.ListWatch, &batchv1.CronJob{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, jobs.ListWatch, &batchv1.Job{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, newOptional(c.routine.everyScaledObject()).ListWatch, &unstructured.Unstructured{}, byNamespace(), c.objectChanged),
+		},
+	}
+	needed.follow(ctx, cache.NewListWatchFromClient(core, "events", metav1.NamespaceAll, callSelector), &corev1.Event{}, nil, c.eventChanged)
+
+	nodes := batch{strip: c.settings.strip}
+	leases := cache.NewListWatchFromClient(api.CoordinationV1().RESTClient(), "leases", report.Namespace, fields.Everything())
+	nodes.follow(ctx, every(core, "nodes"), &corev1.Node{}, nil, c.nodes.nodeChanged)
+	nodes.follow(ctx, leases, &coordinationv1.Lease{}, nil, c.nodes.leaseChanged)
+	if err := errors.Join(needed.err, nodes.err); err != nil {
+		return err
+	}
+	c.running.Go(func() {
+		if cache.WaitFor(ctx, "the nodes' reports", nodes.synced...) {
+			c.nodes.sum(ctx)
+		}
+	})
+	cache.WaitFor(ctx, "caches", needed.synced...)
+	return nil
+}
+
+func (c *Controller) objectChanged(object metav1.Object, how change) {
+	p := urgent
+	if how == listed {
+		p = routine
+	}
+	namespace := object.GetNamespace()
+	switch o := object.(type) {
+	case *corev1.Service:
+		c.agenda.noteChange(member{namespace, lifecycle.ServiceRef(o.Name)}, lifecycle.Concerns(o), p)
+	case *lifecycle.Slice:
+		c.agenda.noteChange(member{namespace, lifecycle.ServiceRef(o.Service)}, o.Placeholder != nil, p)
+	case *lifecycle.Workload:
+		c.agenda.noteChange(member{namespace, o.Ref()}, false, p)
+	case *networkingv1.NetworkPolicy:
+		if how != listed { // nothing has been decided without it
+			c.agenda.scheduleAll(namespace, false)
+		}
+	}
+}
+
+// eventChanged goes by the namespace that the Event is in, never by one that it names.
+func (c *Controller) eventChanged(object metav1.Object, how change) {
+	e := object.(*corev1.Event)
+	if how == deleted || e.InvolvedObject.Namespace != e.Namespace {
+		return
+	}
+	c.agenda.addCall(e.Namespace, lifecycle.Call{Service: e.InvolvedObject.Name, Listed: how == listed, At: e.LastTimestamp.Time})
+}

@@ -5,24 +5,24 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// HasChain reports whether the nat table has a chain, in either variant. It runs no command.
-func HasChain(f rules.Family, name string) (bool, error) {
-	if found, err := nft.hasChain(f, name); found || err != nil {
+// HasChain reports whether a table has a chain, in either variant. It runs no command.
+func HasChain(f rules.Family, table, name string) (bool, error) {
+	if found, err := nft.hasChain(f, table, name); found || err != nil {
 		return found, err
 	}
-	return legacy.hasChain(f, name)
+	return legacy.hasChain(f, table, name)
 }
 
 // HasChain reports whether the nat table has a chain in the variant that b uses.
 func (b *Backend) HasChain(f rules.Family, name string) (bool, error) {
-	return b.variant.hasChain(f, name)
+	return b.variant.hasChain(f, nat.String(), name)
 }
 
-func (v variant) hasChain(f rules.Family, name string) (bool, error) {
+func (v variant) hasChain(f rules.Family, table, name string) (bool, error) {
 	if v == nft {
-		return netfilter.HasChain(f.Netfilter(), nat.String(), name)
+		return netfilter.HasChain(f.Netfilter(), table, name)
 	}
-	table, err := tool{variant: v, family: f, name: command(f)}.outline(nat.String())
-	_, found := table.chains[name]
+	outline, err := tool{variant: v, family: f, name: command(f)}.outline(table)
+	_, found := outline.chains[name]
 	return found, err
 }

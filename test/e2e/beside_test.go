@@ -188,7 +188,7 @@ func TestTheJumpInIPTablesStaysAheadOfKubeProxys(t *testing.T) {
 	c.Put(t, sleepy)
 	agent := lab.IPTables.BesideKubeProxy().Start(t, node, c)
 	lab.KubeProxyIPTables.Start(t, node, c)
-	agent.AwaitLog(t, "Repairing the rules", "held ahead of kube-proxy again")
+	agent.AwaitLog(t, "Repairing the rules", "An obstacle to holding connections has gone")
 	lab.Eventually(t, func() error {
 		jumps := regexp.MustCompile(`\w+-SERVICES`).FindAllString(node.Run(t, "iptables-nft", "-t", "nat", "-S", "OUTPUT"), -1)
 		return lab.Equal("the jumps", fmt.Sprint(jumps), "[WAKE-SERVICES KUBE-SERVICES]")

@@ -74,3 +74,12 @@ func Families() []rules.Family {
 	}
 	return rules.Families[:]
 }
+
+// HasLink reports whether the machine has a network interface. It does not list the others, of which a node has hundreds.
+func HasLink(name string) (bool, error) {
+	_, err := netlink.LinkByName(name)
+	if _, absent := errors.AsType[netlink.LinkNotFoundError](err); absent {
+		return false, nil
+	}
+	return err == nil, err
+}

@@ -9,68 +9,50 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/netip"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/healthcheck"
-	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/node/config"
-	"github.com/wakeproxy/wakeproxy/internal/node/localhost"
-	"github.com/wakeproxy/wakeproxy/internal/node/prober"
-	"github.com/wakeproxy/wakeproxy/internal/node/usage"
+	"github.com/wakeproxy/wakeproxy/internal/node/kubeproxy"
 	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/proxier"
 	"github.com/wakeproxy/wakeproxy/proxier/cluster"
 	"github.com/wakeproxy/wakeproxy/proxier/manifest"
-	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/dryrun"
-	"github.com/wakeproxy/wakeproxy/unidler"
 )
 
-// nodeWait is how long the agent waits for its Node before it serves without it.
-const nodeWait = 30 * time.Second
+const (
+	// nodeWait is how long the agent waits for its Node before it serves without it.
+	nodeWait = 30 * time.Second
+	// handBackTimeout keeps the end of an agent within the usual grace period of its pod.
+	handBackTimeout = 5 * time.Second
+)
 
 type agent struct {
 	config   *config.Config
 	registry *prometheus.Registry
-	// client and usage are nil when there is no cluster.
-	client kubernetes.Interface
-	usage  *usage.Watcher
+	loop     *proxier.Loop
+	parts    parts
 
-	loop    *proxier.Loop
-	events  *notifier
-	unidler *unidler.Unidler
-	prober  *prober.Prober
-	cleaner *conntrack.Cleaner
-	ports   *healthcheck.Ports
-	local   *localhost.NodePorts
-	// follower is nil unless the agent runs beside kube-proxy.
-	follower *follower
-	// ipvs is nil unless the agent replaces kube-proxy.
-	ipvs *ipvsDrain
+	// These are among the parts. The agent also needs them as it starts and stops.
+	events    *notifier
+	holder    *holder
+	kubeProxy kubeproxy.Relation
 
-	// run starts a part. If one fails, all end.
-	run          func(part func(context.Context) error)
-	takeOverOnce sync.Once
-	// portFreed is set when a port that was in use has been opened, which is a sign that kube-proxy has ended.
-	portFreed atomic.Bool
-	// metricsOpen is set once the agent has its metrics port.
-	metricsOpen atomic.Bool
-	// backend is set once it is open. unbound counts what the unidler has yet to bind.
+	ports kubeproxy.Ports
+	// backend is set once it is open.
 	backend atomic.Pointer[backend]
-	unbound atomic.Int32
+	// run starts a task. If one fails, all end.
+	run func(task func(context.Context) error)
 }
 
 // loopConfig returns the sync loop's configuration, and the API server's if there is one.
@@ -100,7 +82,7 @@ func DryRun(ctx context.Context, c *config.Config, out io.Writer) error {
 	syntax := Syntaxes[c.PreferredMode()]
 	syntax.Abilities.Families = host.Families()
 	loop.Open = func(context.Context) (rules.Backend, error) { return &dryrun.Backend{Syntax: syntax, Out: out}, nil }
-	loop.Observer = newNotifier(ctx, nil, c.Settings.NodeName)
+	loop.Observer = parts{newNotifier(ctx, nil, c.Settings.NodeName)}
 	return proxier.New(loop).Run(ctx)
 }
 
@@ -118,103 +100,41 @@ func Run(stop context.Context, c *config.Config) error {
 		return ignoringShutdown(stop, err)
 	}
 	defer lock.Close()
-	defer a.unidler.Close()
-	defer a.prober.Close()
+	defer a.holder.Close()
 	klog.InfoS("Starting", "version", process.ThisBuild().Version)
-	a.run = func(part func(context.Context) error) { group.Go(func() error { return part(ctx) }) }
-	a.start()
+	a.run = func(task func(context.Context) error) { group.Go(func() error { return task(ctx) }) }
+	health := healthcheck.Handler(a.health, a.registry)
+	a.run(a.serve(c.Healthz, "FailedToStartProxierHealthcheck", health))
+	a.run(a.serve(c.Metrics, "FailedToStartMetricsServer", a.pages(health)))
+	a.run(a.loop.Run)
 
 	reason := a.awaitStop(ctx, stop)
 	a.drain(ctx)
 	end()
 	failure := ignoringShutdown(running, group.Wait())
-	return errors.Join(cmp.Or(failure, reason), a.handBack())
+	handingBack, cancel := context.WithTimeout(context.Background(), handBackTimeout)
+	defer cancel()
+	return errors.Join(cmp.Or(failure, reason), a.kubeProxy.HandBack(handingBack))
 }
 
 // drain waits until nothing is held or relayed, and kube-proxy can serve what has woken. A wake can come meanwhile.
 func (a *agent) drain(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, a.config.Hold.Drain+catchUpTime)
+	ctx, cancel := context.WithTimeout(ctx, a.config.Hold.Drain+kubeproxy.MaxCatchUpTime)
 	defer cancel()
 	draining, cancel := context.WithTimeout(ctx, a.config.Hold.Drain)
 	defer cancel()
-	left := a.unidler.Drain(draining)
-	for a.follower.untilCaughtUp() > 0 && pause.For(ctx, a.follower.untilCaughtUp()) {
-		left = a.unidler.Drain(draining)
+	left := a.holder.Drain(draining)
+	for a.kubeProxy.CatchUpTime() > 0 && pause.For(ctx, a.kubeProxy.CatchUpTime()) {
+		left = a.holder.Drain(draining)
 	}
 	if left > 0 {
 		klog.InfoS("Ending connections that are still held or relayed")
 	}
 }
 
-func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
-	loop, api, err := loopConfig(c)
-	if err != nil {
-		return nil, err
-	}
-	hold, err := holdBounds(c.Hold)
-	if err != nil {
-		return nil, err
-	}
-	a := &agent{config: c, registry: prometheus.NewRegistry()}
-	loop.Open = a.open
-	loop.Observer = a
-	loop.Registerer = a.registry
-	a.loop = proxier.New(loop)
-	if source, inCluster := loop.Source.(*cluster.Source); inCluster {
-		a.client, err = kubernetes.NewForConfig(process.Unthrottled(api))
-		if err != nil {
-			return nil, err
-		}
-		a.registry.MustRegister(source.Collectors()...)
-		hold.Call = callByEvent(a.client.CoreV1(), c.Settings.NodeName, source)
-		a.usage = usage.NewWatcher(usage.Config{
-			Interval:  c.Hold.ReportInterval,
-			ProxyName: c.Settings.ProxyName,
-			Write:     usage.LeaseWriter(a.client.CoordinationV1(), c.Settings.NodeName, a.loop.Status().NodeUID),
-			CanHold:   func() bool { return c.Settings.Unidle != plan.UnidleOff && a.unbound.Load() == 0 },
-			Obstacle:  func() string { return a.follower.currentObstacle() },
-		})
-	}
-	a.events = newNotifier(ctx, a.client, c.Settings.NodeName)
-	a.cleaner = conntrack.NewCleaner(a.registry)
-	a.ports = healthcheck.NewPorts(a.health, a.events.healthPortIsBusy)
-	a.local = localhost.New(a.registry, a.events.localhostPortIsBusy)
-	if c.Settings.BesideKubeProxy {
-		a.follower = a.newFollower()
-		hold.Stray = a.ports.Answer
-	}
-	if a.replacesKubeProxy() {
-		a.ipvs = a.newIPVSDrain()
-	}
-	hold.Registerer = a.registry
-	hold.Blocked = func(service rules.Name, uid types.UID, client netip.Addr) {
-		a.events.portIsBlocked(service, uid, client, c.Settings.UnidlerPort)
-	}
-	hold.Refresh = a.cleaner.Refresh
-	hold.Stick = func(s rules.Name, p *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error) {
-		return a.backend.Load().Stick(s, p, client, candidate)
-	}
-	a.unidler = unidler.New(hold)
-	a.prober = prober.New(prober.Config{Waits: a.unidler.Waits, Passed: a.loop.SetPassed})
-	return a, nil
-}
-
 func (a *agent) health() healthcheck.Proxy { return healthcheck.Proxy(a.loop.Status().Health()) }
 
-func (a *agent) start() {
-	if a.usage != nil {
-		a.run(a.usage.Run)
-	}
-	a.run(a.cleaner.Run)
-	a.run(a.ports.Run)
-	a.run(a.local.Run)
-	health := healthcheck.Handler(a.health, a.registry)
-	a.run(a.serve(a.config.Healthz, "FailedToStartProxierHealthcheck", health))
-	a.run(a.serve(a.config.Metrics, "FailedToStartMetricsServer", a.pages(health)))
-	a.run(a.loop.Run)
-}
-
-// open readies the back end for the loop, and starts what depends on it.
+// open readies the back end for the loop, and starts the parts.
 func (a *agent) open(ctx context.Context) (rules.Backend, error) {
 	b, err := openBackend(ctx, a.config)
 	if err != nil {
@@ -222,24 +142,15 @@ func (a *agent) open(ctx context.Context) (rules.Backend, error) {
 	}
 	a.backend.Store(b)
 	a.registry.MustRegister(b.Collectors()...)
-	if a.follower != nil {
-		if err := a.follower.begin(ctx, b); err != nil {
-			return nil, errors.Join(err, b.Close())
-		}
-		a.run(a.follower.run)
+	if err := a.kubeProxy.Prepare(ctx, b.forKubeProxy()); err != nil {
+		return nil, errors.Join(err, b.Close())
 	}
-	if a.ipvs != nil {
-		a.ipvs.look()
-	}
-	if balance := a.config.Settings.Balance; a.follower == nil && !b.Abilities().Balances(balance) {
-		a.events.node("CannotBalance", fmt.Errorf("the node's rules cannot balance by %s, which is its default, so Services get the nearest that they can do", balance))
+	if s := a.config.Settings; !s.BesideKubeProxy && !b.Abilities().Balances(s.Balance) {
+		a.events.node("CannotBalance", fmt.Errorf("the node's rules cannot balance by %s, which is its default, so Services get the nearest that they can do", s.Balance))
 	}
 	tuneHost(a.config)
-	if a.config.Settings.Unidle != plan.UnidleOff {
-		a.unbound.Add(2)
-		a.run(a.holdConnections)
-		a.run(a.holdPackets)
-		a.run(a.followAttempts)
+	for _, p := range a.parts {
+		a.run(p.Run)
 	}
 	return b, nil
 }

@@ -3,16 +3,19 @@ package agent
 import (
 	"context"
 	"errors"
+	"math"
 	"net/netip"
 	"os/exec"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/node/config"
+	"github.com/wakeproxy/wakeproxy/internal/node/kubeproxy"
 	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -27,10 +30,7 @@ var Syntaxes = map[config.Mode]dryrun.Syntax{
 	config.IPTables: {Name: string(config.IPTables), Abilities: iptables.Abilities(), Set: iptables.Render, Service: iptables.RenderService},
 }
 
-const (
-	firstRetry   = 250 * time.Millisecond
-	longestRetry = 30 * time.Second
-)
+var openBackoff = wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Cap: 30 * time.Second, Steps: math.MaxInt}
 
 // A kernelBackend is what both real back ends have.
 type kernelBackend interface {
@@ -44,8 +44,11 @@ type kernelBackend interface {
 type backend struct {
 	kernelBackend
 	mode config.Mode
-	// others remove wakeproxy's rules from everywhere else that an earlier agent may have put them.
-	others []removal
+}
+
+func (b *backend) forKubeProxy() kubeproxy.Backend {
+	ours, _ := b.kernelBackend.(*iptables.Backend)
+	return kubeproxy.Backend{Families: b.Abilities().Families, IPTables: ours}
 }
 
 // openBackend opens the back end of the configured mode. With none, it falls back from nftables to iptables.
@@ -62,7 +65,7 @@ func openBackend(ctx context.Context, c *config.Config) (*backend, error) {
 		mode = config.IPTables
 		nftErr = err
 	}
-	for wait := firstRetry; ; wait = min(2*wait, longestRetry) {
+	for backoff := openBackoff; ; {
 		b, err := openInSomeFamilies(ctx, mode, mayQueue)
 		if err == nil {
 			return b, nil
@@ -70,8 +73,9 @@ func openBackend(ctx context.Context, c *config.Config) (*backend, error) {
 		if errors.Is(err, rules.ErrUnusable) || nftErr != nil && errors.Is(err, exec.ErrNotFound) {
 			return nil, errors.Join(nftErr, err)
 		}
-		klog.ErrorS(err, "Cannot write rules yet", "retryIn", wait)
-		if !pause.For(ctx, wait) {
+		delay := backoff.Step()
+		klog.ErrorS(err, "Cannot write rules yet", "retryIn", delay)
+		if !pause.For(ctx, delay) {
 			return nil, ctx.Err()
 		}
 	}
@@ -95,11 +99,11 @@ func openIn(ctx context.Context, mode config.Mode, families []rules.Family, mayQ
 		if err != nil {
 			return nil, err
 		}
-		return &backend{b, mode, []removal{ourChains}}, nil
+		return &backend{b, mode}, nil
 	}
 	b, err := iptables.New(ctx, families, mayQueue)
 	if err != nil {
 		return nil, err
 	}
-	return &backend{b, mode, []removal{ourTables, {"wakeproxy's chains in the other variant of iptables", b.RemoveOtherVariant}}}, nil
+	return &backend{b, mode}, nil
 }

@@ -71,8 +71,8 @@ func (n *notifier) portIsBlocked(name rules.Name, uid types.UID, client netip.Ad
 	n.service(name, uid, plan.Problem{Reason: "UnidlerPortBlocked", Message: message})
 }
 
-// Committing implements proxier.Observer.
-func (n *notifier) Committing(plan.Commit) {}
+// Run has nothing to do, as the recorder writes Events in a goroutine of its own.
+func (n *notifier) Run(context.Context) error { return nil }
 
 // Committed tells of each problem of a commit that is new.
 func (n *notifier) Committed(commit plan.Commit) {

@@ -1,21 +1,20 @@
 package agent
 
 import (
-	"fmt"
+	"context"
 	"net/netip"
 	"os"
 	"strconv"
 
-	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/sysctl"
 	"github.com/wakeproxy/wakeproxy/internal/node/config"
+	"github.com/wakeproxy/wakeproxy/internal/node/kubeproxy"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
-	"github.com/wakeproxy/wakeproxy/unidler"
 )
 
 // Initialize sets the sysctls, for an agent that will run without the privileges to.
@@ -43,23 +42,12 @@ func tuneHost(c *config.Config) {
 	}
 }
 
-// holdBounds keeps the unidler below the descriptor limit, which Go has raised as far as it may.
-func holdBounds(h config.Hold) (unidler.Config, error) {
-	var limit unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
-		return unidler.Config{}, err
+// CleanUp removes all of wakeproxy's rules from this node.
+func CleanUp(ctx context.Context) error {
+	lock, err := host.TryLock()
+	if err != nil {
+		return err // that agent would put its rules back
 	}
-	const defaultPerNode = 100_000
-	all := int(min(limit.Cur, 1<<30))
-	c := unidler.Config{
-		PerService: h.PerService, PerNode: h.PerNode, Descriptors: all - min(all/2, max(all/10, 1024)),
-		BytesPerService: int(h.BytesPerService.Value()), BytesPerNode: int(h.BytesPerNode.Value()),
-	}
-	most := c.Descriptors * 3 / 4
-	if c.PerNode == 0 {
-		c.PerNode = min(most, defaultPerNode)
-	} else if c.PerNode > most {
-		return c, fmt.Errorf("--max-held is %d; want at most %d, or a descriptor limit above %d", c.PerNode, most, all)
-	}
-	return c, nil
+	defer lock.Close()
+	return kubeproxy.RemoveOurRules(ctx)
 }

@@ -15,8 +15,8 @@ const (
 	maxReply  = 1 << 20
 )
 
-// Configz returns the configuration of a kube-proxy that is running, in the form of its page /configz.
-func Configz(ctx context.Context) ([]byte, error) {
+// configz returns the configuration of a kube-proxy that is running, in the form of its page /configz.
+func configz(ctx context.Context) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, replyWait)
 	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+config.KubeProxyMetrics.String()+"/configz", nil)
@@ -35,8 +35,8 @@ func Configz(ctx context.Context) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(response.Body, maxReply))
 }
 
-// Runs reports whether a proxy answers where kube-proxy does.
-func Runs(ctx context.Context) bool {
-	_, err := Configz(ctx)
+// kubeProxyRuns reports whether a proxy answers where kube-proxy does.
+func kubeProxyRuns(ctx context.Context) bool {
+	_, err := configz(ctx)
 	return err == nil
 }

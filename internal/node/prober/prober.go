@@ -38,14 +38,17 @@ type Config struct {
 	Passed func(service rules.Name, ip netip.Addr, passed []rules.Address)
 }
 
-// A Prober probes the targets of the last commit. Its methods are for one goroutine at a time.
+// A Prober probes the targets of the last commit.
 type Prober struct {
 	config Config
 	turns  *semaphore.Weighted
+	tasks  sync.WaitGroup
+
+	mu    sync.Mutex
+	ended bool
 	// turnsOf is keyed by namespace.
 	turnsOf map[string]*semaphore.Weighted
 	running map[rules.Name][]*target
-	tasks   sync.WaitGroup
 }
 
 type target struct {
@@ -71,6 +74,11 @@ func New(c Config) *Prober {
 
 // Committed starts and stops the probing of targets.
 func (p *Prober) Committed(c plan.Commit) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ended {
+		return
+	}
 	for _, change := range c.Changes {
 		var wanted []plan.ProbeTarget
 		if change.New != nil && change.New.Sleep != nil {
@@ -111,12 +119,17 @@ func (p *Prober) start(service rules.Name, planned plan.ProbeTarget) *target {
 	return t
 }
 
-// Close stops all probing.
-func (p *Prober) Close() {
+// Run returns once ctx has ended, and all probing with it.
+func (p *Prober) Run(ctx context.Context) error {
+	<-ctx.Done()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.ended = true
 	for service := range p.running {
 		p.set(service, nil)
 	}
 	p.tasks.Wait()
+	return nil
 }
 
 func (p *Prober) run(ctx context.Context, t *target) {

@@ -1,4 +1,4 @@
-package agent
+package kubeproxy
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package agent
+package kubeproxy
 
 import (
 	"context"
@@ -18,14 +18,15 @@ import (
 
 const (
 	// drainCost is how many times as long as a round of the drain the pause after it is, up to a limit. A round reads all of conntrack.
-	drainCost = 20
+	drainCost         = 20
+	longestRoundPause = 30 * time.Second
 	// resetTime is how long the node's own connections get after the deadline to send the packet that has them reset.
 	resetTime = time.Minute
 )
 
 // An ipvsDrain takes a node over from kube-proxy's IPVS mode. Only one goroutine at a time may use it.
 type ipvsDrain struct {
-	*agent
+	Agent
 	connections prometheus.Gauge
 	// ownAddresses is what the sync loop was last told.
 	ownAddresses []netip.Addr
@@ -35,8 +36,8 @@ type ipvsDrain struct {
 	resetting bool
 }
 
-func (a *agent) newIPVSDrain() *ipvsDrain {
-	return &ipvsDrain{agent: a, connections: promauto.With(a.registry).NewGauge(prometheus.GaugeOpts{
+func newIPVSDrain(a Agent) *ipvsDrain {
+	return &ipvsDrain{Agent: a, connections: promauto.With(a.Registerer).NewGauge(prometheus.GaugeOpts{
 		Name: "wakeproxy_ipvs_connections", Help: "Connections that still need what kube-proxy's IPVS mode has left on the node.",
 	})}
 }
@@ -50,9 +51,9 @@ func (d *ipvsDrain) look() (present bool) {
 	}
 	if !slices.Equal(own, d.ownAddresses) {
 		d.ownAddresses = own
-		settings := d.config.Settings
+		settings := d.Config.Settings
 		settings.OwnAddresses = own
-		d.loop.SetSettings(settings)
+		d.Loop.SetSettings(settings)
 	}
 	return present
 }
@@ -74,10 +75,10 @@ func (d *ipvsDrain) advance(ctx context.Context, chains removal) {
 	if d.began.IsZero() {
 		d.began = now
 		klog.InfoS("Taking over from IPVS, which keeps its connections until they end")
-		d.events.node("ModeChanged", errLostWithIPVS)
+		d.Warn("ModeChanged", errLostWithIPVS)
 	}
 	left, err := d.round()
-	d.nextRound = time.Now().Add(min(drainCost*time.Since(now), longestRetry))
+	d.nextRound = time.Now().Add(min(drainCost*time.Since(now), longestRoundPause))
 	if d.resetting {
 		d.nextRound = time.Now().Add(resetTime)
 	}
@@ -88,8 +89,8 @@ func (d *ipvsDrain) advance(ctx context.Context, chains removal) {
 		err = d.finish(ctx, chains)
 	}
 	if err != nil && ctx.Err() == nil {
-		klog.ErrorS(err, "Could not take over from IPVS", "retryIn", longestRetry)
-		d.nextRound = time.Now().Add(longestRetry)
+		klog.ErrorS(err, "Could not take over from IPVS", "retryIn", longestRoundPause)
+		d.nextRound = time.Now().Add(longestRoundPause)
 	}
 }
 
@@ -104,7 +105,7 @@ func (d *ipvsDrain) round() (left int, err error) {
 	}
 	drain := d.drain()
 	left, err = drain.RemoveUnused()
-	timeout := d.config.IPVS.DrainTimeout
+	timeout := d.Config.IPVS.DrainTimeout
 	if err != nil || left == 0 || timeout == 0 || time.Since(d.began) < timeout {
 		return left, err
 	}
@@ -115,8 +116,8 @@ func (d *ipvsDrain) round() (left int, err error) {
 }
 
 func (d *ipvsDrain) drain() ipvs.Drain {
-	drain := ipvs.Drain{Others: d.config.IPVS.Others, Sources: host.IPs(), Served: map[rules.Address]bool{}}
-	set := d.loop.Status().Rules()
+	drain := ipvs.Drain{Others: d.Config.IPVS.Others, Sources: host.IPs(), Served: map[rules.Address]bool{}}
+	set := d.Loop.Status().Rules()
 	for _, stack := range set.Node.Stacks {
 		// That is the Node's primary address, which unlike others does not move from node to node.
 		if primary := stack.Unidler.Addr(); rules.Has(d.ownAddresses, primary) {

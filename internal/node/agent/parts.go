@@ -10,36 +10,54 @@ import (
 	"github.com/wakeproxy/wakeproxy/unidler"
 )
 
-// Committing implements proxier.Observer.
-func (a *agent) Committing(c plan.Commit) {
-	a.cleaner.Committing(ForCleaner(c))
-	a.unidler.Committing(ForUnidler(c))
+// A part is one of the things that the agent runs around its sync loop. newAgent lists them all.
+type part interface {
+	// Committed is told of each commit. The sync loop waits for it.
+	Committed(plan.Commit)
+	// Run works from when the back end is open until ctx ends. An error ends the agent.
+	Run(ctx context.Context) error
 }
 
-// Committed implements proxier.Observer, by giving each part the little that it needs of a commit.
-func (a *agent) Committed(c plan.Commit) {
-	// A packet that the unidler releases asks the cleaner whether its flow is stale, so that must know first.
-	a.cleaner.Committed(ForCleaner(c))
-	a.unidler.Committed(ForUnidler(c))
-	a.prober.Committed(c)
-	if a.follower != nil {
-		a.follower.committed(c)
-	} else if c.Full { // beside kube-proxy, the health check ports are its to open
-		a.ports.SetStacks(c.Node.Stacks)
+// An earlyPart must also hear of a commit before it is made, as packets meet the new rules at once.
+type earlyPart interface {
+	Committing(plan.Commit)
+}
+
+// parts is the sync loop's observer. It tells the parts of a commit in their order.
+type parts []part
+
+func (all parts) Committing(c plan.Commit) {
+	for _, p := range all {
+		if early, ok := p.(earlyPart); ok {
+			early.Committing(c)
+		}
 	}
-	a.ports.Update(forHealthPorts(c)...)
-	a.local.Committed(c)
-	a.events.Committed(c)
-	if a.usage != nil {
-		a.usage.Committed(c)
+}
+
+func (all parts) Committed(c plan.Commit) {
+	for _, p := range all {
+		p.Committed(c)
 	}
-	if c.Full {
-		a.keepKubeProxyTables()
+}
+
+// cleanerPart deletes the conntrack entries that a commit has made stale.
+type cleanerPart struct{ *conntrack.Cleaner }
+
+func (p cleanerPart) Committing(c plan.Commit) { p.Cleaner.Committing(ForCleaner(c)) }
+func (p cleanerPart) Committed(c plan.Commit)  { p.Cleaner.Committed(ForCleaner(c)) }
+
+// healthPortsPart answers load balancers on each Service's health check port.
+type healthPortsPart struct {
+	*healthcheck.Ports
+	// listens is false beside kube-proxy, which opens those ports itself.
+	listens bool
+}
+
+func (p healthPortsPart) Committed(c plan.Commit) {
+	if c.Full && p.listens {
+		p.SetStacks(c.Node.Stacks)
 	}
-	a.takeOverOnce.Do(func() {
-		node := c.Node // the take-over outlasts this commit, which has every Service's first plan
-		a.run(func(ctx context.Context) error { return a.takeOver(ctx, node) })
-	})
+	p.Update(forHealthPorts(c)...)
 }
 
 // ForUnidler returns what holding needs of a commit.

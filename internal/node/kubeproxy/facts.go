@@ -1,10 +1,7 @@
-// Package kubeproxy finds out which other proxy a node has, and whether connections can be held ahead of it.
-// It only reads, and must not know what becomes of its findings.
 package kubeproxy
 
 import (
 	"errors"
-	"net"
 	"slices"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
@@ -24,36 +21,23 @@ const (
 	oldLayoutChain, newLayoutChain = "filter-output-post-dnat", "filter-output-pre-dnat"
 )
 
-// A sign is a link that a proxy makes, by which it is known.
-type sign struct{ link, obstacle string }
-
-// signs are of the proxies whose connections do not all meet the nat chains. Most translate
-// their pods' connections even where kube-proxy runs too.
-var signs = []sign{
-	{"cilium_host", "Cilium translates connections to Services before netfilter sees them"},
-	{"bpfin.cali", "Calico's eBPF data plane translates connections to Services before netfilter sees them"},
-	{"antrea-gw0", "Antrea translates connections to Services before netfilter sees them"},
-	{"ovn0", "Kube-OVN translates connections to Services before netfilter sees them"},
-	{host.IPVSLink, "kube-proxy is in IPVS mode, and wakeproxy goes only beside its iptables and nftables modes"},
-}
-
-// Facts are what a node shows of its proxy.
-type Facts struct {
-	// Mode is that of kube-proxy's rules, or "" if there are none.
-	Mode config.Mode
+// facts are what a node shows of its kube-proxy.
+type facts struct {
+	// mode is that of kube-proxy's rules, or "" if there are none.
+	mode config.Mode
 	// families are those in which it has any. It writes each by itself.
 	families []rules.Family
 	// refusesEarly is set if those refuse the node's own connections to an empty Service before any translation.
 	refusesEarly bool
-	// apart is set if ours are in iptables and theirs are not in the same table, so that neither is sure to come first.
-	apart bool
-	// other is what the first sign that is there says.
-	other string
+	// otherTable is set if ours are in iptables and theirs are not in the same table, so that neither is sure to come first.
+	otherTable bool
+	// ipvsLink is set if the node has the link of IPVS mode, which gives it the Services' addresses.
+	ipvsLink bool
 }
 
-// Look reads the facts. ours is nil unless the agent writes iptables.
-func Look(ours *iptables.Backend) (f Facts, err error) {
-	f.other, err = findSign()
+// look reads the facts. ours is nil unless the agent writes iptables.
+func look(ours *iptables.Backend) (f facts, err error) {
+	f.ipvsLink, err = host.HasLink(host.IPVSLink)
 	if err != nil {
 		return f, err
 	}
@@ -65,17 +49,17 @@ func Look(ours *iptables.Backend) (f Facts, err error) {
 	return f, nil
 }
 
-func (f *Facts) addFamily(family rules.Family, ours *iptables.Backend) error {
+func (f *facts) addFamily(family rules.Family, ours *iptables.Backend) error {
 	mode, err := findMode(family)
 	if err != nil || mode == "" {
 		return err
 	}
-	f.Mode = mode
+	f.mode = mode
 	f.families = append(f.families, family)
 	switch {
 	case ours != nil:
 		together, err := ours.HasChain(family, iptablesChain)
-		f.apart = f.apart || !together
+		f.otherTable = f.otherTable || !together
 		return err
 	case mode == config.NFTables:
 		wasOld, oldErr := netfilter.HasChain(family.Netfilter(), nftablesTable, oldLayoutChain)
@@ -86,29 +70,17 @@ func (f *Facts) addFamily(family rules.Family, ours *iptables.Backend) error {
 	return nil
 }
 
-// Covers reports whether kube-proxy has rules, and has them in each of some families.
-func (f Facts) Covers(families []rules.Family) bool {
+// covers reports whether kube-proxy has rules, and has them in each of some families.
+func (f facts) covers(families []rules.Family) bool {
 	lacks := func(family rules.Family) bool { return !slices.Contains(f.families, family) }
-	return f.Mode != "" && !slices.ContainsFunc(families, lacks)
-}
-
-func findSign() (obstacle string, err error) {
-	links, err := net.Interfaces()
-	for _, s := range signs {
-		for _, link := range links {
-			if link.Name == s.link {
-				return s.obstacle, nil
-			}
-		}
-	}
-	return "", err
+	return f.mode != "" && !slices.ContainsFunc(families, lacks)
 }
 
 func findMode(f rules.Family) (config.Mode, error) {
 	if found, err := netfilter.HasChain(f.Netfilter(), nftablesTable, nftablesChain); found || err != nil {
 		return config.NFTables, err
 	}
-	if found, err := iptables.HasChain(f, iptablesChain); found || err != nil {
+	if found, err := iptables.HasChain(f, "nat", iptablesChain); found || err != nil {
 		return config.IPTables, err
 	}
 	if ipvs.Serves(f) {
@@ -117,26 +89,26 @@ func findMode(f rules.Family) (config.Mode, error) {
 	return "", nil
 }
 
-// Obstacle says why a Service that sleeps could not be woken from this node, or returns "".
-func (f Facts) Obstacle() string {
+// obstacle says why a Service that sleeps could not be woken from this node, or returns "".
+func (f facts) obstacle() string {
 	switch {
-	case f.other != "":
-		return f.other
-	case f.Mode == "":
+	case f.ipvsLink:
+		return "kube-proxy is in IPVS mode, and wakeproxy goes only beside its iptables and nftables modes"
+	case f.mode == "":
 		return "kube-proxy's rules were not found, so Services are served in some way that wakeproxy cannot go ahead of"
 	case f.refusesEarly:
 		return "kube-proxy's nftables mode before 1.34 refuses the node's own connections before they can be held; upgrade it, or use its iptables mode"
-	case f.apart:
+	case f.otherTable:
 		return "wakeproxy's iptables mode cannot go ahead of kube-proxy's rules, which are in another table; use --proxy-mode=nftables"
 	}
 	return ""
 }
 
-// OurFamilies returns those in which an earlier agent has left rules.
-func OurFamilies() (families []rules.Family, err error) {
+// ourFamilies returns those in which an earlier agent has left rules.
+func ourFamilies() (families []rules.Family, err error) {
 	for _, f := range rules.Families {
 		inNFTables, nftErr := netfilter.HasChain(f.Netfilter(), "wakeproxy", "dispatch")
-		inIPTables, iptErr := iptables.HasChain(f, "WAKE-SERVICES")
+		inIPTables, iptErr := iptables.HasChain(f, "nat", "WAKE-SERVICES")
 		err = errors.Join(err, nftErr, iptErr)
 		if inNFTables || inIPTables {
 			families = append(families, f)

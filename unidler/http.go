@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
+	"github.com/wakeproxy/wakeproxy/internal/node/relay"
 )
 
 // answerTimeout is for a client that does not read.
@@ -18,6 +19,8 @@ const answerTimeout = time.Second
 // A peekResult is what a client has sent, which stays in the kernel for the relay.
 type peekResult struct {
 	length int
+	// speaksHTTP is set if it begins with a request line.
+	speaksHTTP bool
 	// request is nil unless it begins with a whole head. alone is set if there is nothing after that.
 	request *http.Request
 	alone   bool
@@ -38,9 +41,19 @@ func peek(fd int) peekResult {
 	}
 	g.length = len(start)
 	request, headLength := plainhttp.ParseRequest(start)
+	g.speaksHTTP = plainhttp.BeginsRequest(start)
 	g.request = request
 	g.alone = headLength == queued
 	g.mayBecomeRequest = plainhttp.MayBecomeRequest(start)
+	return g
+}
+
+// peekNow returns what a client has sent so far.
+func peekNow(conn *net.TCPConn) peekResult {
+	g := peekResult{closed: true, reset: true}
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { g = peek(int(fd)) }) // it fails only once the connection is closed
+	}
 	return g
 }
 
@@ -57,11 +70,10 @@ func peekUntil(conn *net.TCPConn, deadline time.Time, enough func(peekResult) bo
 	return g
 }
 
-// hasGivenUp reports whether a client has sent a request and closed. Web servers too take that for the end of its
-// interest, though it could still read.
+// hasGivenUp reports whether a client has sent an HTTP request and closed. Web servers too take that for the end of its
+// interest, though it could still read. A client of another protocol may close its side and wait for the answer.
 func hasGivenUp(fd int) bool {
-	info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_TCP, unix.TCP_INFO)
-	return err == nil && info.State == unix.BPF_TCP_CLOSE_WAIT && peek(fd).request != nil
+	return relay.PeerHasClosed(fd) && peek(fd).speaksHTTP
 }
 
 // An answer is one that the node gives in a pod's place.

@@ -36,10 +36,7 @@ func (u *Unidler) wantedFor(s *service) time.Duration {
 // offerPage gives a browser the waiting page in place of its hold, and reports whether it has.
 func (u *Unidler) offerPage(k *socket) bool {
 	k.pageAt = time.Time{}
-	var g peekResult
-	if raw, err := k.conn.SyscallConn(); err != nil || raw.Control(func(fd uintptr) { g = peek(int(fd)) }) != nil {
-		return false
-	}
+	g := peekNow(k.conn)
 	if g.mayBecomeRequest && !g.closed { // browsers connect ahead of need
 		k.pageAt = time.Now().Add(pageTime)
 	}

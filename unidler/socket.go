@@ -14,6 +14,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 	"github.com/wakeproxy/wakeproxy/internal/node/relay"
+	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -69,10 +70,8 @@ type socket struct {
 	ctx context.Context
 	// turn says which endpoint it last tried, and is 0 before the first.
 	turn uint64
-	// speaksHTTP is set if its Service's owner has said that it may. pageAt is when to see whether it is a
-	// browser's, or zero.
-	speaksHTTP bool
-	pageAt     time.Time
+	// pageAt is when to see whether it is a browser's, or zero.
+	pageAt time.Time
 }
 
 func (u *Unidler) accept(conn *net.TCPConn) {
@@ -112,11 +111,8 @@ func (k *socket) answers() *plainhttp.Service { return k.service.targets[k.addre
 
 // admitSocket needs the lock.
 func (u *Unidler) admitSocket(k *socket) {
-	if answers := k.answers(); answers != nil {
-		k.speaksHTTP = true
-		if answers.WaitingPage {
-			k.pageAt = time.Now().Add(pageTime)
-		}
+	if answers := k.answers(); answers != nil && answers.WaitingPage {
+		k.pageAt = time.Now().Add(pageTime)
 	}
 	if !u.admit(&k.waiter) {
 		_ = k.conn.Close()
@@ -137,7 +133,7 @@ func (k *socket) interrupt() { _ = k.conn.SetReadDeadline(time.Unix(1, 0)) }
 
 // hold waits for an endpoint, dials until one answers, and relays.
 func (u *Unidler) hold(k *socket) {
-	for pause := firstRedial; k.ctx.Err() == nil; {
+	for backoff := redialBackoff; k.ctx.Err() == nil; {
 		if !k.pageAt.IsZero() && !time.Now().Before(k.pageAt) && u.offerPage(k) {
 			return
 		}
@@ -153,11 +149,7 @@ func (u *Unidler) hold(k *socket) {
 			continue
 		}
 		// A pod can be ready before it listens.
-		select {
-		case <-k.ctx.Done():
-		case <-time.After(pause):
-		}
-		pause = min(2*pause, longestRedial)
+		pause.For(k.ctx, backoff.Step())
 	}
 	_ = k.conn.Close()
 }
@@ -174,7 +166,12 @@ func (u *Unidler) relay(k *socket, server *net.TCPConn) {
 	u.mu.Lock()
 	k.service.relays[k] = relayed{addrPort(server.RemoteAddr()).Addr(), reset}
 	u.mu.Unlock()
-	u.copier.Run(ctx, k.conn, server)
+	// A client's close stays behind the part of its request that the held socket had no room for.
+	if peekNow(k.conn).speaksHTTP {
+		u.copier.RunUnlessAbandoned(ctx, k.conn, server)
+	} else {
+		u.copier.Run(ctx, k.conn, server)
+	}
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	delete(k.service.relays, k)
@@ -215,7 +212,7 @@ func (u *Unidler) await(k *socket) bool {
 func (u *Unidler) stillWaits(k *socket, fd int, mayGo bool) bool {
 	failure, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR)
 	received, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MEMINFO) // the first of its numbers
-	gaveUp := k.speaksHTTP && hasGivenUp(fd)
+	gaveUp := hasGivenUp(fd)
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	more := amount{memory: received - k.cost[memory]}

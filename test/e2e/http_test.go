@@ -9,8 +9,12 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
@@ -191,29 +195,58 @@ func TestAllButProbesAndPageLoadsIsHeld(t *testing.T) {
 	})
 }
 
+// The Service has no annotation about HTTP.
 func TestARequestWhoseClientHasGoneIsNotDelivered(t *testing.T) {
-	t.Parallel()
-	const abandoned = 5
-	n, service := lab.NewNetwork(t), sleepy.Annotated(annotation.WaitingPage, "true")
-	store := lab.NewManifests(t, service)
-	agent := watchedNFTables.Start(t, n.Nodes[0].Host, store)
-	var gone []talk
-	for range abandoned {
-		gone = append(gone, newTalk(t, n.Pod(), clusterIP).say(postRequest))
-	}
-	patient := newTalk(t, n.Pod(), clusterIP).say(postRequest)
-	notHTTP := newTalk(t, n.Pod(), clusterIP).say("a line for a log\n")
-	lab.Must(t, notHTTP.CloseWrite())
-	agent.AwaitMetric(t, waitingForWeb, abandoned+2)
-	for _, k := range gone {
-		lab.Must(t, k.Close())
-	}
-	agent.AwaitMetric(t, outcomes("abandoned"), abandoned)
+	onEach(t, watchedBackends[:2], func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		const webPort = 7000
+		service := edited(sleepy, func(s *lab.Service) {
+			s.Ports = []corev1.ServicePort{
+				{Name: "http", Port: 80, Protocol: "TCP", TargetPort: intstr.FromInt32(webPort)},
+				{Name: "log", Port: 81, Protocol: "TCP", TargetPort: intstr.FromInt32(8080)},
+			}
+		})
+		var placed, cutShort atomic.Int32
+		shop := &http.Server{ReadHeaderTimeout: time.Minute, Handler: http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+			if _, err := io.Copy(io.Discard, r.Body); err != nil {
+				cutShort.Add(1)
+			} else {
+				placed.Add(1)
+			}
+		})}
+		defer shop.Close()
+		listener := n.Nodes[0].Endpoints.Listen(t, fmt.Sprint(":", webPort))
+		go func() { _ = shop.Serve(listener) }()
+		store := lab.NewManifests(t, service)
+		agent := p.Start(t, n.Nodes[0].Host, store)
+		send := func(request string) talk {
+			k := newTalk(t, n.Pod(), clusterIP)
+			lab.Must(t, k.SetWriteBuffer(1<<20))
+			return k.say(request)
+		}
 
-	store.Put(t, service.With(here1))
-	patient.reachedPod(postRequest)
-	notHTTP.reachedPod("a line for a log\n")
-	agent.AwaitMetric(t, outcomes("released"), 2)
+		// The upload is more than a held socket takes, so its client's close cannot be seen before the wake.
+		const size = 100 << 10
+		upload := fmt.Sprintf("POST /orders HTTP/1.1\r\nHost: web\r\nContent-Length: %d\r\n\r\n%s", size, strings.Repeat("x", size))
+		gone := []talk{send(postRequest), send(postRequest), send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"), send(upload)}
+		patient := []talk{send(postRequest), send(upload)}
+		notHTTP := newTalk(t, n.Pod(), "10.96.0.10:81").say("a line for a log\n")
+		lab.Must(t, notHTTP.CloseWrite())
+		agent.AwaitMetric(t, waitingForWeb, 7)
+		for _, k := range gone {
+			lab.Must(t, k.Close())
+		}
+		agent.AwaitMetric(t, outcomes("abandoned"), 3)
+
+		store.Put(t, service.With(here1))
+		notHTTP.reachedPod("a line for a log\n")
+		for _, k := range patient {
+			page, err := k.hear(http.MethodPost)
+			lab.Must(t, err)
+			lab.Must(t, page.Is(200))
+		}
+		lab.Eventually(t, func() error { return lab.Equal("the requests that have ended", placed.Load()+cutShort.Load(), 3) })
+		lab.Must(t, lab.Equal("the orders that were placed", placed.Load(), 2))
+	})
 }
 
 // A monitor asks for a probe's path five times a second. Like an ingress, it keeps its connection if it can.

@@ -98,6 +98,12 @@ func MayBecomeRequest(start []byte) bool {
 	return !ended && len(start) < MaxHead && (len(start) == 0 || requestStart.Match(start))
 }
 
+// requestLine takes any method, and HTTP/2's preface. A line that is too long to be seen whole has only its start.
+var requestLine = regexp.MustCompile(`^[A-Z][A-Z_-]* (\S+ HTTP/\d\.\d\r?\n|/[!-~]{1000}[!-~]*$)`)
+
+// BeginsRequest reports whether a client that has sent these bytes speaks HTTP, however its request goes on.
+func BeginsRequest(start []byte) bool { return requestLine.Match(start) }
+
 func head(start []byte) (whole []byte, ended bool) {
 	const end = "\r\n\r\n"
 	at := bytes.Index(start[:min(len(start), MaxHead)], []byte(end))

@@ -55,3 +55,24 @@ func TestKindsOfRequest(t *testing.T) {
 		}
 	}
 }
+
+func TestWhoSpeaksHTTP(t *testing.T) {
+	for text, want := range map[string]bool{
+		"POST /orders HTTP/1.1\r\nHost: web\r\n\r\n":                       true,
+		"POST /orders HTTP/1.1\r\nCookie: " + strings.Repeat("x", MaxHead): true,
+		"GET /search?q=" + strings.Repeat("x", MaxHead):                    true,
+		"GET /caf\xe9 HTTP/1.0\n\n":                                        true,
+		"M-SEARCH * HTTP/1.1\r\n":                                          true,
+		"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n":                                 true,
+		"":                                                                 false,
+		"GET /key\r\n":                                                     false,
+		"GET /key":                                                         false,
+		"OPTIONS rtsp://camera RTSP/1.0\r\n":                               false,
+		"ERROR got GET / HTTP/1.1\n":                                       false,
+		"\x16\x03\x01":                                                     false,
+	} {
+		if got := BeginsRequest([]byte(text)); got != want {
+			t.Errorf("%.80q gave %v", text, got)
+		}
+	}
+}

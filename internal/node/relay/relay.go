@@ -43,17 +43,27 @@ func NewCopier() *Copier { return &Copier{make(chan struct{}, maxSplices)} }
 // Run copies both ways until both sides have closed or ctx ends, and closes them. Each learns of the other's
 // half-close or reset. There is no age limit; TCP keep-alive finds a side that has vanished.
 func (c *Copier) Run(ctx context.Context, client, server *net.TCPConn) {
+	(&relay{Copier: c, client: side{TCPConn: client}, server: side{TCPConn: server}}).run(ctx)
+}
+
+// RunUnlessAbandoned is Run for a client that has given up on its request if it closes its side while some of
+// the request is still to be passed on, and the server has not begun to answer. Both sides are then reset.
+// A close arrives with the last bytes that were stuck ahead of it, so the server never has the whole request.
+func (c *Copier) RunUnlessAbandoned(ctx context.Context, client, server *net.TCPConn) {
 	r := &relay{Copier: c, client: side{TCPConn: client}, server: side{TCPConn: server}}
-	defer context.AfterFunc(ctx, r.abort)()
-	r.run()
+	r.mayAbandon.Store(true)
+	r.run(ctx)
 }
 
 type relay struct {
 	*Copier
 	client, server side
+	// mayAbandon is set while a close by the client ends the relay.
+	mayAbandon atomic.Bool
 }
 
-func (r *relay) run() {
+func (r *relay) run(ctx context.Context) {
+	defer context.AfterFunc(ctx, r.abort)()
 	var broke [2]bool
 	var wg sync.WaitGroup
 	wg.Go(func() { broke[0] = r.forward(&r.server, &r.client) })
@@ -76,7 +86,10 @@ func (r *relay) abort() {
 func (r *relay) forward(to, from *side) (broke bool) {
 	for {
 		n, err := from.readable()
-		if err != nil {
+		if from == &r.server {
+			r.mayAbandon.Store(false)
+		}
+		if err != nil || n > 0 && r.mayAbandon.Load() && from.peerHasClosed() {
 			r.abort()
 			return true
 		}
@@ -112,7 +125,7 @@ func (r *relay) move(to, from *net.TCPConn, n int) error {
 	}
 	buffer := buffers.Get().(*[bufferSize]byte)
 	defer buffers.Put(buffer)
-	n, err := from.Read(buffer[:])
+	n, err := from.Read(buffer[:min(n, bufferSize)])
 	if err == nil {
 		_, err = to.Write(buffer[:n])
 	}
@@ -141,6 +154,19 @@ func (s *side) readable() (n int, err error) {
 		return !errors.Is(failure, unix.EAGAIN)
 	})
 	return n, errors.Join(err, failure)
+}
+
+func (s *side) peerHasClosed() (closed bool) {
+	if raw, err := s.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { closed = PeerHasClosed(int(fd)) }) // if it fails, so does the next read
+	}
+	return closed
+}
+
+// PeerHasClosed reports whether a socket's peer has closed its side, though some of what it sent may be unread.
+func PeerHasClosed(fd int) bool {
+	info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_TCP, unix.TCP_INFO)
+	return err == nil && info.State == unix.BPF_TCP_CLOSE_WAIT
 }
 
 func isClosed(fd int) bool {

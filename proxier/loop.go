@@ -10,11 +10,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"net/netip"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -58,12 +60,12 @@ type Config struct {
 const (
 	defaultSyncPeriod = 30 * time.Second
 
-	firstRetry   = 50 * time.Millisecond
-	longestRetry = 5 * time.Second
 	// repairDelay lets the other program finish. repairPause keeps a fight with one cheap.
 	repairDelay = 20 * time.Millisecond
 	repairPause = 500 * time.Millisecond
 )
+
+var retryBackoff = wait.Backoff{Duration: 50 * time.Millisecond, Factor: 2, Cap: 5 * time.Second, Steps: math.MaxInt}
 
 // A Loop keeps the kernel's rules in step with the objects.
 type Loop struct {
@@ -84,14 +86,14 @@ type Loop struct {
 	longWrites []*longWrite
 	// notBefore holds back every commit, after a failure or ahead of a repair.
 	notBefore              time.Time
-	retry                  time.Duration
+	retry                  wait.Backoff
 	lastCommit, lastRepair time.Time
 }
 
 // New returns a Loop, whose Status can be read before it runs.
 func New(c Config) *Loop {
 	c.SyncPeriod = cmp.Or(c.SyncPeriod, defaultSyncPeriod)
-	l := &Loop{config: c, inbox: inbox{notify: make(chan struct{}, 1)}, pending: map[rules.Name]plan.Change{}, rewrite: true}
+	l := &Loop{config: c, inbox: inbox{notify: make(chan struct{}, 1)}, pending: map[rules.Name]plan.Change{}, rewrite: true, retry: retryBackoff}
 	l.status = Status{inbox: &l.inbox, stuckAfter: 2 * c.SyncPeriod, behindSince: time.Now(), plans: map[rules.Name]*plan.Plan{}}
 	l.metrics = newMetrics(c.Registerer, &l.status)
 	return l
@@ -207,13 +209,13 @@ func (l *Loop) ready(waitedForNode bool) bool {
 		return false
 	}
 	what, needed := l.planner.Awaited()
-	wait := needed || what != "" && !waitedForNode && !l.installed
-	if wait && what != l.awaited {
+	waits := needed || what != "" && !waitedForNode && !l.installed
+	if waits && what != l.awaited {
 		klog.InfoS("Waiting before writing rules", "for", what, "node", l.config.Settings.NodeName)
 	}
 	l.awaited = what
 	// A Node that loses its pod CIDR must not stop the Services from being synced.
-	return !wait || l.installed
+	return !waits || l.installed
 }
 
 func (l *Loop) plan(now time.Time) {
@@ -275,7 +277,7 @@ func (l *Loop) sync(ctx context.Context, backend rules.Backend, start time.Time)
 	l.pending = without(l.pending, commit.Changes)
 	l.rewrite = false
 	l.empty = l.planner.Empty()
-	l.retry = 0
+	l.retry = retryBackoff
 	l.lastCommit = time.Now()
 	l.committed(commit, start)
 	if !l.installed {
@@ -332,9 +334,9 @@ func (l *Loop) failed(ctx context.Context, err error, start time.Time, full bool
 	if ctx.Err() != nil {
 		return
 	}
-	l.retry = min(cmp.Or(2*l.retry, firstRetry), longestRetry)
-	l.notBefore = time.Now().Add(l.retry)
+	delay := l.retry.Step()
+	l.notBefore = time.Now().Add(delay)
 	l.status.failed(err, start)
 	l.metrics.failed(full)
-	klog.ErrorS(err, "Sync failed; the earlier rules go on serving", "retryIn", l.retry)
+	klog.ErrorS(err, "Sync failed; the earlier rules go on serving", "retryIn", delay)
 }

@@ -2,24 +2,28 @@ package unidler
 
 import (
 	"context"
+	"math"
 	"math/rand/v2"
 	"net/netip"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 const (
-	firstRepeat   = 2 * time.Second
-	longestRepeat = 16 * time.Second
-	firstRetry    = 100 * time.Millisecond
 	// callTimeout keeps a write that hangs from holding up its retry.
 	callTimeout = 5 * time.Second
 	// minAttempts is how often a first write is tried though nothing waits any more.
 	minAttempts = 5
+)
+
+var (
+	repeatBackoff = wait.Backoff{Duration: 2 * time.Second, Factor: 2, Cap: 16 * time.Second, Steps: math.MaxInt}
+	retryBackoff  = wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Cap: 16 * time.Second, Steps: math.MaxInt}
 )
 
 // A Call is one node's call for a Service's pods. It is repeated, with back-off, while anything waits.
@@ -68,18 +72,16 @@ func (u *Unidler) callForPods(w *waiter) {
 
 func (u *Unidler) repeatCall(ctx context.Context, s *service, client netip.Addr) {
 	call := Call{Client: client, ID: rand.Uint64(), Count: 1}
-	repeat := firstRepeat
-	retry := firstRetry
+	repeat := repeatBackoff
+	retry := retryBackoff
 	for attempt := 1; u.prepare(ctx, s, &call, call.Count == 1 && attempt <= minAttempts); attempt++ {
 		var pause time.Duration
 		if err := u.send(call); err != nil {
 			klog.ErrorS(err, "Could not ask for pods; trying again", "service", call.Service)
-			pause = retry
-			retry = min(2*retry, longestRepeat)
+			pause = retry.Step()
 		} else {
-			pause = repeat
-			repeat = min(2*repeat, longestRepeat)
-			retry = firstRetry
+			pause = repeat.Step()
+			retry = retryBackoff
 			call.Count++
 		}
 		timer := u.config.Clock.NewTimer(pause)

@@ -2,10 +2,12 @@ package unidler
 
 import (
 	"maps"
+	"math"
 	"net"
 	"net/netip"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/internal/node/relay"
@@ -20,10 +22,10 @@ const (
 	// that drops SYNs would otherwise keep its whole share of them waiting.
 	turnWait = 250 * time.Millisecond
 	// dialTimeout allows for one lost SYN before another endpoint is tried.
-	dialTimeout   = 2500 * time.Millisecond
-	firstRedial   = 10 * time.Millisecond
-	longestRedial = 500 * time.Millisecond
+	dialTimeout = 2500 * time.Millisecond
 )
+
+var redialBackoff = wait.Backoff{Duration: 10 * time.Millisecond, Factor: 2, Cap: 500 * time.Millisecond, Steps: math.MaxInt}
 
 // dialLimit has a value in it for each dial to an endpoint that is under way.
 type dialLimit chan struct{}
@@ -34,15 +36,15 @@ func (u *Unidler) dial(k *socket) (server *net.TCPConn, busy bool) {
 	if !ok {
 		return nil, false
 	}
-	wait := turnWait
+	patience := turnWait
 	if sticks {
-		wait = dialTimeout // it would only come back to the same one
+		patience = dialTimeout // it would only come back to the same one
 	}
 	dials := u.dialLimitOf(k.service, endpoint)
 	select {
 	case <-k.ctx.Done():
 		return nil, false
-	case <-time.After(wait):
+	case <-time.After(patience):
 		return nil, true
 	case dials <- struct{}{}:
 		defer func() { <-dials }()

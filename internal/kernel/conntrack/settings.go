@@ -82,6 +82,6 @@ func resize(limit int) error {
 
 // Liberal reports whether conntrack accepts TCP packets that are out of window.
 func Liberal() bool {
-	value, _ := sysctl.Get(sysctlPrefix + "tcp_be_liberal") // absent means no
-	return value != 0
+	value, err := sysctl.Get(sysctlPrefix + "tcp_be_liberal")
+	return err == nil && value != 0
 }

@@ -1,33 +1,26 @@
-// Package sysctl reads and writes the kernel's numeric settings. Names use slashes.
+// Package sysctl reads and writes the kernel's numeric settings, whose names use slashes. It adds one thing to
+// Kubernetes' library: a setting that is already right is not written, since a container's /proc/sys is read-only.
 package sysctl
 
 import (
 	"fmt"
-	"os"
-	"strconv"
-	"strings"
-)
 
-const root = "/proc/sys/"
+	"k8s.io/component-helpers/node/util/sysctl"
+)
 
 // RouteLocalnet lets packets from and to loopback addresses be routed.
 const RouteLocalnet = "net/ipv4/conf/all/route_localnet"
 
 // Get returns a setting.
-func Get(name string) (int, error) {
-	text, err := os.ReadFile(root + name)
-	if err != nil {
-		return 0, fmt.Errorf("reading sysctl: %w", err)
-	}
-	return strconv.Atoi(strings.TrimSpace(string(text)))
-}
+func Get(name string) (int, error) { return sysctl.New().GetSysctl(name) }
 
-// Set changes a setting. One that is already right is not written, as it may be read-only.
+// Set changes a setting, unless it is already right.
 func Set(name string, value int) error {
-	if now, err := Get(name); err != nil || now == value {
-		return err
+	now, err := Get(name)
+	if err == nil && now != value {
+		err = sysctl.New().SetSysctl(name, value)
 	}
-	if err := os.WriteFile(root+name, []byte(strconv.Itoa(value)), 0); err != nil {
+	if err != nil {
 		return fmt.Errorf("setting sysctl to %d: %w", value, err)
 	}
 	return nil

@@ -26,7 +26,7 @@ const (
 	// ClientAnnotation is where such an Event has the address of the client that it is for.
 	ClientAnnotation = "wakeproxy.io/client"
 
-	// version is the one that is written. Version 1 is still read.
+	// version is the only one that is written and read. A report is a heartbeat, and never stored for long.
 	version = 2
 )
 
@@ -54,10 +54,6 @@ type Report struct {
 	AlsoUsed map[string]Service `json:"alsoUsed,omitempty"`
 }
 
-// ListsAll reports whether it is of version 1. Such a report comes in every interval, has every Service
-// that is awake in Services, and has no other field but Interval.
-func (r Report) ListsAll() bool { return r.Version == 1 }
-
 // Service is one node's view of one Service.
 type Service struct {
 	// Quiet is how long the node has seen no use. It counts at most from when it began to watch.
@@ -66,9 +62,6 @@ type Service struct {
 	Used bool `json:"used,omitempty"`
 	// Client is the source of that use.
 	Client netip.Addr `json:"client,omitzero"`
-	// IdledAt is version 1's confirmation: the Service's idled-at, in Unix time, for which the node had
-	// rules in place before it looked for use.
-	IdledAt int64 `json:"idledAt,omitempty"`
 	// CannotHold is set if the node would refuse connections to the Service once it sleeps.
 	CannotHold bool `json:"cannotHold,omitempty"`
 }
@@ -109,8 +102,8 @@ func Decode(text string) (r Report, err error) {
 	if err := json.Unmarshal([]byte(text), &r); err != nil {
 		return Report{}, fmt.Errorf("its report is malformed: %w", err)
 	}
-	if r.Version < 1 || r.Version > version {
-		return Report{}, fmt.Errorf("its report has version %d, and this program reads 1 to %d", r.Version, version)
+	if r.Version != version {
+		return Report{}, fmt.Errorf("its report has version %d, and this program reads version %d; run the same release on every node", r.Version, version)
 	}
 	return r, nil
 }

@@ -20,10 +20,9 @@ const useMemory = 10 * time.Minute
 type Aggregator struct {
 	nodes   map[string]*Node
 	reports map[string]*Report
-	// byService has the nodes that list each Service, apart from those in listingAll.
-	byService  map[string]map[string]*Report
-	listingAll map[string]*Report
-	lastUses   map[string]toldUse
+	// byService has the nodes that list each Service.
+	byService map[string]map[string]*Report
+	lastUses  map[string]toldUse
 
 	summary Summary
 	// summed is the summary as of the last Sum, as are ready and balanced. nodesChanged is set if those are out of date.
@@ -41,7 +40,7 @@ type toldUse struct {
 func NewAggregator() *Aggregator {
 	return &Aggregator{
 		nodes: map[string]*Node{}, reports: map[string]*Report{},
-		byService: map[string]map[string]*Report{}, listingAll: map[string]*Report{}, lastUses: map[string]toldUse{},
+		byService: map[string]map[string]*Report{}, lastUses: map[string]toldUse{},
 	}
 }
 
@@ -73,7 +72,6 @@ func (a *Aggregator) SetReport(node string, r *Report, now time.Time) (services 
 
 func (a *Aggregator) remove(node string, r *Report) {
 	delete(a.reports, node)
-	delete(a.listingAll, node)
 	for key := range r.Services {
 		delete(a.byService[key], node)
 		if len(a.byService[key]) == 0 {
@@ -93,10 +91,6 @@ func (a *Aggregator) add(node string, r *Report, now time.Time) {
 	kept := *r
 	kept.AlsoUsed = nil
 	a.reports[node] = &kept
-	if r.ListsAll() {
-		a.listingAll[node] = &kept
-		return
-	}
 	for key := range r.Services {
 		if a.byService[key] == nil {
 			a.byService[key] = map[string]*Report{}
@@ -173,20 +167,10 @@ func (a *Aggregator) View(services []string, now time.Time) View {
 
 func (a *Aggregator) evidence(key string, now time.Time) Evidence {
 	e := Evidence{Last: a.lastUses[key].Use}
-	for _, reports := range []map[string]*Report{a.byService[key], a.listingAll} {
-		for name, r := range reports {
-			node := a.nodes[name]
-			mustReport := node != nil && node.mustReport
-			entry, listed := r.Services[key]
-			switch {
-			case !mustReport && r.overdue(now):
-			case listed:
-				e.Usage = append(e.Usage, NodeUsage{
-					Service: entry, Node: name, Newcomer: !entry.Used && r.sinceJoining(node, entry.Quiet), confirmsByTime: mustReport && r.ListsAll(),
-				})
-			case mustReport && (e.Omits == "" || name < e.Omits):
-				e.Omits = name
-			}
+	for name, r := range a.byService[key] {
+		if node := a.nodes[name]; node != nil && node.mustReport || !r.overdue(now) {
+			entry := r.Services[key]
+			e.Usage = append(e.Usage, NodeUsage{Service: entry, Node: name, Newcomer: !entry.Used && r.sinceJoining(node, entry.Quiet)})
 		}
 	}
 	slices.SortFunc(e.Usage, func(a, b NodeUsage) int { return strings.Compare(a.Node, b.Node) })

@@ -15,10 +15,9 @@ import (
 
 const (
 	web = "shop/web"
-	// agrees confirms the sleep at version 10, and agreedBefore the one that began at now.
-	agrees       = `{"version":2,"intervalMs":10000,"watchedMs":9000000,"confirms":10}`
-	agreedBefore = `{"version":1,"intervalMs":10000,"services":{"shop/web":{"quietMs":9000000,"idledAt":1000000000}}}`
-	day          = 24 * time.Hour
+	// agrees confirms the sleep at version 10.
+	agrees = `{"version":2,"intervalMs":10000,"watchedMs":9000000,"confirms":10}`
+	day    = 24 * time.Hour
 )
 
 var now = time.Unix(1e9, 0)
@@ -53,27 +52,24 @@ func aggregatorOfOne() *Aggregator {
 }
 
 func TestWhatOneNodeDoesToASleep(t *testing.T) {
-	const fine = "<nil>"
+	const fine, otherRelease = "<nil>", ", and this program reads version 2; run the same release on every node"
 	for name, c := range map[string]struct {
 		node    fixture
 		problem string
 		holds   bool
 	}{
-		"it agrees":              {fixture{made: day, report: agrees}, fine, true},
-		"it is behind":           {fixture{made: day, report: `{"version":2,"intervalMs":10000,"confirms":9}`}, fine, false},
-		"between heartbeats":     {fixture{made: day, lastReport: 80 * time.Second, report: agrees}, fine, true},
-		"it has fallen silent":   {fixture{made: day, lastReport: 81 * time.Second, report: agrees}, "node b has stopped reporting", true},
-		"it cannot hold":         {fixture{made: day, report: `{"version":2,"intervalMs":10000,"cannotHold":true}`}, "node b cannot hold its connections", false},
-		"of a later version":     {fixture{made: day, report: `{"version":3}`}, "node b: its report has version 3, and this program reads 1 to 2", false},
-		"version 1 agrees":       {fixture{made: day, report: agreedBefore}, fine, true},
-		"version 1 is behind":    {fixture{made: day, report: `{"version":1,"intervalMs":10000,"services":{"shop/web":{}}}`}, fine, false},
-		"version 1 omits it":     {fixture{made: day, report: `{"version":1,"intervalMs":10000}`}, fine, false},
-		"version 1 falls silent": {fixture{made: day, lastReport: 31 * time.Second, report: agreedBefore}, "node b has stopped reporting", true},
-		"it has just joined":     {fixture{made: time.Second}, fine, false},
-		"it joined after it":     {fixture{made: -time.Second}, fine, true},
-		"it is not ready":        {fixture{made: day, notReady: true}, fine, true},
-		"it runs Windows":        {fixture{made: day, labels: labels.Set{corev1.LabelOSStable: "windows"}}, fine, true},
-		"it is left out":         {fixture{made: day, labels: labels.Set{"type": "virtual-kubelet"}}, fine, true},
+		"it agrees":             {fixture{made: day, report: agrees}, fine, true},
+		"it is behind":          {fixture{made: day, report: `{"version":2,"intervalMs":10000,"confirms":9}`}, fine, false},
+		"between heartbeats":    {fixture{made: day, lastReport: 80 * time.Second, report: agrees}, fine, true},
+		"it has fallen silent":  {fixture{made: day, lastReport: 81 * time.Second, report: agrees}, "node b has stopped reporting", true},
+		"it cannot hold":        {fixture{made: day, report: `{"version":2,"intervalMs":10000,"cannotHold":true}`}, "node b cannot hold its connections", false},
+		"of a later version":    {fixture{made: day, report: `{"version":3}`}, "node b: its report has version 3" + otherRelease, false},
+		"of an earlier version": {fixture{made: day, report: `{"version":1,"intervalMs":10000}`}, "node b: its report has version 1" + otherRelease, false},
+		"it has just joined":    {fixture{made: time.Second}, fine, false},
+		"it joined after it":    {fixture{made: -time.Second}, fine, true},
+		"it is not ready":       {fixture{made: day, notReady: true}, fine, true},
+		"it runs Windows":       {fixture{made: day, labels: labels.Set{corev1.LabelOSStable: "windows"}}, fine, true},
+		"it is left out":        {fixture{made: day, labels: labels.Set{"type": "virtual-kubelet"}}, fine, true},
 		"it has no agent": {fixture{made: time.Minute},
 			"node b has never reported; if it cannot run the agent, select it with the controller's --nodes-without-agent", false},
 	} {
@@ -81,8 +77,8 @@ func TestWhatOneNodeDoesToASleep(t *testing.T) {
 		c.node.addTo(aggregator, "b")
 		for _, when := range []string{"at once", "after a sum"} {
 			v := aggregator.View([]string{web}, now)
-			if got := fmt.Sprint(v.Problem("")); got != c.problem || v.Holds(web, now, 10) != c.holds {
-				t.Errorf("%s, %s: the problem is %s, and holds is %v", name, when, got, v.Holds(web, now, 10))
+			if got := fmt.Sprint(v.Problem("")); got != c.problem || v.Holds(now, 10) != c.holds {
+				t.Errorf("%s, %s: the problem is %s, and holds is %v", name, when, got, v.Holds(now, 10))
 			}
 			aggregator.Sum(now)
 		}
@@ -148,7 +144,7 @@ func TestWhichNodeAPlaceholderNames(t *testing.T) {
 func TestBadNewsNeedsNoSum(t *testing.T) {
 	aggregator := aggregatorOfOne()
 	aggregator.SetReport("a", &Report{at: now, Report: report.Report{Version: 2, Interval: 10_000}}, now)
-	if v := aggregator.View(nil, now); v.Holds(web, now, 10) || !v.WatchedSince.Equal(now) {
+	if v := aggregator.View(nil, now); v.Holds(now, 10) || !v.WatchedSince.Equal(now) {
 		t.Errorf("%+v", v.Summary)
 	}
 }

@@ -75,11 +75,7 @@ func ReportIn(lease *coordinationv1.Lease, listed bool, now time.Time) *Report {
 
 // overdue reports whether the node should have written again by now.
 func (r *Report) overdue(now time.Time) bool {
-	intervals := time.Duration(missedReports)
-	if !r.ListsAll() {
-		intervals += report.HeartbeatIntervals
-	}
-	return now.Sub(r.at) > intervals*r.Interval.Duration()
+	return now.Sub(r.at) > (missedReports+report.HeartbeatIntervals)*r.Interval.Duration()
 }
 
 // sinceJoining reports whether a watch of some length goes back to when the node joined the cluster.

@@ -84,9 +84,6 @@ func (s *Summary) addReport(n *Node, r *Report, now time.Time) {
 		s.noteFault(n, cannotHold, nil)
 		s.noteObstacle(n, r.Obstacle)
 	}
-	if r.ListsAll() {
-		return // it is a witness of every Service
-	}
 	s.confirmed = min(s.confirmed, r.Confirms)
 	// Two different names are enough to show that no Service is known to every node.
 	if len(s.proxyNames) < 2 && !slices.Contains(s.proxyNames, r.ProxyName) {

@@ -25,8 +25,6 @@ type Evidence struct {
 	// Usage has an entry for each node that lists the Service, in order of name. Each would have reported again if the
 	// Service had since fallen idle there, or come into use.
 	Usage []NodeUsage
-	// Omits is a node that lists all the Services it knows, and not this one.
-	Omits string
 	// Last is the latest use that any node has told of lately, or zero.
 	Last Use
 }
@@ -37,8 +35,6 @@ type NodeUsage struct {
 	Node string
 	// Newcomer is set if the node has watched the Service ever since it joined, and seen no use.
 	Newcomer bool
-	// confirmsByTime is set if the node confirms a sleep in IdledAt.
-	confirmsByTime bool
 }
 
 // A Use is one time that a Service was used.
@@ -52,15 +48,8 @@ type Use struct {
 // Holds reports whether every node has had rules to hold a Service for a whole scan. The sleep began at
 // idledAt, which gave the Service this version. A node that became ready after that is not waited for, just
 // as one that joins while the Service sleeps.
-func (v View) Holds(key string, idledAt time.Time, version report.ServiceVersion) bool {
-	evidence := v.Services[key]
-	switch {
-	case v.Err != nil || evidence.Omits != "" || version == 0 || v.confirmed < version:
-		return false
-	case !v.awaitedSince.IsZero() && !v.awaitedSince.After(idledAt):
-		return false
-	}
-	return !slices.ContainsFunc(evidence.Usage, func(w NodeUsage) bool { return w.confirmsByTime && w.IdledAt != idledAt.Unix() })
+func (v View) Holds(idledAt time.Time, version report.ServiceVersion) bool {
+	return v.Err == nil && version != 0 && v.confirmed >= version && (v.awaitedSince.IsZero() || v.awaitedSince.After(idledAt))
 }
 
 // ReadyNode returns a node that can take a Service's connections from a load balancer, or "" if none is

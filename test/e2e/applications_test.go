@@ -5,7 +5,6 @@ import (
 	"maps"
 	"net/netip"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -328,29 +327,4 @@ func testTheControllerMayOnlyPause(n *tenant) {
 	} {
 		lab.Eventually(n.t, func() error { return lab.Has(patch(text), want) })
 	}
-}
-
-// An operator may change the image, and forget the role.
-func TestAControllerWakesWithTheRoleOfTheRelease(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t)
-	role, err := w.RbacV1().ClusterRoles().Get(t.Context(), "wakeproxy-controller", lab.Get)
-	lab.Must(t, err)
-	for i := range role.Rules {
-		rule := &role.Rules[i]
-		if slices.Contains([]string{"batch", "keda.sh"}, rule.APIGroups[0]) {
-			rule.Resources = []string{"nothing"}
-		}
-		rule.Resources = slices.DeleteFunc(rule.Resources, func(r string) bool { return r == "namespaces" })
-	}
-	_, err = w.RbacV1().ClusterRoles().Update(t.Context(), role, lab.Update)
-	lab.Must(t, err)
-	controller, _ := w.StartController(t, w.Config.Host)
-	controller.AwaitLog(t, "apply this release's role")
-
-	n := w.tenant(t)
-	address := n.app("web", 1, unidle, "true")
-	n.run("idle", "web")
-	n.awaitNoEndpoints("web")
-	n.connect(address)
 }

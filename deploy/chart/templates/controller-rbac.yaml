@@ -28,6 +28,10 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # A Service stays awake if one of these sends to its pods.
+  - apiGroups: [elbv2.k8s.aws, eks.amazonaws.com]
+    resources: [targetgroupbindings]
+    verbs: [list, watch]
   - apiGroups: [apps]
     resources: [deployments, statefulsets, replicasets]
     verbs: [list, watch]
@@ -58,7 +62,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wakeprox
 subjects:
   - {kind: ServiceAccount, name: wakeproxy-controller, namespace: kube-system}
 ---
-# The controller makes this Lease if it is missing. It is here so that helm uninstall removes it.
+# The controller makes this Lease if it is missing. It is here so that an uninstall removes it.
 apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata:

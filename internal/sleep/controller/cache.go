@@ -27,9 +27,7 @@ func serviceOfSlice(object any) ([]string, error) {
 
 type caches struct {
 	namespaces, services, slices, policies cache.Indexer
-	workloads                              []cache.Indexer
-	// These report whether the role has let the controller list a kind.
-	jobsListed, cronJobsListed func() bool
+	workloads, bindings                    []cache.Indexer
 }
 
 // strip keeps what the lifecycle reads of an object.
@@ -47,7 +45,7 @@ func (s Settings) strip(object metav1.Object) metav1.Object {
 	case *batchv1.Job:
 		return lifecycle.OfJob(o)
 	case *unstructured.Unstructured:
-		return ofScaledObject(o)
+		return ofCustom(o)
 	case *corev1.Namespace:
 		return lifecycle.OfNamespace(o)
 	case *corev1.Pod:
@@ -114,10 +112,12 @@ func (c *Controller) objects(n *namespace, first lifecycle.Ref) (members []lifec
 		o.Slices = append(o.Slices, byIndex[*lifecycle.Slice](c.cache.slices, serviceIndex, key)...)
 	}
 	o.Policies = byIndex[*networkingv1.NetworkPolicy](c.cache.policies, cache.NamespaceIndex, n.name)
+	for _, index := range c.cache.bindings {
+		o.Bindings = append(o.Bindings, byIndex[*lifecycle.TargetGroupBinding](index, cache.NamespaceIndex, n.name)...)
+	}
 	if slices.Contains(members, lifecycle.UnitRef) {
 		o.Unit = &lifecycle.UnitObjects{Slices: byIndex[*lifecycle.Slice](c.cache.slices, serviceIndex, n.name+"/"+annotation.UnitName)}
 		o.Unit.Pods, o.Unit.Listed = c.units.of(n.name)
-		o.Unit.Listed = o.Unit.Listed && c.cache.jobsListed() && c.cache.cronJobsListed()
 	}
 	return members, o
 }

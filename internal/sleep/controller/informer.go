@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/pager"
 )
 
 // pageSize is how many objects are in memory in the API's form, while a kind is listed.
@@ -41,22 +41,18 @@ func (s stripped) DeepCopyObject() runtime.Object   { return s } // it is never 
 func (b *batch) listInPages(list cache.ListWithContextFunc) cache.ListWithContextFunc {
 	return func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
 		all := &metav1.List{}
-		options := metav1.ListOptions{Limit: pageSize}
-		for {
+		pages := pager.ListPager{PageSize: pageSize, PageFn: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			page, err := list(ctx, options)
-			if err != nil {
-				return nil, err
+			if err == nil {
+				all.ResourceVersion = page.(metav1.ListInterface).GetResourceVersion()
 			}
-			err = meta.EachListItemWithAlloc(page, func(item runtime.Object) error {
-				all.Items = append(all.Items, runtime.RawExtension{Object: stripped{b.strip(item.(metav1.Object))}})
-				return nil
-			})
-			all.ResourceVersion = page.(metav1.ListInterface).GetResourceVersion()
-			options.Continue = page.(metav1.ListInterface).GetContinue()
-			if err != nil || options.Continue == "" {
-				return all, err
-			}
-		}
+			return page, err
+		}}
+		err := pages.EachListItemWithAlloc(ctx, metav1.ListOptions{}, func(item runtime.Object) error {
+			all.Items = append(all.Items, runtime.RawExtension{Object: stripped{b.strip(item.(metav1.Object))}})
+			return nil
+		})
+		return all, err
 	}
 }
 

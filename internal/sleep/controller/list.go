@@ -51,13 +51,26 @@ func (c *Client) list(ctx context.Context, namespace string) (map[string]*lifecy
 	for _, w := range slices.Concat(workloads, companions) {
 		in(w.Namespace).Workloads = append(in(w.Namespace).Workloads, w)
 	}
+	for _, binding := range c.listBindings(ctx, namespace) {
+		in(binding.Namespace).Bindings = append(in(binding.Namespace).Bindings, binding)
+	}
 	return all, nil
+}
+
+// listBindings leaves out those that the user may not list. The controller's Events tell that user of them.
+func (c *Client) listBindings(ctx context.Context, namespace string) (bindings []*lifecycle.TargetGroupBinding) {
+	for _, resource := range targetGroupBindings {
+		if list, err := c.dynamic.Resource(resource).Namespace(namespace).List(ctx, everything); err == nil {
+			bindings = append(bindings, convertAll(list.Items, lifecycle.OfTargetGroupBinding)...)
+		}
+	}
+	return bindings
 }
 
 // listDefaults returns nil to one who may not read Namespaces, and must go by what the controller has written.
 func (c *Client) listDefaults(ctx context.Context, namespace string) (map[string]annotation.Defaults, error) {
 	namespaces, err := c.listNamespaces(ctx, namespace)
-	if unavailable(err) {
+	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
 		return nil, nil
 	}
 	defaults := map[string]annotation.Defaults{}

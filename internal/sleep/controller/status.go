@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -123,6 +124,7 @@ func (c *Client) Status(ctx context.Context, namespace string) (Listing, error) 
 		if decision.Unit != nil {
 			unit = rowOf(namespace, *decision.Unit)
 			unit.Name.Name = "namespace/" + namespace
+			unit.Reason = withKeptRunning(unit.Reason, decision.Unit.KeptRunning)
 		}
 		var others []Status
 		for _, s := range decision.Services {
@@ -149,6 +151,14 @@ func (c *Client) Status(ctx context.Context, namespace string) (Listing, error) 
 		listing.Folded = append(listing.Folded, others...)
 	}
 	return listing, nil
+}
+
+// withKeptRunning adds to a unit's reason the workloads that are left to their operators.
+func withKeptRunning(reason string, kept []lifecycle.Operated) string {
+	for _, workload := range kept {
+		reason += fmt.Sprintf("; %s, so it keeps running", workload)
+	}
+	return strings.TrimPrefix(reason, "; ")
 }
 
 func rowOf(namespace string, s lifecycle.Status) Status {

@@ -32,28 +32,28 @@ func (c *Controller) watch(ctx context.Context) error {
 	api := c.routine.api
 	core := api.CoreV1().RESTClient()
 	apps := api.AppsV1().RESTClient()
-	cronJobs := newOptional(every(api.BatchV1().RESTClient(), "cronjobs"))
-	jobs := newOptional(every(api.BatchV1().RESTClient(), "jobs"))
+	batches := api.BatchV1().RESTClient()
 	byNamespace := func() cache.Indexers { return cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc} }
 	byService := cache.Indexers{serviceIndex: serviceOfSlice}
 
 	needed := batch{strip: c.settings.strip}
 	namespaceChanged := func(object metav1.Object, how change) { c.namespaceChanged(ctx, object.(*lifecycle.Namespace), how) }
 	c.cache = caches{
-		jobsListed:     jobs.listed.Load,
-		cronJobsListed: cronJobs.listed.Load,
-		namespaces:     needed.follow(ctx, newOptional(every(core, "namespaces")).ListWatch, &corev1.Namespace{}, nil, namespaceChanged),
-		services:       needed.follow(ctx, every(core, "services"), &corev1.Service{}, byNamespace(), c.objectChanged),
-		slices:         needed.follow(ctx, every(api.DiscoveryV1().RESTClient(), "endpointslices"), &discoveryv1.EndpointSlice{}, byService, c.objectChanged),
-		policies:       needed.follow(ctx, every(api.NetworkingV1().RESTClient(), "networkpolicies"), &networkingv1.NetworkPolicy{}, byNamespace(), c.objectChanged),
+		namespaces: needed.follow(ctx, every(core, "namespaces"), &corev1.Namespace{}, nil, namespaceChanged),
+		services:   needed.follow(ctx, every(core, "services"), &corev1.Service{}, byNamespace(), c.objectChanged),
+		slices:     needed.follow(ctx, every(api.DiscoveryV1().RESTClient(), "endpointslices"), &discoveryv1.EndpointSlice{}, byService, c.objectChanged),
+		policies:   needed.follow(ctx, every(api.NetworkingV1().RESTClient(), "networkpolicies"), &networkingv1.NetworkPolicy{}, byNamespace(), c.objectChanged),
 		workloads: []cache.Indexer{
 			needed.follow(ctx, every(apps, "deployments"), &appsv1.Deployment{}, byNamespace(), c.objectChanged),
 			needed.follow(ctx, every(apps, "statefulsets"), &appsv1.StatefulSet{}, byNamespace(), c.objectChanged),
 			needed.follow(ctx, every(apps, "replicasets"), &appsv1.ReplicaSet{}, byNamespace(), c.objectChanged),
-			needed.follow(ctx, cronJobs.ListWatch, &batchv1.CronJob{}, byNamespace(), c.objectChanged),
-			needed.follow(ctx, jobs.ListWatch, &batchv1.Job{}, byNamespace(), c.objectChanged),
-			needed.follow(ctx, newOptional(c.routine.everyScaledObject()).ListWatch, &unstructured.Unstructured{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, every(batches, "cronjobs"), &batchv1.CronJob{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, every(batches, "jobs"), &batchv1.Job{}, byNamespace(), c.objectChanged),
+			needed.follow(ctx, c.routine.everyCustom(scaledObjects), &unstructured.Unstructured{}, byNamespace(), c.objectChanged),
 		},
+	}
+	for _, resource := range targetGroupBindings {
+		c.cache.bindings = append(c.cache.bindings, needed.follow(ctx, c.routine.everyCustom(resource), &unstructured.Unstructured{}, byNamespace(), c.objectChanged))
 	}
 	needed.follow(ctx, cache.NewListWatchFromClient(core, "events", metav1.NamespaceAll, callSelector), &corev1.Event{}, nil, c.eventChanged)
 
@@ -86,7 +86,7 @@ func (c *Controller) objectChanged(object metav1.Object, how change) {
 		c.agenda.noteChange(member{namespace, lifecycle.ServiceRef(o.Service)}, o.Placeholder != nil, p)
 	case *lifecycle.Workload:
 		c.agenda.noteChange(member{namespace, o.Ref()}, false, p)
-	case *networkingv1.NetworkPolicy:
+	case *networkingv1.NetworkPolicy, *lifecycle.TargetGroupBinding:
 		if how != listed { // nothing has been decided without it
 			c.agenda.scheduleAll(namespace, false)
 		}

@@ -48,6 +48,7 @@ type api struct {
 	workloads    map[string]*Workload
 	placeholders map[string]*discoveryv1.EndpointSlice
 	policies     []*networkingv1.NetworkPolicy
+	bindings     []*TargetGroupBinding
 	defaults     annotation.Defaults
 	// otherPods are those beside the one of each workload that is ready.
 	otherPods []*Pod
@@ -160,7 +161,7 @@ func sortedValues[V any](m map[string]V) (values []V) {
 }
 
 func (a *api) objects() Objects {
-	o := Objects{Namespace: namespace, Services: sortedValues(a.services), Policies: a.policies, Defaults: a.defaults}
+	o := Objects{Namespace: namespace, Services: sortedValues(a.services), Policies: a.policies, Bindings: a.bindings, Defaults: a.defaults}
 	o.Unit = &UnitObjects{Listed: true, Pods: slices.Clone(a.otherPods)}
 	o.Workloads = slices.DeleteFunc(sortedValues(a.workloads), func(w *Workload) bool { return w.Kind == rollouts })
 	for _, slice := range sortedValues(a.placeholders) {

@@ -1,7 +1,6 @@
 package lifecycle
 
 import (
-	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
@@ -101,7 +100,6 @@ type simulatedNode struct {
 	nextView            time.Time
 	// versions has each Service's, as of the view.
 	versions map[string]string
-	// composer is nil for an agent that writes version 1.
 	composer *usage.Composer
 	report   *reports.Report
 }
@@ -166,10 +164,7 @@ func newHistory(t *testing.T, seed int, seen map[string]int) *history {
 	for _, name := range []string{"node1", "node2"} {
 		n := &simulatedNode{
 			name: name, stored: map[string]annotation.State{}, ready: map[string]bool{}, used: map[string]bool{},
-			trustAt: map[string]time.Time{}, quietSince: map[string]time.Time{}, versions: map[string]string{},
-		}
-		if name == "node1" || seed%3 > 0 {
-			n.composer = usage.NewComposer()
+			trustAt: map[string]time.Time{}, quietSince: map[string]time.Time{}, versions: map[string]string{}, composer: usage.NewComposer(),
 		}
 		for _, service := range serviceNames {
 			n.quietSince[service] = start
@@ -407,35 +402,19 @@ func (h *history) report(n *simulatedNode) {
 		if stored.AwaitsNodes() {
 			f.Settling = report.ServiceVersionOf(n.versions[name])
 		}
-		if stored.Idled() && n.composer == nil {
-			f.IdledAt = stored.IdledAt.Unix()
-		}
 		if !stored.Asleep() {
 			findings = append(findings, f)
 		}
 	}
-	text, due := n.compose(findings, h.now)
+	r, due := n.composer.Compose(report.Report{Interval: 1000, Watched: report.MillisOf(h.now.Sub(start))}, findings, h.now)
 	if !due {
 		return
 	}
-	n.report = received(text, longAgo, h.now)
+	n.report = received(r.Encode(), longAgo, h.now)
 	if h.controller != nil {
 		h.controller.aggregator.SetReport(n.name, n.report, h.now)
 		h.controller.changed = true
 	}
-}
-
-func (n *simulatedNode) compose(findings []usage.Finding, now time.Time) (text string, due bool) {
-	if n.composer != nil {
-		r, due := n.composer.Compose(report.Report{Interval: 1000, Watched: report.MillisOf(now.Sub(start))}, findings, now)
-		return r.Encode(), due
-	}
-	r := report.Report{Version: 1, Interval: 1000, Services: map[string]report.Service{}}
-	for _, f := range findings {
-		r.Services[f.Name] = f.Service
-	}
-	encoded, _ := json.Marshal(r)
-	return string(encoded), true
 }
 
 func (h *history) runPerson() {

@@ -12,7 +12,7 @@ import (
 func (d *decider) tidy(s *service) {
 	d.move(s, s.withFailure(d.keepSavings(s, d.keepCounts(s, d.wayToHold(s)))), Action{})
 	d.setPlaceholders(s, d.wantedPlaceholders(s))
-	if err := s.bypassingFrontEnd(); err != nil && s.policy.OptedIn {
+	if err := s.behindFrontEnd(); err != nil && s.policy.OptedIn {
 		d.warn(s, FrontEndCannotWake, err)
 	}
 	if err := d.lacksRelay(s); err != nil {

@@ -110,7 +110,10 @@ func (s *service) portsIgnoredAfter(leader *service) string {
 	return cmp.Or(strings.Join(ignored, ","), "none")
 }
 
-func (v *view) maySleep(r Ref) bool { return v.workloads[r] == nil || !v.workloads[r].NeverSleeps }
+func (v *view) maySleep(r Ref) bool {
+	_, operated := v.operated[r]
+	return !operated && (v.workloads[r] == nil || !v.workloads[r].NeverSleeps)
+}
 
 func (s *service) ignoresAllPorts(policy *annotation.Policy) bool {
 	return len(s.Spec.Ports) > 0 && !slices.ContainsFunc(s.Spec.Ports, func(p corev1.ServicePort) bool { return !policy.Ignores(p) })

@@ -46,7 +46,7 @@ func (v *view) unfit(s *service) error {
 	if s.pausedBy != nil {
 		return s.whyPaused()
 	}
-	if err := v.toldNever(s); err != nil {
+	if err := cmp.Or(v.toldNever(s), s.keptByOperator, s.behindFrontEnd()); err != nil {
 		return err
 	}
 	switch {
@@ -100,7 +100,7 @@ func (v *view) toldNever(s *service) error {
 		}
 	}
 	for _, r := range slices.Concat(s.sleepers(), s.recorded) {
-		if !v.maySleep(r) {
+		if w := v.workloads[r]; w != nil && w.NeverSleeps {
 			return fmt.Errorf("%s %s", r, never)
 		}
 	}

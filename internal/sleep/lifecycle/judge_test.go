@@ -328,15 +328,6 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			clear(b.nodes)
 			b.after(time.Hour).did("", "asleep")
 		},
-		"a front end that cannot wake it is warned of": func(b *bench) {
-			b.annotate("web", `cloud.google.com/neg={"ingress":true}`)
-			b.asleep()
-			b.did("", "asleep")
-			b.annotate("web", "cloud.google.com/neg-status={}")
-			b.after(time.Hour).did("FrontEndCannotWake", "asleep: a GKE network endpoint group sends only to pods")
-			b.annotate("web", "service.beta.kubernetes.io/aws-load-balancer-nlb-target-type=ip")
-			b.after(time.Hour).did("FrontEndCannotWake", "asleep: an AWS load balancer with IP targets")
-		},
 		"nodes that keep joining delay a sleep only until those before it have reported": func(b *bench) {
 			early := b.join("early", b.now.Add(-time.Second))
 			early.silent = true

@@ -54,6 +54,7 @@ type Objects struct {
 	Slices    []*Slice
 	Workloads []*Workload
 	Policies  []*networkingv1.NetworkPolicy
+	Bindings  []*TargetGroupBinding
 	// Defaults are the Namespace's. With DefaultsUnknown, each Service keeps those that it has stored.
 	Defaults        annotation.Defaults
 	DefaultsUnknown bool
@@ -210,7 +211,7 @@ const installTime = time.Minute
 
 // warn does not repeat itself.
 func (d *decider) warn(s *service, reason Reason, cause error) {
-	if s.noTargets != nil && errors.Is(cause, s.noTargets) && d.before(s.memory.noTargetsSince.Add(installTime)) {
+	if s.noTargets != nil && errors.Is(cause, s.noTargets) && s.keptByOperator == nil && d.before(s.memory.noTargetsSince.Add(installTime)) {
 		return
 	}
 	if s.memory.warned[reason] != cause.Error() {

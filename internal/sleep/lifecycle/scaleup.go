@@ -54,8 +54,8 @@ func (d *decider) wantedGoals(s *service) (goals []goal, refused error) {
 	return goals, refused
 }
 
-// mayExist does not take a CronJob or a ScaledObject for gone on a cache's word. The controller goes on without
-// those kinds if it cannot list them.
+// mayExist does not take a CronJob or a ScaledObject for gone on a cache's word. A command goes on without
+// those kinds if it cannot list them, and the controller finds a kind that was installed again only after a while.
 func (d *decider) mayExist(r Ref) bool {
 	if d.workloads[r] != nil {
 		return true

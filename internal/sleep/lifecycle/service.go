@@ -39,6 +39,10 @@ type service struct {
 	siblings []*service
 	// targetsInDoubt, unless it is nil, says why they may be woken but not put to sleep.
 	targetsInDoubt error
+	// keptByOperator, unless it is nil, names a workload that it selects and that is left to its operator.
+	keptByOperator error
+	// podBindings names the TargetGroupBindings that send to its pods.
+	podBindings []string
 	// pausedBy is itself if it is paused, or else a Service with the same workload that is.
 	pausedBy *service
 	// atZero is set if every target is known to have no replicas.

@@ -30,7 +30,7 @@ func (d *decider) recall(events []PastEvent) {
 			if !e.At.Before(s.stored.IdledAt) {
 				s.lastWakeFailure = oneLine(e.Message)
 			}
-		case SleepRefused:
+		case SleepRefused, FrontEndCannotWake:
 			s.lastSleepFailure = oneLine(e.Message)
 		default:
 		}
@@ -61,6 +61,8 @@ type Status struct {
 	IdledAt   time.Time
 	LastUse   reports.Use
 	Targets   []Ref
+	// KeptRunning has, for a whole unit, the workloads that its sleep leaves to their operators.
+	KeptRunning []Operated
 	// InUnit is set for a member of one, and Observed if its sleeps are only recorded.
 	InUnit, Observed bool
 	// Window is the one that is open, or else the next. It is zero if there is no schedule.
@@ -79,7 +81,9 @@ type Status struct {
 func (d *decider) describe() {
 	counted := map[Ref]bool{}
 	for _, s := range d.services {
-		if !s.annotated() && s.progress == NotAsked {
+		// A Service inherits nothing if it has only an operator's workload, and its owner should learn why.
+		leftOut := d.command == Describe && s.keptByOperator != nil && annotation.ParseWith(nil, d.defaults).TakesPart()
+		if !s.annotated() && s.progress == NotAsked && !leftOut {
 			continue
 		}
 		awaitsPods := len(s.placeholders) > 0 && !s.policy.NoTargets
@@ -140,7 +144,7 @@ func (d *decider) reason(s *service) string {
 	if s.stored.WakeFailed {
 		return "it had no ready pod when it was last up, so its probes get 503"
 	}
-	if err := s.bypassingFrontEnd(); err != nil {
+	if err := s.behindFrontEnd(); err != nil {
 		return err.Error()
 	}
 	return ""

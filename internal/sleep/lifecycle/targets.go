@@ -10,10 +10,11 @@ import (
 
 func (v *view) findTargets(s *service, candidates []*Workload) {
 	selected, doubt := s.selected(candidates)
-	if len(s.ownPolicy.Targets) == 0 {
-		s.targetsInDoubt = doubt
-	}
 	s.selects = selected
+	if len(s.ownPolicy.Targets) == 0 && !s.ownPolicy.NoTargets {
+		s.targetsInDoubt = doubt
+		selected, s.keptByOperator = v.withoutOperated(selected)
+	}
 	s.targets, s.noTargets = v.targetsOf(s, selected)
 	s.atZero = len(s.targets) > 0 && !slices.ContainsFunc(s.targets, func(r Ref) bool { return !v.knownAtZero(r) })
 }
@@ -45,6 +46,8 @@ func (v *view) targetsOf(s *service, selected []Ref) (targets []Ref, err error) 
 	switch {
 	case s.ownPolicy.NoTargets:
 		return nil, errors.New("its targets are none, so scaling is left to others")
+	case s.keptByOperator != nil && len(selected) == 0:
+		return nil, s.keptByOperator
 	case len(s.ownPolicy.Targets) == 0 && len(selected) == 0:
 		return nil, fmt.Errorf("its selector matches no Deployment, StatefulSet or ReplicaSet; name one in %s", annotation.Targets)
 	case len(s.ownPolicy.Targets) == 0:

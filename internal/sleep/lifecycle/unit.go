@@ -45,7 +45,7 @@ func (v *view) findUnit() {
 			if w.Replicas > 0 {
 				v.unit.runningJob = cmp.Or(v.unit.runningJob, w)
 			}
-		case !w.NeverSleeps && !served[r] && (w.PodLabels != nil || w.Kind == cronJobs):
+		case v.maySleep(r) && !served[r] && (w.PodLabels != nil || w.Kind == cronJobs):
 			v.unit.unserved = append(v.unit.unserved, r)
 		}
 	}
@@ -131,6 +131,7 @@ func (d *decider) describeUnit() *Status {
 	if whole.Reason != "" {
 		whole.Reason = "Service " + speaker.Name + ": " + whole.Reason
 	}
+	whole.KeptRunning = d.keptRunning()
 	whole.Targets = slices.Clone(d.unit.unserved)
 	whole.Frees = Resources{}
 	for _, s := range d.unit.members {

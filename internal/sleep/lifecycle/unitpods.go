@@ -64,7 +64,7 @@ func OfPod(o *corev1.Pod) *Pod {
 type UnitObjects struct {
 	// Slices tell the nodes which addresses are the unit's own.
 	Slices []*Slice
-	// Pods has all of the namespace, if it is a unit and Listed is set. So are its Jobs and CronJobs then.
+	// Pods has all of the namespace, if it is a unit and Listed is set.
 	Pods   []*Pod
 	Listed bool
 }
@@ -83,7 +83,7 @@ func (d *decider) publishUnitPods(u *UnitObjects) {
 	var wanted []*discoveryv1.EndpointSlice
 	if len(d.unit.members) > 0 {
 		if u == nil || !u.Listed {
-			d.unitUnknown = errors.New("the controller has not listed the pods, Jobs and CronJobs of its unit")
+			d.unitUnknown = errors.New("the controller has not listed the pods of its unit")
 			return
 		}
 		wanted = d.unitSlices(u.Pods)

@@ -96,9 +96,6 @@ func (d *decider) inUse(s *service) error {
 // unseen says where a Service could be in use with nobody to tell.
 func (d *decider) unseen(s *service) error {
 	evidence := d.evidence(s)
-	if evidence.Omits != "" {
-		return fmt.Errorf("node %s does not report this Service", evidence.Omits)
-	}
 	if node := d.blindNode(s); node != "" {
 		return fmt.Errorf("it has a pod on node %s, where no agent sees its use", node)
 	}
@@ -164,5 +161,5 @@ func (d *decider) watchedTooBriefly(s *service) error {
 
 // held reports whether every node has had the Service's state in its rules for a whole scan.
 func (d *decider) held(s *service) bool {
-	return d.fleet.Holds(s.key(), s.stored.IdledAt, s.memory.settlingVersion)
+	return d.fleet.Holds(s.stored.IdledAt, s.memory.settlingVersion)
 }

@@ -20,7 +20,9 @@ type view struct {
 	// users has the Services that select, target or have recorded each workload.
 	users map[Ref][]*service
 	// owned has the workloads that speak for each owner.
-	owned    map[Ref][]*Workload
+	owned map[Ref][]*Workload
+	// operated has the workloads that are left to their operators.
+	operated map[Ref]Operated
 	policies []*networkingv1.NetworkPolicy
 	// volumeDeleters are the workloads that must never be scaled down, sorted.
 	volumeDeleters []*Workload
@@ -33,7 +35,7 @@ type view struct {
 
 func newView(o Objects, limits Limits) *view {
 	v := &view{
-		Limits: limits, namespace: o.Namespace, policies: o.Policies, defaults: o.Defaults, scalers: map[Ref]*Workload{},
+		Limits: limits, namespace: o.Namespace, policies: o.Policies, defaults: o.Defaults, scalers: map[Ref]*Workload{}, operated: map[Ref]Operated{},
 		byName: map[string]*service{}, workloads: map[Ref]*Workload{}, users: map[Ref][]*service{}, owned: map[Ref][]*Workload{},
 	}
 	index := labelIndex{all: o.Workloads, byLabel: map[label][]*Workload{}}
@@ -61,6 +63,7 @@ func newView(o Objects, limits Limits) *view {
 		v.byName[s.Name] = s
 	}
 	slices.SortFunc(v.services, func(a, b *service) int { return strings.Compare(a.Name, b.Name) })
+	v.findOperated()
 	for _, s := range v.services {
 		v.findTargets(s, index.candidates(s.Spec.Selector))
 	}
@@ -75,6 +78,11 @@ func newView(o Objects, limits Limits) *view {
 	for _, slice := range o.Slices {
 		if s := v.byName[slice.Service]; s != nil {
 			s.addSlice(slice)
+		}
+	}
+	for _, binding := range o.Bindings {
+		if s := v.byName[binding.Service]; s != nil && binding.SendsToPods {
+			s.podBindings = append(s.podBindings, binding.Name)
 		}
 	}
 	for _, s := range v.services {

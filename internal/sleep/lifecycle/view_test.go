@@ -67,7 +67,9 @@ func TestASleepNeverDeletesVolumes(t *testing.T) {
 		"with no policy":            {nil, 1, "", "<nil>"},
 	} {
 		set := &appsv1.StatefulSet{ObjectMeta: metav1.ObjectMeta{Name: "db"}}
-		set.OwnerReferences = []metav1.OwnerReference{{APIVersion: "example.com/v1", Kind: "Database", Name: "main", Controller: new(true)}}
+		if c.targets != "" {
+			set.OwnerReferences = []metav1.OwnerReference{{APIVersion: "example.com/v1", Kind: "Database", Name: "main", Controller: new(true)}}
+		}
 		set.Spec.Template.Labels = labels.Set{"app": "db"}
 		set.Spec.PersistentVolumeClaimRetentionPolicy = c.policy
 		set.Spec.VolumeClaimTemplates = make([]corev1.PersistentVolumeClaim, c.claims)

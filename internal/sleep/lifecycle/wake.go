@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -114,7 +115,7 @@ func (d *decider) startWakes(calls []Call) {
 
 // whyNotStayAsleep returns what wakes a Service though no connection waits, or "".
 func (d *decider) whyNotStayAsleep(s *service) string {
-	if err := d.toldNever(s); err != nil && s.stored.Own {
+	if err := cmp.Or(d.toldNever(s), s.behindFrontEnd()); err != nil && s.stored.Own {
 		return err.Error()
 	}
 	if d.inWindow(s) != nil {

@@ -1,0 +1,99 @@
+package lifecycle
+
+import (
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"sigs.k8s.io/yaml"
+)
+
+// bind adds a TargetGroupBinding with a spec.
+func (b *bench) bind(spec string) {
+	var o unstructured.Unstructured
+	if err := yaml.Unmarshal([]byte("{apiVersion: eks.amazonaws.com/v1, kind: TargetGroupBinding, metadata: {name: tg}, spec: "+spec+"}"), &o); err != nil {
+		b.t.Fatal(err)
+	}
+	b.bindings = append(b.bindings, OfTargetGroupBinding(&o))
+}
+
+func TestWhichFrontEndsKeepAServiceAwake(t *testing.T) {
+	const (
+		aws     = "service.beta.kubernetes.io/aws-load-balancer-"
+		gke     = "cloud.google.com/neg-status="
+		toNodes = gke + `{"network_endpoint_groups":{"0":"k8s2-web"},"zones":["a"]}`
+		awsIP   = "an AWS load balancer with IP targets"
+		gkePods = "a GKE network endpoint group"
+	)
+	for name, c := range map[string]struct {
+		annotation, binding string
+		local               bool
+		// frontEnd is "" for a Service that sleeps.
+		frontEnd string
+	}{
+		"an NLB with IP targets":           {annotation: aws + "nlb-target-type=ip", frontEnd: awsIP},
+		"an NLB in the older spelling":     {annotation: aws + "type=nlb-ip", frontEnd: awsIP},
+		"an ALB with IP targets":           {annotation: "alb.ingress.kubernetes.io/target-type=ip", frontEnd: awsIP},
+		"an NLB with instance targets":     {annotation: aws + "nlb-target-type=instance"},
+		"a binding alone":                  {binding: "{serviceRef: {name: web}, targetType: ip}", frontEnd: awsIP + " (TargetGroupBinding tg)"},
+		"a binding that names no type":     {binding: "{serviceRef: {name: web}}", frontEnd: awsIP},
+		"a binding to instances":           {binding: "{serviceRef: {name: web}, targetType: instance}"},
+		"another Service's binding":        {binding: "{serviceRef: {name: other}, targetType: ip}"},
+		"what GKE puts on every Service":   {annotation: `cloud.google.com/neg={"ingress":true}`},
+		"a group of pods":                  {annotation: gke + `{"network_endpoint_groups":{"80":"k8s1-web"}}`, frontEnd: gkePods},
+		"a group of nodes":                 {annotation: toNodes},
+		"a group of the nodes with pods":   {annotation: toNodes, local: true, frontEnd: "a GKE load balancer that sends only to the nodes with its pods"},
+		"a group of each kind":             {annotation: gke + `{"network_endpoint_groups":{"0":"k8s2-web","80":"k8s1-web"}}`, frontEnd: gkePods},
+		"groups that cannot be understood": {annotation: gke + "80", frontEnd: gkePods},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := newBench(t)
+			b.annotate("web", c.annotation)
+			if c.binding != "" {
+				b.bind(c.binding)
+			}
+			if c.local {
+				b.editWeb(func(s *corev1.Service) { s.Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal })
+			}
+			if c.frontEnd == "" {
+				b.after(0).did(settles+", "+sleeps, "asleep")
+			} else {
+				b.after(time.Hour).did("FrontEndCannotWake", "awake: Service web is behind "+c.frontEnd)
+			}
+		})
+	}
+}
+
+func TestFrontEnds(t *testing.T) {
+	const toPods = "{serviceRef: {name: web}, targetType: ip}"
+	runOnBench(t, map[string]func(*bench){
+		"one that comes later wakes the Service, and its end lets that sleep": func(b *bench) {
+			b.asleep()
+			b.bind(toPods)
+			b.after(0).has("web=3").podsFollow().after(time.Hour).has("web=3")
+			b.bindings = nil
+			b.after(0).has("web=0")
+		},
+		"idle is refused": func(b *bench) {
+			b.bind(toPods)
+			b.command(RequestSleep, "web").did("Service shop/web cannot sleep: Service web is behind an AWS load balancer with IP targets (TargetGroupBinding tg), "+
+				"whose clients could not wake it; use the target type instance, or put an ingress controller between", "awake")
+		},
+		"one for a headless Service keeps the workload up": func(b *bench) {
+			b.addHeadless("direct", "web")
+			b.bind("{serviceRef: {name: direct}, targetType: ip}")
+			b.after(time.Hour).did("FrontEndCannotWake", "awake: Service direct is behind")
+		},
+		"one keeps a whole unit up": func(b *bench) {
+			b.asUnit().bind(toPods)
+			b.after(time.Hour).has(unitUp).unitSays("awake: Service web: Service web is behind")
+		},
+		"a user who may not list bindings learns of them from the Event": func(b *bench) {
+			b.bind(toPods)
+			b.after(0)
+			b.bindings = nil
+			b.did("FrontEndCannotWake", "awake: idle, and waiting for the controller, whose last refusal was: Service web is behind")
+		},
+	})
+}

@@ -1,3 +1,4 @@
+# make manifests generates this file from deploy/chart/templates/agent.yaml.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -8,44 +9,50 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: wakeproxy}
   updateStrategy:
-    rollingUpdate: {maxUnavailable: 10%}
+    rollingUpdate:
+      maxUnavailable: 10%
   template:
     metadata:
       labels: {app.kubernetes.io/name: wakeproxy}
     spec:
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      tolerations: [{"operator":"Exists"}]
       serviceAccountName: wakeproxy
       hostNetwork: true
       priorityClassName: system-node-critical
-      nodeSelector: {kubernetes.io/os: linux}
-      tolerations:
-        - operator: Exists
-      # The agent drains for 20 s, and may then take 10 s to hand its Services to kube-proxy.
+      # After it has drained, the agent may take 10 s to hand its Services to kube-proxy.
       terminationGracePeriodSeconds: 40
       initContainers:
-        # A container's /proc/sys is read-only unless it is privileged. Remove this one if the
-        # nodes set their own conntrack sysctls, and move its anchors to the agent.
+        # A container's /proc/sys is read-only unless it is privileged.
         - name: sysctls
-          image: wakeproxy-image
+          image: "wakeproxy-image"
           command: [/usr/local/bin/wakeproxy, --init-only]
-          # These are the agent's flags too.
-          args: &args
-            - --master=$(API_SERVER)
-            - --cluster-cidr=$(CLUSTER_CIDR)
+          args:
+            - "--master=$(API_SERVER)"
+            - "--cluster-cidr=$(CLUSTER_CIDR)"
             - --hostname-override=$(NODE_NAME)
             - --metrics-bind-address=127.0.0.1:10249
-          envFrom: &envFrom
+          envFrom:
             - configMapRef: {name: wakeproxy}
-          env: &env
+          env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
           securityContext: {privileged: true}
       containers:
         - name: wakeproxy
-          image: wakeproxy-image
-          args: *args
-          envFrom: *envFrom
-          env: *env
+          image: "wakeproxy-image"
+          args:
+            - "--master=$(API_SERVER)"
+            - "--cluster-cidr=$(CLUSTER_CIDR)"
+            - --hostname-override=$(NODE_NAME)
+            - --metrics-bind-address=127.0.0.1:10249
+          envFrom:
+            - configMapRef: {name: wakeproxy}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -54,8 +61,7 @@ spec:
               drop: [ALL]
               # NET_RAW is for legacy iptables, for telling probes from use, and for sending again a held packet that the kernel has dropped.
               add: [NET_ADMIN, NET_RAW]
-          resources:
-            requests: {cpu: 50m, memory: 64Mi}
+          resources: {"requests":{"cpu":"50m","memory":"64Mi"}}
           readinessProbe:
             httpGet: {host: 127.0.0.1, path: /readyz, port: 10249}
             periodSeconds: 2

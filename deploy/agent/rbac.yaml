@@ -1,3 +1,4 @@
+# make manifests generates this file from deploy/chart/templates/agent-rbac.yaml.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

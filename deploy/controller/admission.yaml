@@ -1,3 +1,4 @@
+# make manifests generates this file from deploy/chart/templates/controller-admission.yaml.
 # Whoever can patch a CronJob can run any pod, and RBAC cannot grant one field. This leaves the controller
 # only spec.suspend of a CronJob, and only the annotations that pause a ScaledObject.
 apiVersion: admissionregistration.k8s.io/v1

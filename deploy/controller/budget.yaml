@@ -1,3 +1,4 @@
+# make manifests generates this file from deploy/chart/templates/controller-budget.yaml.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

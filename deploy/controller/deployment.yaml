@@ -1,3 +1,4 @@
+# make manifests generates this file from deploy/chart/templates/controller.yaml.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -5,7 +6,6 @@ metadata:
   namespace: kube-system
   labels: {app.kubernetes.io/name: wakeproxy-controller}
 spec:
-  # Nothing wakes while there is no controller.
   replicas: 2
   selector:
     matchLabels: {app.kubernetes.io/name: wakeproxy-controller}
@@ -13,9 +13,9 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: wakeproxy-controller}
     spec:
+      nodeSelector: {"kubernetes.io/os":"linux"}
       serviceAccountName: wakeproxy-controller
       priorityClassName: system-cluster-critical
-      nodeSelector: {kubernetes.io/os: linux}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -26,8 +26,9 @@ spec:
             matchLabels: {app.kubernetes.io/name: wakeproxy-controller}
       containers:
         - name: controller
-          image: wakeproxy-image
-          args: [controller]
+          image: "wakeproxy-image"
+          args:
+            - controller            
           ports:
             - {name: metrics, containerPort: 10277}
           securityContext:
@@ -38,9 +39,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
             capabilities:
               drop: [ALL]
-          resources:
-            # These fit 5,000 nodes and 2,000 Services that sleep.
-            requests: {cpu: 100m, memory: 200Mi}
+          resources: {"requests":{"cpu":"100m","memory":"200Mi"}}
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2

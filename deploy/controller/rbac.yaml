@@ -1,3 +1,4 @@
+# make manifests generates this file from deploy/chart/templates/controller-rbac.yaml.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -28,6 +29,10 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # A Service stays awake if one of these sends to its pods.
+  - apiGroups: [elbv2.k8s.aws, eks.amazonaws.com]
+    resources: [targetgroupbindings]
+    verbs: [list, watch]
   - apiGroups: [apps]
     resources: [deployments, statefulsets, replicasets]
     verbs: [list, watch]
@@ -41,7 +46,6 @@ rules:
   - apiGroups: [keda.sh]
     resources: [scaledobjects]
     verbs: [get, list, watch, patch]
-  # Add the scale subresource of each kind in --scalable-kinds.
   - apiGroups: [apps]
     resources: [deployments/scale, statefulsets/scale, replicasets/scale]
     verbs: [get, patch]
@@ -53,13 +57,6 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wakeproxy-controller}
 subjects:
   - {kind: ServiceAccount, name: wakeproxy-controller, namespace: kube-system}
----
-# The controller makes this Lease if it is missing. It is here so that kubectl delete removes it.
-apiVersion: coordination.k8s.io/v1
-kind: Lease
-metadata:
-  name: wakeproxy-controller
-  namespace: kube-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -80,3 +77,10 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: wakeproxy-controller}
 subjects:
   - {kind: ServiceAccount, name: wakeproxy-controller, namespace: kube-system}
+---
+# The controller makes this Lease if it is missing. It is here so that an uninstall removes it.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: wakeproxy-controller
+  namespace: kube-system

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,9 +10,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/google/go-cmp/cmp"
-	appsv1 "k8s.io/api/apps/v1"
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/yaml"
 
@@ -48,39 +44,6 @@ func decoded[T any](t *testing.T, text []byte) (value T) {
 	t.Helper()
 	lab.Must(t, json.Unmarshal(text, &value))
 	return value
-}
-
-func TestTheKustomizeFoldersEqualTheChart(t *testing.T) {
-	t.Parallel()
-	lab.Need(t, "kubectl")
-	folders := objectsIn(t, lab.Self().Run(t, "kubectl", "kustomize", filepath.Join(lab.Root(), "deploy")))
-
-	// They keep in a ConfigMap what the chart takes as values.
-	const agent = "DaemonSet/kube-system/wakeproxy"
-	daemonSet := decoded[appsv1.DaemonSet](t, folders[agent])
-	pod := &daemonSet.Spec.Template.Spec
-	settingsName := "ConfigMap/kube-system/" + pod.Containers[0].EnvFrom[0].ConfigMapRef.Name
-	settings := decoded[corev1.ConfigMap](t, folders[settingsName]).Data
-	delete(folders, settingsName)
-	pod.Containers[0].EnvFrom = nil
-	pod.InitContainers[0].EnvFrom = nil
-	text := []byte(lab.JSON(daemonSet))
-	for key, value := range settings {
-		text = bytes.ReplaceAll(text, []byte("$("+key+")"), []byte(value))
-	}
-	folders[agent] = text
-
-	chart := objectsIn(t, lab.Self().Run(t, helmTemplate(t, "--set=image=wakeproxy:dev,mode=replace,agent.metricsPort=10249",
-		"--set=apiServer="+settings["API_SERVER"], "--set=clusterCIDR="+settings["CLUSTER_CIDR"])...))
-	chart[agent] = []byte(lab.JSON(decoded[appsv1.DaemonSet](t, chart[agent])))
-	indented := func(objects map[string]json.RawMessage) []string {
-		text, err := json.MarshalIndent(objects, "", " ")
-		lab.Must(t, err)
-		return strings.Split(string(text), "\n")
-	}
-	if difference := cmp.Diff(indented(chart), indented(folders)); difference != "" {
-		t.Errorf("(-chart +folders)\n%s", difference)
-	}
 }
 
 func TestTheChartsValues(t *testing.T) {

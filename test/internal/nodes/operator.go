@@ -55,12 +55,10 @@ func CopyDeploy(t lab.T, checkout string) string {
 	text := nameFlag.ReplaceAllString(lab.Self().Read(t, path), "$0$1- --conntrack-max-per-core=0\n")
 	lab.Must(t, lab.Has(text, "--conntrack-max-per-core=0"))
 	lab.Must(t, os.WriteFile(path, []byte(text), 0o644))
-	if checkout == lab.Root() { // the last release may have no chart
-		path = filepath.Join(dir, "deploy", "chart", "values.yaml")
-		text = strings.Replace(lab.Self().Read(t, path), "args: []", "args: [--conntrack-max-per-core=0]", 1)
-		lab.Must(t, lab.Has(text, "--conntrack-max-per-core=0"))
-		lab.Must(t, os.WriteFile(path, []byte(text), 0o644))
-	}
+	path = filepath.Join(dir, "deploy", "chart", "values.yaml")
+	text = strings.Replace(lab.Self().Read(t, path), "args: []", "args: [--conntrack-max-per-core=0]", 1)
+	lab.Must(t, lab.Has(text, "--conntrack-max-per-core=0"))
+	lab.Must(t, os.WriteFile(path, []byte(text), 0o644))
 	return dir
 }
 

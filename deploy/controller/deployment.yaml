@@ -28,7 +28,7 @@ spec:
         - name: controller
           image: "wakeproxy-image"
           args:
-            - controller            
+            - controller
           ports:
             - {name: metrics, containerPort: 10277}
           securityContext:

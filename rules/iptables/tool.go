@@ -94,7 +94,7 @@ func (t tool) mayHave(table string) bool {
 	if t.variant == nft {
 		return true
 	}
-	names, err := os.ReadFile([...]string{"/proc/self/net/ip_tables_names", "/proc/self/net/ip6_tables_names"}[t.family])
+	names, err := os.ReadFile([...]string{"/proc/thread-self/net/ip_tables_names", "/proc/thread-self/net/ip6_tables_names"}[t.family])
 	if err != nil {
 		return !errors.Is(err, os.ErrNotExist)
 	}

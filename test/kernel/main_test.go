@@ -4,7 +4,6 @@ package kernel
 
 import (
 	"context"
-	"runtime"
 	"sync"
 	"testing"
 	"time"
@@ -17,10 +16,6 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules/nftables"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
-
-// /proc/self/net shows the namespace of the first thread. Keeping that thread from the tests' clients,
-// which enter other namespaces, leaves the back ends reading their own.
-func init() { runtime.LockOSThread() }
 
 func TestMain(m *testing.M) { lab.Main(m) }
 

@@ -69,7 +69,7 @@ func CPUs() int {
 
 // Families returns the families that the kernel has.
 func Families() []rules.Family {
-	if _, err := os.Stat("/proc/self/net/if_inet6"); err != nil {
+	if _, err := os.Stat("/proc/thread-self/net/if_inet6"); err != nil {
 		return []rules.Family{rules.IPv4}
 	}
 	return rules.Families[:]

@@ -45,11 +45,15 @@ func NewCandidate(config *rest.Config, annotations map[string]string) (*Candidat
 		return nil, err
 	}
 	hostname, _ := os.Hostname() // it only helps a reader
+	return newCandidate(client, namespace, hostname+"_"+string(uuid.NewUUID()), annotations), nil
+}
+
+func newCandidate(client coordinationclient.LeasesGetter, namespace, identity string, annotations map[string]string) *Candidate {
 	return &Candidate{newLock(&resourcelock.LeaseLock{
 		LeaseMeta:  metav1.ObjectMeta{Namespace: namespace, Name: leaseName},
 		Client:     createByName{client, annotations},
-		LockConfig: resourcelock.ResourceLockConfig{Identity: hostname + "_" + string(uuid.NewUUID())},
-	})}, nil
+		LockConfig: resourcelock.ResourceLockConfig{Identity: identity},
+	})}
 }
 
 // Problem returns nil while this controller leads, or sees another do so.

@@ -1,0 +1,105 @@
+package controller
+
+import (
+	"fmt"
+	"sync"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/report"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+// bindingDefinition has the names of the AWS Load Balancer Controller's, and leaves the fields open. The cluster
+// lacks EKS Auto Mode's and KEDA's.
+const bindingDefinition = `
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: targetgroupbindings.elbv2.k8s.aws}
+spec:
+  group: elbv2.k8s.aws
+  names: {kind: TargetGroupBinding, plural: targetgroupbindings}
+  scope: Namespaced
+  versions:
+    - {name: v1beta1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}`
+
+func (n *tenant) bindWeb(targetType string) {
+	n.kubectl(fmt.Sprintf(`
+apiVersion: elbv2.k8s.aws/v1beta1
+kind: TargetGroupBinding
+metadata: {name: k8s-web}
+spec: {serviceRef: {name: web, port: 80}, targetType: %s}`, targetType), "apply", "-f", "-")
+}
+
+var operator = metav1.OwnerReference{APIVersion: "example.test/v1", Kind: "Cache", Name: "main", UID: "1", Controller: new(true)}
+
+var tests = map[string]func(*tenant){
+	"a Service sleeps, and a node's call wakes it": func(n *tenant) {
+		n.deploy("web")
+		n.expose("web", optsIn...)
+		n.awaitReplicas("web", 0)
+		n.AwaitEvent(n.t, n.namespace, "web", "Asleep", "deployment/web")
+		n.PutSlices(n.t, lab.Service{Name: "web", Namespace: n.namespace})
+		_, err := n.CoreV1().Events(n.namespace).Create(n.t.Context(), &corev1.Event{
+			ObjectMeta: metav1.ObjectMeta{Name: "call"}, Reason: report.NeedPods, LastTimestamp: metav1.Now(),
+			InvolvedObject: corev1.ObjectReference{Kind: "Service", Namespace: n.namespace, Name: "web"},
+		}, lab.Create)
+		lab.Must(n.t, err)
+		n.awaitReplicas("web", 2)
+		n.AwaitEvent(n.t, n.namespace, "web", "Waking", "deployment/web to 2")
+	},
+	"an operator's workload keeps its Service awake, until targets names it": func(n *tenant) {
+		n.deploy("cache", operator)
+		n.expose("cache", optsIn...)
+		n.AwaitEvent(n.t, n.namespace, "cache", "SleepRefused", "deployment/cache is controlled by Cache.example.test/main")
+		n.awaitStatus("cache is awake", "Cache.example.test/main", annotation.Targets)
+		n.checkNeverScaled("cache")
+		n.kubectl("", "annotate", "service/cache", annotation.Targets+"=deployment/cache")
+		n.awaitReplicas("cache", 0)
+	},
+	"a unit sleeps around an operator's workload": func(n *tenant) {
+		n.deploy("cache", operator)
+		n.deploy("web")
+		n.expose("cache")
+		n.expose("web")
+		n.kubectl("", "annotate", "namespace", n.namespace, annotation.Together+"=true", annotation.IdleAfter+"=10s")
+		n.awaitReplicas("web", 0)
+		n.awaitStatus("deployment/cache is controlled by Cache.example.test/main, so it keeps running")
+		n.checkNeverScaled("cache")
+	},
+	"a TargetGroupBinding for pods keeps a Service awake, and one for nodes does not": func(n *tenant) {
+		// The Service sleeps first, as the controller could otherwise hear of it before the binding.
+		n.deploy("web")
+		n.bindWeb("instance")
+		n.expose("web", optsIn...)
+		n.awaitReplicas("web", 0)
+		n.bindWeb("ip")
+		n.awaitReplicas("web", 2)
+		n.AwaitEvent(n.t, n.namespace, "web", "FrontEndCannotWake", "TargetGroupBinding k8s-web")
+		err := n.client.Idle(n.t.Context(), []rules.Name{{Namespace: n.namespace, Name: "web"}}, func(rules.Name) { n.t.Error("it slept by hand") })
+		lab.Must(n.t, lab.Has(fmt.Sprint(err), "AWS load balancer with IP targets"))
+	},
+	"a GKE endpoint group of pods keeps a Service awake, and one of nodes does not": func(n *tenant) {
+		for name, port := range map[string]string{"pods": "80", "nodes": "0"} {
+			n.deploy(name)
+			n.expose(name, append(optsIn, "cloud.google.com/neg-status", `{"network_endpoint_groups":{"`+port+`":"k8s1-web"}}`)...)
+		}
+		n.awaitReplicas("nodes", 0)
+		n.AwaitEvent(n.t, n.namespace, "pods", "FrontEndCannotWake", "GKE network endpoint group")
+		n.awaitStatus("pods is awake: Service pods is behind a GKE network endpoint group")
+		n.checkNeverScaled("pods")
+	},
+}
+
+func TestController(t *testing.T) {
+	c := newCluster(t, bindingDefinition)
+	var all sync.WaitGroup
+	for name, test := range tests {
+		all.Go(func() { t.Run(name, func(t *testing.T) { test(c.tenant(t)) }) })
+	}
+	all.Wait()
+}

@@ -1,0 +1,179 @@
+// Package controller runs the controller inside the test process, under the race detector, against a real API server
+// and with the role that deploy/ gives it. The tests write what the nodes would report, so none waits for idle time.
+package controller
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/report"
+	"github.com/wakeproxy/wakeproxy/internal/process/pause"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/controller"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/test/internal/lab"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+var settings = controller.Settings{Limits: lifecycle.Limits{MaxWakeReplicas: 5}}
+
+// A cluster has a controller, and two nodes that have seen no use of any Service for a day.
+type cluster struct {
+	*lab.Cluster
+	client  *controller.Client
+	counter atomic.Int32
+}
+
+// newCluster installs some custom resource definitions before the controller starts.
+func newCluster(t *testing.T, definitions string) *cluster {
+	c := &cluster{Cluster: lab.NewCluster(t)}
+	c.Deploy(t)
+	c.Kubectl(t, definitions, "apply", "-f", "-")
+	c.Kubectl(t, definitions, "wait", "--for=condition=Established", "-f", "-")
+	var err error
+	c.client, err = controller.NewClient(c.Config, settings)
+	lab.Must(t, err)
+	limited := rest.CopyConfig(c.Config)
+	limited.BearerToken = c.AccountToken(t, "wakeproxy-controller")
+	subject, err := controller.New(limited, settings, prometheus.NewRegistry())
+	lab.Must(t, err)
+
+	var running sync.WaitGroup
+	t.Cleanup(running.Wait)
+	for name, task := range map[string]func(context.Context) error{
+		"the controller": func(ctx context.Context) error { return subject.Run(ctx, func() {}) },
+		"the nodes":      c.reportQuiet,
+	} {
+		running.Go(func() {
+			if err := task(t.Context()); err != nil && t.Context().Err() == nil {
+				t.Errorf("%s: %v", name, err)
+			}
+		})
+	}
+	return c
+}
+
+// reportQuiet stands in for the agents, which confirm each sleep at once.
+func (c *cluster) reportQuiet(ctx context.Context) error {
+	day := report.MillisOf(24 * time.Hour)
+	for pause.For(ctx, 250*time.Millisecond) {
+		services, err := c.CoreV1().Services("").List(ctx, metav1.ListOptions{})
+		if err != nil {
+			return err
+		}
+		r := report.Report{
+			Interval: report.MillisOf(time.Minute), Watched: day, Confirms: report.ServiceVersionOf(services.ResourceVersion),
+			Services: map[string]report.Service{},
+		}
+		for _, s := range services.Items {
+			r.Services[s.Namespace+"/"+s.Name] = report.Service{Quiet: day}
+		}
+		for _, node := range []string{"node1", "node2"} {
+			lease := &coordinationv1.Lease{
+				TypeMeta:   metav1.TypeMeta{APIVersion: "coordination.k8s.io/v1", Kind: "Lease"},
+				ObjectMeta: metav1.ObjectMeta{Name: node, Annotations: map[string]string{report.Annotation: r.Encode()}},
+				Spec:       coordinationv1.LeaseSpec{RenewTime: new(metav1.NowMicro())},
+			}
+			options := metav1.PatchOptions{FieldManager: "test"}
+			if _, err := c.CoordinationV1().Leases(report.Namespace).Patch(ctx, node, types.ApplyPatchType, []byte(lab.JSON(lease)), options); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// A tenant is one test's namespace.
+type tenant struct {
+	*cluster
+	t         *testing.T
+	namespace string
+}
+
+func (c *cluster) tenant(t *testing.T) *tenant {
+	n := &tenant{c, t, fmt.Sprint("tenant", c.counter.Add(1))}
+	_, err := c.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: n.namespace}}, lab.Create)
+	lab.Must(t, err)
+	return n
+}
+
+func (n *tenant) kubectl(stdin string, args ...string) {
+	n.t.Helper()
+	n.Kubectl(n.t, stdin, append(args, "--namespace", n.namespace)...)
+}
+
+// deploy makes a Deployment of two replicas, whose rollout has ended.
+func (n *tenant) deploy(name string, owners ...metav1.OwnerReference) {
+	deployments := n.AppsV1().Deployments(n.namespace)
+	d := lab.Deployment(name, 2, nil)
+	d.OwnerReferences = owners
+	d, err := deployments.Create(n.t.Context(), d, lab.Create)
+	lab.Must(n.t, err)
+	d.Status.ObservedGeneration = d.Generation
+	d.Status.Replicas, d.Status.UpdatedReplicas, d.Status.ReadyReplicas, d.Status.AvailableReplicas = 2, 2, 2, 2
+	_, err = deployments.UpdateStatus(n.t.Context(), d, lab.Update)
+	lab.Must(n.t, err)
+}
+
+// expose makes a Service with a ready endpoint, for the Deployment of the same name.
+func (n *tenant) expose(name string, annotations ...string) {
+	s := lab.Service{Name: name, Namespace: n.namespace, IP: lab.Bulk(lab.ServiceCIDR, 256+int(n.counter.Add(1)))}
+	s = s.Selecting(name).Annotated(annotations...).With("10.244.1.10")
+	n.PutSlices(n.t, s)
+	n.PutService(n.t, s.Object())
+}
+
+func (n *tenant) replicas(name string) int32 {
+	d, err := n.AppsV1().Deployments(n.namespace).Get(n.t.Context(), name, lab.Get)
+	lab.Must(n.t, err)
+	return *d.Spec.Replicas
+}
+
+func (n *tenant) awaitReplicas(name string, want int32) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error {
+		if got := n.replicas(name); got != want {
+			return fmt.Errorf("%s has %d replicas, want %d; the status is:\n%s", name, got, want, n.status())
+		}
+		return nil
+	})
+}
+
+// checkNeverScaled also sees a sleep that has since been undone.
+func (n *tenant) checkNeverScaled(name string) {
+	n.t.Helper()
+	d, err := n.AppsV1().Deployments(n.namespace).Get(n.t.Context(), name, lab.Get)
+	lab.Must(n.t, err)
+	lab.Must(n.t, lab.Equal("the generation of "+name, d.Generation, 1))
+}
+
+// status returns the rows of wakeproxy status.
+func (n *tenant) status() string {
+	listing, err := n.client.Status(n.t.Context(), n.namespace)
+	lab.Must(n.t, err)
+	var rows strings.Builder
+	for _, row := range listing.Folded {
+		fmt.Fprintf(&rows, "%s is %s: %s\n", row.Name.Name, row.State, row.Reason)
+	}
+	return rows.String()
+}
+
+func (n *tenant) awaitStatus(parts ...string) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error { return lab.Has(n.status(), parts...) })
+}
+
+var optsIn = []string{annotation.IdleAfter, "10s"}

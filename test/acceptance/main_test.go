@@ -32,7 +32,7 @@ const (
 
 func TestMain(m *testing.M) {
 	nodes.BootIfAsked()
-	lab.Main(m, machineStaysAsItIs, nodes.Prepare, lab.BuildReleased)
+	lab.Main(m, machineStaysAsItIs, nodes.Prepare, lab.BuildLastRelease)
 }
 
 // machineStaysAsItIs fails the run if it changed a setting that kubelet or a proxy would like to change.

@@ -2,7 +2,6 @@ package acceptance
 
 import (
 	"fmt"
-	"path/filepath"
 	"slices"
 	"testing"
 	"time"
@@ -16,11 +15,11 @@ const releasedImage = nodes.Registry + "/wakeproxy:released"
 
 // installReleased installs the last release from its own manifests.
 func (s *site) installReleased() {
-	binary := lab.Released(s.t)
+	release := lab.LastRelease(s.t)
 	then := *s.operator
 	then.Dir = lab.Root()
-	then.Run(s.t, fmt.Sprintf(`go run ./hack/image -cache "$IMAGE_CACHE" -out %q -push %s %q`, s.t.TempDir(), releasedImage, binary))
-	then.Dir = nodes.CopyDeploy(s.t, filepath.Dir(binary))
+	then.Run(s.t, fmt.Sprintf(`go run ./hack/image -cache "$IMAGE_CACHE" -out %q -push %s %q`, s.t.TempDir(), releasedImage, release.Binary(s.t)))
+	then.Dir = nodes.CopyDeploy(s.t, release.Checkout(s.t))
 	then.Run(s.t, `
 		sed -i "s|API_SERVER=.*|API_SERVER=`+nodes.APIServer+`|; s|CLUSTER_CIDR=.*|CLUSTER_CIDR=$CLUSTER_CIDR|" deploy/kustomization.yaml
 		kubectl kustomize deploy | sed "s|image: wakeproxy.*|image: `+releasedImage+`|" | kubectl apply -f -`)
@@ -42,7 +41,7 @@ func (s *site) checkImages(node1, node2, controllers string) {
 
 func TestUpgradeFromTheRelease(t *testing.T) {
 	t.Parallel()
-	lab.Released(t)
+	lab.LastRelease(t).Checkout(t)
 	s := newSite(t)
 	s.installReleased()
 	s.apply("keep-settling.yaml")
@@ -73,21 +72,17 @@ func TestUpgradeFromTheRelease(t *testing.T) {
 	s.eventually(func() error { return lab.Equal("the phase", s.state("settling").Phase, annotation.Settling) })
 	sleptAt := s.state("asleep").IdledAt
 
-	// In each mixed state, a Service is woken through one node. The released controller cannot read today's
-	// reports, and keeps it awake. Today's puts it to sleep by one report of each version.
+	// In each mixed state, a Service is woken through one node, and sleeps again by the reports of both.
 	s.operator.Run(t, `
 		kubectl -n kube-system patch daemonset/wakeproxy --type=merge -p '{"spec":{"updateStrategy":{"type":"OnDelete"}}}'
 		kubectl -n kube-system set image daemonset/wakeproxy "*=$IMAGE"
 		kubectl -n kube-system delete pods -l app.kubernetes.io/name=wakeproxy --field-selector=spec.nodeName=node1`)
 	s.checkImages(nodes.Image, releasedImage, releasedImage)
 	s.wake(clients[0], "mixed", addresses["mixed"])
-	s.eventually(func() error {
-		return lab.Has(s.operator.Run(t, lab.Released(t)+" status"), "node node1: its report has version 2")
-	})
+	s.awaitAsleep("mixed")
 
 	s.follow(migrating, "Add the controller")
 	s.checkImages(nodes.Image, releasedImage, nodes.Image)
-	s.awaitAsleep("mixed")
 	s.wake(clients[1], "mixed", addresses["mixed"])
 	s.awaitAsleep("mixed")
 

@@ -308,7 +308,7 @@ func TestHashesUnderALocalPolicy(t *testing.T) {
 
 func TestIPTablesDoesTheNearestThatItCan(t *testing.T) {
 	t.Parallel()
-	c := lab.NewCluster(t)
+	c := lab.BorrowCluster(t)
 	turns := balancedBy(lab.Service{Name: "turns", IP: "10.96.0.12"}, rules.RoundRobin)
 	c.Put(t, balancedBy(exposed, rules.SourceHash).With(here1, here2, there1), balancedBy(other, rules.FlowHash).With(here1, here2), turns.With(here1, here2))
 	n := lab.NewNetwork(t)

@@ -18,7 +18,7 @@ import (
 
 func TestAnAPIServerThatSpeaksOnlyJSON(t *testing.T) {
 	t.Parallel()
-	n, c := lab.NewNetwork(t), lab.NewCluster(t)
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
 	c.Put(t, web.With(here1), other.Annotated(unidle, "true"))
 	server := c.Intercept(t, func(w http.ResponseWriter, r *http.Request, pass func()) {
 		switch {
@@ -41,7 +41,7 @@ func TestAnAPIServerThatSpeaksOnlyJSON(t *testing.T) {
 
 func TestAListThatStallsIsGivenUp(t *testing.T) {
 	t.Parallel()
-	n, c := lab.NewNetwork(t), lab.NewCluster(t)
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
 	c.Put(t, web.With(here1))
 	var stalled atomic.Bool
 	server := c.Intercept(t, func(w http.ResponseWriter, r *http.Request, pass func()) {
@@ -59,7 +59,7 @@ func TestAListThatStallsIsGivenUp(t *testing.T) {
 
 func TestARefusalByTheAPIServerIsInAMetric(t *testing.T) {
 	t.Parallel()
-	n, c := lab.NewNetwork(t), lab.NewCluster(t)
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
 	var credentials atomic.Pointer[string]
 	credentials.Store(new("Bearer expired"))
 	server := c.Intercept(t, func(_ http.ResponseWriter, r *http.Request, pass func()) {

@@ -271,9 +271,7 @@ func TestApplications(t *testing.T) {
 
 // These are the ones in which the nodes have a part. It runs alone, as TestController does.
 func TestApplicationsBesideKubeProxy(t *testing.T) {
-	w := &world{Cluster: lab.NewCluster(t), Network: lab.NewNetwork(t)}
-	w.Deploy(t)
-	w.RunWorkloads(t, w.Network)
+	w := newWorldWithoutAgents(t)
 	for i, proxies := range [][2]lab.Proxy{{watchedNFTables, lab.KubeProxyNFTables}, {lab.IPTables, lab.KubeProxyIPTables}} {
 		proxies[1].Start(t, w.Nodes[i].Host, w.Cluster)
 		proxies[0].BesideKubeProxy().Start(t, w.Nodes[i].Host, w.Cluster, fmt.Sprint("--report-interval=", reportInterval))

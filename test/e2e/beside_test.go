@@ -78,7 +78,7 @@ func TestSleepAndWakeBesideKubeProxy(t *testing.T) {
 	sticky := lab.Service{Name: "sticky", IP: "10.96.0.14", Affinity: 3600}.Annotated(unidle, "true")
 	plain := lab.Service{Name: "plain", IP: "10.96.0.15"}
 	const health = "http://192.168.10.11:32000/healthz"
-	c := lab.NewCluster(t)
+	c := lab.BorrowCluster(t)
 	wake := func() {
 		c.Put(t, sleepy.With(there1), queued.With(there1), fenced.With(there1), local.With(there1), sticky.With(pool(8)...))
 	}
@@ -183,7 +183,7 @@ func TestSleepAndWakeBesideKubeProxy(t *testing.T) {
 
 func TestTheJumpInIPTablesStaysAheadOfKubeProxys(t *testing.T) {
 	t.Parallel()
-	n, c := lab.NewNetwork(t), lab.NewCluster(t)
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
 	node := n.Nodes[0].Host
 	c.Put(t, sleepy)
 	agent := lab.IPTables.BesideKubeProxy().Start(t, node, c)
@@ -197,7 +197,7 @@ func TestTheJumpInIPTablesStaysAheadOfKubeProxys(t *testing.T) {
 
 func TestRulesStayWhileKubeProxyLacksAFamily(t *testing.T) {
 	t.Parallel()
-	n, c := lab.NewNetwork(t), lab.NewCluster(t)
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
 	node := n.Nodes[0].Host
 	c.Put(t, web.With(here1))
 	agent := lab.NFTables.Start(t, node, c, "--metrics-bind-address=127.0.0.1:10279")
@@ -212,9 +212,7 @@ func TestRulesStayWhileKubeProxyLacksAFamily(t *testing.T) {
 
 func TestNothingSleepsBesideAProxyThatCannotBeGoneAheadOf(t *testing.T) {
 	t.Parallel()
-	w := &world{Cluster: lab.NewCluster(t), Network: lab.NewNetwork(t)}
-	w.Deploy(t)
-	w.RunWorkloads(t, w.Network)
+	w := newWorldWithoutAgents(t)
 	for i, p := range []lab.Proxy{lab.NFTables, lab.IPTables} {
 		// A node tracks no connection until some rule needs that. If that came in the middle of one, its last
 		// packet could pass for an open connection, and keep the Service awake for five minutes.
@@ -271,7 +269,7 @@ func TestNothingSleepsBesideAProxyThatCannotBeGoneAheadOf(t *testing.T) {
 
 func TestMovingBetweenBesideAndInPlaceLosesNothing(t *testing.T) {
 	t.Parallel()
-	c := lab.NewCluster(t)
+	c := lab.BorrowCluster(t)
 	c.Put(t, exposed.With(here1, there1), other.Annotated(unidle, "true"))
 	for _, proxies := range slices.Concat(pairings[:2], pairings[3:4]) {
 		ours, theirs := proxies[0], proxies[1]

@@ -136,7 +136,7 @@ func compare(t *testing.T, p lab.Proxy, n *lab.Network, want map[probe]fate) {
 
 func TestScenarios(t *testing.T) {
 	t.Parallel()
-	c := lab.NewCluster(t)
+	c := lab.BorrowCluster(t)
 	for _, sc := range scenarios {
 		t.Run(strings.TrimSpace(sc.name+" "+sc.mode), func(t *testing.T) {
 			proxies := slices.Clone(lab.Backends)
@@ -204,7 +204,7 @@ func TestGeneratedServicesAgreeWithKubeProxy(t *testing.T) {
 		t.Skip("make parity runs this")
 	}
 	t.Parallel()
-	s := newStage(t, lab.NewCluster(t), slices.Concat(lab.Backends, lab.KubeProxies), nil)
+	s := newStage(t, lab.BorrowCluster(t), slices.Concat(lab.Backends, lab.KubeProxies), nil)
 	for seed := range *seeds {
 		services, probes := generate(seed)
 		s.set(t, services)

@@ -25,7 +25,7 @@ var ourMarkMasq = regexp.MustCompile(`(:|-A )KUBE-MARK-MASQ`)
 
 func TestTakingOverFromKubeProxyLosesNothing(t *testing.T) {
 	t.Parallel()
-	c := lab.NewCluster(t)
+	c := lab.BorrowCluster(t)
 	c.Put(t, exposed.With(here1, there1), other)
 	for _, before := range lab.KubeProxies {
 		for _, after := range []lab.Proxy{lab.NFTables, lab.IPTables} {
@@ -111,7 +111,7 @@ func answerOf(p lab.Page) string {
 
 func TestHTTPAnswersAreKubeProxys(t *testing.T) {
 	t.Parallel()
-	c := lab.NewCluster(t)
+	c := lab.BorrowCluster(t)
 	c.Put(t, balanced.With(here1, here1+" port=8081", here2, "10.244.1.12 terminating", there1),
 		lab.Service{Name: "empty", IP: "10.96.0.12", Balancer: "198.51.100.3", ExternalLocal: true, HealthPort: 32001}.With(there1))
 	agents, networks := map[lab.Proxy]*lab.Agent{}, map[lab.Proxy]*lab.Network{}
@@ -221,7 +221,7 @@ func TestHealthPortsComeAndGo(t *testing.T) {
 
 func TestProblemsBecomeEvents(t *testing.T) {
 	t.Parallel()
-	n, c := lab.NewNetwork(t), lab.NewCluster(t)
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
 	c.Put(t, balanced.With(here1), edited(other, func(s *lab.Service) { s.ExternalIP = "10.96.0.10" }).Annotated("wakeproxy.io/hold-timeout", "soon"))
 	n.Nodes[0].Listen(t, ":32000")
 	n.Nodes[0].Listen(t, ":10256")

@@ -199,7 +199,7 @@ func TestAllButProbesAndPageLoadsIsHeld(t *testing.T) {
 func TestARequestWhoseClientHasGoneIsNotDelivered(t *testing.T) {
 	onEach(t, watchedBackends[:2], func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		const webPort = 7000
-		service := edited(sleepy, func(s *lab.Service) {
+		service := edited(web.Annotated(unidle, "true"), func(s *lab.Service) {
 			s.Ports = []corev1.ServicePort{
 				{Name: "http", Port: 80, Protocol: "TCP", TargetPort: intstr.FromInt32(webPort)},
 				{Name: "log", Port: 81, Protocol: "TCP", TargetPort: intstr.FromInt32(8080)},

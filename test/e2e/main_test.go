@@ -14,7 +14,7 @@ var (
 	seeds  = flag.Uint64("seeds", 12, "with -parity, how many sets of Services to generate, up to 12")
 )
 
-func TestMain(m *testing.M) { lab.Main(m, lab.BuildWithRaceDetector, lab.BuildReleased) }
+func TestMain(m *testing.M) { lab.Main(m, lab.BuildWithRaceDetector, lab.BuildReleases) }
 
 // These are watched by the race detector. They are for the tests that hold connections, where most of
 // the agent's goroutines meet.

@@ -26,7 +26,7 @@ func TestUnderKubeProxysNameTheModeIsIPTables(t *testing.T) {
 
 func TestLeavingIPTablesModeIsWarnedOf(t *testing.T) {
 	t.Parallel()
-	n, c := lab.NewNetwork(t), lab.NewCluster(t)
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
 	node := n.Nodes[0].Host
 	lab.KubeProxyIPTables.Start(t, node, c).Kill()
 	agent := lab.Proxy{Name: "no mode"}.Start(t, node, c)
@@ -38,7 +38,7 @@ func TestLeavingIPTablesModeIsWarnedOf(t *testing.T) {
 // Calico restarts into another data plane if it ever finds no chain in the table kube-proxy.
 func TestKubeProxysTableKeepsAChain(t *testing.T) {
 	t.Parallel()
-	n, c := lab.NewNetwork(t), lab.NewCluster(t)
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
 	node := n.Nodes[0].Host
 	standIn := lab.NFTables
 	standIn.AsKubeProxy = true

@@ -22,7 +22,9 @@ import (
 type surface struct {
 	t      *testing.T
 	binary string
-	facts  map[string]bool
+	// release is "" for today's build.
+	release lab.Release
+	facts   map[string]bool
 }
 
 func (s *surface) add(parts ...any) { s.facts[strings.TrimSpace(fmt.Sprintln(parts...))] = true }
@@ -91,12 +93,17 @@ func (s *surface) addAnnotations() {
 		"targets": "deployment/web,rollout.argoproj.io/web", "depends-on": "db,cache", "placeholder": "false",
 		"idled-at": "2026-01-02T15:04:05Z", "unidle-targets": `[{"kind":"Deployment","name":"web","group":"apps","replicas":3}]`,
 		"phase": "waking", "hold-chosen": "packet", "awake-until": "2026-01-02T15:04:05Z",
+		"release": "probe", "ignore-ports": "metrics,81", "ignore-silent": "5m", "probe-paths": "/healthz", "probe-agents": "Pingdom*",
+		"waiting-page": "true", "paused": "true", "awake": "Mon-Fri 08:00-19:00 Europe/Berlin", "observe": "true", "together": "true",
+		"balance": "round-robin", "weight": "50", "reset-connections": "true", "wake-failed": "true",
+		"readiness-probes": `[{"scheme":"http","port":8080,"path":"/ready"}]`, "inherited": `{"idle-after":"10m","together":"true"}`,
 	}
-	manual, err := os.ReadFile(filepath.Join(filepath.Dir(lab.Released(s.t)), "docs", "reference.md"))
+	manual, err := os.ReadFile(filepath.Join(lab.LastRelease(s.t).Checkout(s.t), "docs", "reference.md"))
 	lab.Must(s.t, err)
 	_, section, _ := strings.Cut(string(manual), "\n## Annotations")
 	section, _, _ = strings.Cut(section, "\n## ")
-	rows := regexp.MustCompile("(?m)^\\| `([a-z-]+)`").FindAllStringSubmatch(section, -1)
+	firstColumn := strings.Join(regexp.MustCompile("(?m)^\\|[^|]*").FindAllString(section, -1), "")
+	rows := regexp.MustCompile("`([a-z-]+)`").FindAllStringSubmatch(firstColumn, -1)
 	lab.Must(s.t, lab.Equal("the number of annotations in the manual", len(rows), len(values)))
 	for _, row := range rows {
 		name := "wakeproxy.io/" + row[1]
@@ -110,7 +117,7 @@ func (s *surface) addAnnotations() {
 }
 
 func (s *surface) addOutputs() {
-	demo := filepath.Join(filepath.Dir(lab.Released(s.t)), "examples", "demo")
+	demo := filepath.Join(lab.LastRelease(s.t).Checkout(s.t), "examples", "demo")
 	rich := lab.NewManifests(s.t, guarded(balanced, "203.0.113.0/28").With(here1, there1, there2+" unready"))
 	for i, input := range []string{demo, string(rich)} {
 		for _, command := range [][]string{{"render"}, {"explain", "default/web"}, {"explain", "10.96.0.10:80", "--from", "10.244.1.2"}} {
@@ -157,14 +164,11 @@ func (s *surface) addMetrics(who, text string) {
 
 // addRunning takes the build's agents and controller through a sleep and a wake, so that they have
 // something to show.
-func (s *surface) addRunning(released bool) {
+func (s *surface) addRunning() {
 	t := s.t
-	w := &world{Cluster: lab.NewCluster(t), Network: lab.NewNetwork(t)}
-	w.Deploy(t)
-	w.RunWorkloads(t, w.Network)
+	w := newWorldWithoutAgents(t)
 	for i, p := range []lab.Proxy{lab.NFTables, lab.IPTables} {
-		p.Released = released
-		w.agents = append(w.agents, p.Start(t, w.Nodes[i].Host, w.Cluster, "--report-interval=1s", "--profiling"))
+		w.agents = append(w.agents, p.At(s.release).Start(t, w.Nodes[i].Host, w.Cluster, "--report-interval=1s", "--profiling"))
 	}
 	w.Controller = s.binary
 	_, controller := w.StartController(t, w.Config.Host)
@@ -188,8 +192,16 @@ func (s *surface) addRunning(released bool) {
 		lab.Eventually(t, func() error { return lab.Client{Host: node.Host}.Get("http://127.0.0.1:10256/readyz").Is(200) })
 		s.addPages(w.agents[i].Mode, lab.Client{Host: node.Host}, "http://127.0.0.1:10256", "/healthz", "/livez", "/readyz")
 	}
-	lab.Eventually(t, func() error { return lab.Has(command("status", "-o", "json"), "lastUse", "whyAwake") })
-	s.addJSON("status when awake", command("status", "-o", "json"), false)
+	// A last client that is a node gives the row the most fields.
+	var status string
+	lab.Eventually(t, func() error {
+		for _, node := range w.Nodes {
+			lab.Client{Host: node.Host}.Try(lab.TCP, lab.At(address))
+		}
+		status = command("status", "-o", "json")
+		return lab.Has(status, "lastUse", "whyAwake", `"node": "node`)
+	})
+	s.addJSON("status when awake", status, false)
 	s.addPages("controller", local, controller, "/metrics", "/healthz", "/livez", "/readyz")
 	s.addPages("health port", n.Out(), "http://192.168.10.11:32000", "/")
 	for i, node := range w.Nodes {
@@ -199,7 +211,7 @@ func (s *surface) addRunning(released bool) {
 
 func TestAllThatWasReleasedIsStillThere(t *testing.T) {
 	t.Parallel()
-	released := &surface{binary: lab.Released(t), facts: map[string]bool{}}
+	released := &surface{release: lab.LastRelease(t), binary: lab.LastRelease(t).Binary(t), facts: map[string]bool{}}
 	today := &surface{binary: lab.Wakeproxy(), facts: map[string]bool{}}
 	for name, s := range map[string]*surface{"released": released, "today": today} {
 		t.Run(name, func(t *testing.T) {
@@ -207,7 +219,7 @@ func TestAllThatWasReleasedIsStillThere(t *testing.T) {
 			s.addFlags()
 			s.addAnnotations()
 			s.addOutputs()
-			s.addRunning(s == released)
+			s.addRunning()
 		})
 	}
 	facts := slices.Sorted(maps.Keys(released.facts))

@@ -19,7 +19,7 @@ import (
 // idled-at and is later than the last one.
 func TestFortyWakesGiveFortyEvents(t *testing.T) {
 	t.Parallel()
-	n, c := lab.NewNetwork(t), lab.NewCluster(t)
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
 	var failNext atomic.Bool
 	server := c.Intercept(t, func(w http.ResponseWriter, r *http.Request, pass func()) {
 		if strings.HasSuffix(r.URL.Path, "/events") && failNext.Swap(false) {

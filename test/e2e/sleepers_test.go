@@ -28,10 +28,15 @@ type world struct {
 	counter atomic.Int32
 }
 
-func newWorld(t *testing.T) *world {
+func newWorldWithoutAgents(t *testing.T) *world {
 	w := &world{Cluster: lab.NewCluster(t), Network: lab.NewNetwork(t)}
 	w.Deploy(t)
 	w.RunWorkloads(t, w.Network)
+	return w
+}
+
+func newWorld(t *testing.T) *world {
+	w := newWorldWithoutAgents(t)
 	for i, p := range watchedBackends[:2] {
 		w.agents = append(w.agents, p.Start(t, w.Nodes[i].Host, w.Cluster, fmt.Sprint("--report-interval=", reportInterval)))
 	}

@@ -1,47 +1,72 @@
 package e2e
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
-// The last release has other chains and maps, so with nftables every Service moves.
-func TestAnUpgradeAndItsRollbackLoseNoConnection(t *testing.T) {
-	onEach(t, []lab.Proxy{lab.NFTables, lab.IPTables}, func(t *testing.T, today lab.Proxy, n *lab.Network) {
-		released := today
-		released.Released = true
-		sticky := edited(other.With(pool(20)...), func(s *lab.Service) { s.Affinity = 600 })
-		node := n.Nodes[0].Host
-		store := lab.NewManifests(t, exposed.With(here1, there1), sticky)
-		agent := released.Start(t, node, store)
-		lasting := lab.NewTraffic(t).Established(t, n.Pod(), clusterIP).Established(t, n.Out(), balancerIP)
-		var stickyClients []func() error
-		for _, to := range lab.Twins("10.96.0.11:80") {
-			bound := n.Out().Patient().Try(lab.TCP, to).Server.Addr().String()
-			stickyClients = append(stickyClients, func() error { return n.Out().Patient().Try(lab.TCP, to).By(bound) })
-		}
+// The first release has other chains and maps, so with nftables every Service moves.
+func TestAnUpgradeFromEachReleaseLosesNoConnection(t *testing.T) {
+	t.Parallel()
+	for _, release := range lab.Releases(t) {
+		t.Run(release.String(), func(t *testing.T) {
+			onEach(t, []lab.Proxy{lab.NFTables, lab.IPTables}, func(t *testing.T, today lab.Proxy, n *lab.Network) {
+				sticky := edited(other.With(pool(20)...), func(s *lab.Service) { s.Affinity = 600 })
+				node := n.Nodes[0].Host
+				store := lab.NewManifests(t, exposed.With(here1, there1), sticky)
+				agent := today.At(release).Start(t, node, store)
+				traffic := busyNetwork(t, n)
+				for _, to := range lab.Twins("10.96.0.11:80") {
+					bound := n.Out().Patient().Try(lab.TCP, to).Server.Addr().String()
+					traffic.Add(5*time.Millisecond, func() error { return n.Out().Patient().Try(lab.TCP, to).By(bound) })
+				}
+				agent.Stop(t)
+				today.Start(t, node, store)
+				traffic.Let(t, 200)
+				traffic.Finish(t)
+				quiet(t, n)
+				lab.Must(t, lab.Same("the rules, against a clean start's", cleanStart(t, today, store), today.Listing(t, node)))
+			})
+		})
+	}
+}
 
-		var excused lostSYNs
-		for _, next := range []lab.Proxy{today, released, today} {
-			traffic := busyNetwork(t, n)
-			for _, try := range stickyClients {
-				traffic.Add(5*time.Millisecond, try)
+func TestWhatEachReleasePutToSleepWakesWithItsCount(t *testing.T) {
+	t.Parallel()
+	w := newWorldWithoutAgents(t)
+	for _, release := range lab.Releases(t) {
+		t.Run(release.String(), func(t *testing.T) {
+			n := w.tenant(t)
+			start := func(binary string, release lab.Release) (processes []*lab.Process) {
+				w.agents = nil
+				for i, p := range []lab.Proxy{lab.NFTables, lab.IPTables} {
+					w.agents = append(w.agents, p.At(release).Start(t, w.Nodes[i].Host, w.Cluster, fmt.Sprint("--report-interval=", reportInterval)))
+					processes = append(processes, w.agents[i].Process)
+				}
+				w.Controller = binary
+				controller, _ := w.StartController(t, w.Config.Host, "--leader-elect=false")
+				return append(processes, controller)
 			}
-			agent.Stop(t)
-			agent = next.Start(t, node, store)
-			traffic.Let(t, 200)
-			traffic.Finish(t)
-			// The release deletes today's maps in the commit that replaces their rules. A SYN that is inside
-			// those rules just then finds no endpoint and is dropped, so its connection is a retry late.
-			if next.Released && today.Mode == lab.NFTables.Mode {
-				excused = countLostSYNs(t, n)
-				continue
+			released := start(release.Binary(t), release)
+			address := n.app("web", 3, annotation.IdleAfter, "1h")
+			lab.Self().Run(t, release.Binary(t), "idle", "web", "--timeout=2m", "--kubeconfig", w.Admin, "-n", n.namespace)
+			n.awaitAsleep("web", "web")
+			idledAt := n.state("web").IdledAt
+			for _, p := range released {
+				p.Stop(t)
 			}
-			lab.Must(t, lab.Equal("the number of lost SYNs", countLostSYNs(t, n), excused))
-		}
-		lasting.Finish(t)
-		lab.Must(t, lab.Same("the rules, against a clean start's", cleanStart(t, today, store), today.Listing(t, node)))
-	})
+
+			start(lab.Wakeproxy(), "")
+			n.awaitStatus("asleep", "deployment/web")
+			n.awaitWebHeld()
+			lab.Must(t, lab.Equal("when it fell asleep", n.state("web").IdledAt, idledAt))
+			n.connect(address)
+			n.awaitPods("web", 3)
+			n.awaitAwake("web")
+		})
+	}
 }

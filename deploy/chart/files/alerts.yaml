@@ -30,7 +30,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Nothing sleeps, and {{ $labels.instance }} wakes nothing, because of its other proxy; wakeproxy status says why."
+          summary: "Nothing sleeps, and {{ $labels.instance }} wakes nothing, because of its network plugin or its kube-proxy; wakeproxy status says why."
       - alert: WakeproxyServiceTooLarge
         expr: max(wakeproxy_services_refused) > 0
         for: 5m

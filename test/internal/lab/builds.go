@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"strings"
 )
 
 // binaryVariable names a binary to test in place of a fresh build.
@@ -48,29 +46,4 @@ func raceBinary() string {
 		return Wakeproxy()
 	}
 	return Scratch("wakeproxy-race")
-}
-
-// BuildReleased prepares the last release, from the commit that hack/released-commit names.
-func BuildReleased(t T) {
-	text, err := os.ReadFile(filepath.Join(Root(), "hack", "released-commit"))
-	Must(t, err)
-	commit := strings.TrimSpace(string(text))
-	if exec.Command("git", "-C", Root(), "cat-file", "-e", commit).Run() != nil {
-		return // Released says so, to the tests that ask for it
-	}
-	checkout := Scratch("released")
-	Must(t, os.Mkdir(checkout, 0o755))
-	RunOutside(t, Root(), "git", "archive", "--output", checkout+".tar", commit)
-	RunOutside(t, checkout, "tar", "--extract", "--file", checkout+".tar")
-	Build(t, checkout, "./cmd/wakeproxy", "wakeproxy")
-}
-
-// Released returns the path of the last release's binary, which is at the top of its checkout.
-func Released(t T) string {
-	t.Helper()
-	binary := Scratch("released/wakeproxy")
-	if _, err := os.Stat(binary); err != nil {
-		lacks(t, "this checkout lacks the released commit; git fetch --unshallow gets it")
-	}
-	return binary
 }

@@ -97,10 +97,14 @@ func NewSeededCluster(t T, seed func(etcd string)) *Cluster {
 	}
 	c.Interface, c.Admin = kubernetes.NewForConfigOrDie(c.Config), c.Kubeconfig(t, c.Config.Host, AdminToken)
 	c.StartAPIServer(t)
+	c.putNodes(t)
+	return c
+}
+
+func (c *Cluster) putNodes(t T) {
 	for number := 1; number <= 2; number++ {
 		c.PutNode(t, NodeObject(number))
 	}
-	return c
 }
 
 // Attach returns the Cluster of an API server that something else has started on a host.

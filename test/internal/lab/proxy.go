@@ -26,8 +26,8 @@ type Proxy struct {
 	Reference bool
 	// DetectRaces runs the build with the race detector.
 	DetectRaces bool
-	// Released runs the last release.
-	Released bool
+	// Release, unless it is "", runs in place of today's code.
+	Release Release
 	// AsKubeProxy starts wakeproxy under kube-proxy's name.
 	AsKubeProxy bool
 	// Beside starts wakeproxy beside kube-proxy, and tells it nothing of the cluster's ranges.
@@ -39,6 +39,12 @@ type Proxy struct {
 // WithRaceDetector returns the proxy for a test that fails at a data race.
 func (p Proxy) WithRaceDetector() Proxy {
 	p.DetectRaces = true
+	return p
+}
+
+// At returns the proxy as a release has it.
+func (p Proxy) At(r Release) Proxy {
+	p.Release = r
 	return p
 }
 
@@ -104,8 +110,8 @@ func (p Proxy) RuleFlags(node *Host) []string {
 func (p Proxy) Launch(t T, node *Host, store Store, flags ...string) *Agent {
 	t.Helper()
 	c := Command{Args: []string{Wakeproxy()}, Capabilities: AgentCapabilities()}
-	if p.Released {
-		c.Args[0] = Released(t)
+	if p.Release != "" {
+		c.Args[0] = p.Release.Binary(t)
 	}
 	if p.DetectRaces {
 		c.Args[0] = raceBinary()

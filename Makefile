@@ -3,8 +3,12 @@ VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo 
 VERSION := $(VERSION)
 BUILD = go build -ldflags '-s -w -X github.com/wakeproxy/wakeproxy/internal/process.version=$(VERSION)'
 UNIT = ./cmd/... ./healthcheck/... ./internal/... ./proxier/... ./rules/... ./unidler/...
-# Some of these tests run make, which must not take itself for a part of this run.
-LAB = MAKEFLAGS= go test -count=1 -timeout 40m -parallel 6
+# These packages start no goroutine, and their tests are long, so the race detector would only cost minutes.
+CONCURRENT = $$(go list $(UNIT) | grep -vE '/(lifecycle|objectfile|slots)$$')
+# make lint runs go vet. Some tests run make, which must not take itself for a part of this run.
+TEST = MAKEFLAGS= go test -vet=off -count=1 -timeout 30m
+LAB = $(TEST) -v -parallel 6
+BRIEF = 2>&1 | hack/brief.sh $@
 # package:target
 FUZZ = internal/api/annotation:FuzzParse internal/files/objectfile:FuzzParse proxier/cluster:FuzzDecodeList \
 	unidler:FuzzParsePacket internal/kernel/conntrack:FuzzParseFlow internal/api/report:FuzzDecode
@@ -26,7 +30,8 @@ export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
-.PHONY: build demo cluster tools compile test test-unit test-packages test-e2e test-image test-nodes test-kernel lint parity fuzz soak bench dist image $(BINARIES) $(PLUGINS) $(CHART)
+.PHONY: build demo cluster tools compile manifests lint parity fuzz soak bench dist image $(BINARIES) $(PLUGINS) $(CHART) \
+	test test-unit test-quick test-all test-nodes test-image test-race test-back-ends test-e2e test-kernel
 
 build:
 	$(BUILD) -o bin/wakeproxy ./cmd/wakeproxy
@@ -44,44 +49,62 @@ tools:
 
 # This fills the build cache and links nothing, so that steps that run side by side do not each compile the libraries.
 compile:
-	go list -export ./... >/dev/null
+	GOGC=400 go list -export -test ./... >/dev/null
 
-# Real nodes mostly wait, so the other parts run beside them. test/e2e keeps two cores busy by itself.
+manifests: tools
+	hack/manifests.sh
+
 test: tools compile
-	$(MAKE) --jobs=2 --output-sync --no-print-directory test-nodes test-unit test-packages test-image
-	$(MAKE) --no-print-directory test-e2e
+	@$(MAKE) --jobs=2 --no-print-directory test-unit test-quick
 
 test-unit:
-	CGO_ENABLED=1 go test -race -timeout 40m $(UNIT)
+	@$(TEST) $(UNIT) $(BRIEF)
 
-test-packages:
-	CGO_ENABLED=1 $(LAB) -race -v ./test/kernel 2>&1 | hack/brief.sh
+test-quick:
+	@$(LAB) -short ./test/e2e -run Quick $(BRIEF)
+	@$(LAB) ./test/controller $(BRIEF)
 
-test-e2e:
-	$(LAB) -v ./test/e2e $(E2E_FLAGS) 2>&1 | hack/brief.sh
-
-test-image:
-	$(LAB) -v ./test/demo ./hack/image 2>&1 | hack/brief.sh
+# Real nodes take longest and often wait, so the other parts take turns beside them.
+test-all: test
+	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes test-race test-image test-back-ends test-e2e
 
 test-nodes:
-	$(LAB) -parallel 2 -v ./test/acceptance 2>&1 | hack/brief.sh
+	@$(LAB) ./test/acceptance $(BRIEF)
 
-# This is no part of make test: it takes most of an hour.
+test-race: export CGO_ENABLED := 1
+test-race:
+	GOGC=400 go list -race -export -deps ./cmd/wakeproxy >/dev/null
+	@$(TEST) -race $(CONCURRENT) ./test/controller $(BRIEF)
+	@$(LAB) -race ./test/kernel -skip Serial $(BRIEF)
+
+test-image:
+	@$(LAB) ./test/demo ./hack/image $(BRIEF)
+
+test-back-ends:
+	@$(LAB) ./test/kernel -run Serial $(BRIEF)
+
+test-e2e:
+	@$(LAB) ./test/e2e -parity -seeds=2 $(BRIEF)
+
+# This is no part of make test-all: it boots an emulator, and takes most of an hour.
 test-kernel:
 	@hack/tools.sh vm
-	go run ./test/vm $(ARGS) 2>&1 | hack/brief.sh
+	go run ./test/vm $(ARGS) $(BRIEF)
 
+lint: export GOGC := 400
 lint: tools compile
 	@unformatted=$$(gofmt -l */); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
 	go build ./...
 	go vet ./...
 	go mod tidy -diff
 	golangci-lint run ./...
-	GOOS=windows golangci-lint run ./cmd/wakeproxy
-	hack/apidiff.sh
+	golangci-lint run $$(GOOS=windows go list -f '{{range .GoFiles}}cmd/wakeproxy/{{.}} {{end}}' ./cmd/wakeproxy)
+	go run ./hack/crosscheck
+	hack/manifests.sh --check
+	hack/released-examples.sh
 
 parity: tools
-	$(LAB) -v ./test/e2e -run 'Scenarios|KubeProxy' -parity 2>&1 | hack/brief.sh
+	$(LAB) ./test/e2e -run 'Scenarios|KubeProxy' -parity $(BRIEF)
 
 fuzz:
 	for f in $(FUZZ); do go test ./$${f%:*} -run '^$$' -fuzz "^$${f#*:}$$" -fuzztime $(FUZZTIME) || exit; done

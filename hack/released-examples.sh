@@ -16,5 +16,5 @@ git archive "$commit" '*/example_test.go' | tar --extract --directory "$scratch"
 # Each file is a package by itself, as a user's program is, and so can use nothing of today's tests.
 for example in "$scratch"/*/example_test.go; do
 	echo "The Examples of $(basename "$(dirname "$example")") at ${commit:0:7}:"
-	go test "$example"
+	go test -vet=off "$example"
 done

@@ -191,9 +191,19 @@ func (s *site) awaitAsleep(name string) {
 		if s.state(name).Asleep() {
 			return nil
 		}
-		return fmt.Errorf("%s is not asleep:\n%s", name, s.wakeproxy("status"))
+		return notAsleep{s, name}
 	})
 	s.awaitPods(name, 0)
+}
+
+// notAsleep asks for the reason only when it is shown.
+type notAsleep struct {
+	*site
+	name string
+}
+
+func (e notAsleep) Error() string {
+	return fmt.Sprintf("%s is not asleep:\n%s", e.name, e.wakeproxy("status"))
 }
 
 // wake connects to a Service that sleeps. It stays connected until both of its pods are there, so that it
@@ -257,7 +267,7 @@ func (s *site) checkNothingIsLeft() {
 // outside. check ends it, and fails if any was lost or had to send its SYN again.
 func (s *site) steadyTraffic() (traffic *lab.Traffic, check func()) {
 	s.t.Helper()
-	const pause, timeout = 50 * time.Millisecond, 30 * time.Second
+	const pause, timeout = 100 * time.Millisecond, 30 * time.Second
 	d := echoDeployment("steady", 2, "")
 	s.create(d)
 	address := s.expose(lab.Service{Name: d.Name, IP: "10.96.1.1", NodePort: 30001})

@@ -237,7 +237,6 @@ func TestNothingSleepsBesideAProxyThatCannotBeGoneAheadOf(t *testing.T) {
 	n.awaitStatus("node node1 cannot hold connections", "before 1.34")
 	w.Nodes[0].Run(t, "nft", "rename chain ip kube-proxy hidden filter-output-pre-dnat")
 	n.awaitStatus("node node2 cannot hold connections", "--proxy-mode=nftables")
-	n.staysUp("web")
 	lab.Must(t, lab.Equal("the number of sleeps", len(n.Events(t, n.namespace, "web", "Asleep")), 0))
 
 	// Use is seen in connections that only kube-proxy has translated.

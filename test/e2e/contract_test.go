@@ -48,10 +48,6 @@ func newStage(t *testing.T, c *lab.Cluster, proxies []lab.Proxy, flags []string)
 		c.PutNode(t, moved)
 		c.PutNode(t, lab.NodeObject(1))
 	}
-	t.Cleanup(func() {
-		s.remove(t, nil)
-		c.Delete(t, s.marker())
-	})
 	return s
 }
 
@@ -135,37 +131,62 @@ func compare(t *testing.T, p lab.Proxy, n *lab.Network, want map[probe]fate) {
 }
 
 func TestScenarios(t *testing.T) {
+	playAll(t, slices.DeleteFunc(slices.Clone(scenarios), func(sc scenario) bool { return !strings.Contains(sc.name, *scenarioName) }))
+}
+
+// proxies returns those that a scenario is for.
+func (sc scenario) proxies() []lab.Proxy {
+	proxies := slices.Clone(lab.Backends)
+	if *parity && !sc.beyond {
+		proxies = append(proxies, lab.KubeProxies...)
+	}
+	if *inVM { // each command of iptables takes an emulator a second
+		proxies = []lab.Proxy{lab.NFTables}
+	}
+	return slices.DeleteFunc(proxies, func(p lab.Proxy) bool { return sc.mode != "" && sc.mode != p.Mode })
+}
+
+// playAll starts proxies once for all the scenarios that need the same ones, with the same flags. Each such
+// cast is a subtest, named after its first scenario.
+func playAll(t *testing.T, scenarios []scenario) {
 	t.Parallel()
-	c := lab.BorrowCluster(t)
+	var casts [][]scenario
 	for _, sc := range scenarios {
-		t.Run(strings.TrimSpace(sc.name+" "+sc.mode), func(t *testing.T) {
-			proxies := slices.Clone(lab.Backends)
-			if *parity && !sc.beyond {
-				proxies = append(proxies, lab.KubeProxies...)
-			}
-			if *inVM { // each command of iptables takes an emulator a second
-				proxies = []lab.Proxy{lab.NFTables}
-			}
-			proxies = slices.DeleteFunc(proxies, func(p lab.Proxy) bool { return sc.mode != "" && sc.mode != p.Mode })
-			if len(proxies) == 0 {
-				t.Skip("it is for iptables mode")
-			}
-			s := newStage(t, c, proxies, sc.flags)
-			for _, step := range sc.steps {
-				s.set(t, step.services)
-				var wg sync.WaitGroup
-				for p, n := range s.networks {
-					wg.Go(func() { compare(t, p, n, parseExpectations(p, n, step.want)) })
-				}
-				wg.Wait()
-				for p, n := range s.networks {
-					if !p.Reference {
-						s.checkExplain(t, p, parseExpectations(p, n, step.want))
-						s.checkRender(t, p)
-					}
-				}
+		i := slices.IndexFunc(casts, func(cast []scenario) bool {
+			return slices.Equal(cast[0].flags, sc.flags) && slices.Equal(cast[0].proxies(), sc.proxies())
+		})
+		if i >= 0 {
+			casts[i] = append(casts[i], sc)
+		} else if len(sc.proxies()) > 0 {
+			casts = append(casts, []scenario{sc})
+		}
+	}
+	for _, cast := range casts {
+		t.Run(cast[0].name+" and the like", func(t *testing.T) {
+			t.Parallel()
+			s := newStage(t, lab.BorrowCluster(t), cast[0].proxies(), cast[0].flags)
+			for _, sc := range cast {
+				t.Run(strings.TrimSpace(sc.name+" "+sc.mode), func(t *testing.T) { s.play(t, sc) })
 			}
 		})
+	}
+}
+
+func (s *stage) play(t *testing.T, sc scenario) {
+	s.remove(t, nil)
+	for _, step := range sc.steps {
+		s.set(t, step.services)
+		var wg sync.WaitGroup
+		for p, n := range s.networks {
+			wg.Go(func() { compare(t, p, n, parseExpectations(p, n, step.want)) })
+		}
+		wg.Wait()
+		for p, n := range s.networks {
+			if !p.Reference {
+				s.checkExplain(t, p, parseExpectations(p, n, step.want))
+				s.checkRender(t, p)
+			}
+		}
 	}
 }
 

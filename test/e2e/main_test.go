@@ -9,12 +9,19 @@ import (
 )
 
 var (
-	parity = flag.Bool("parity", false, "run the scenarios against the real kube-proxy too")
-	inVM   = flag.Bool("vm", false, "run the tests that need Debian's kernel too; make test-kernel sets it")
-	seeds  = flag.Uint64("seeds", 12, "with -parity, how many sets of Services to generate, up to 12")
+	parity       = flag.Bool("parity", false, "run the scenarios against the real kube-proxy too")
+	inVM         = flag.Bool("vm", false, "run the tests that need Debian's kernel too; make test-kernel sets it")
+	scenarioName = flag.String("scenario", "", "play only the scenarios whose name has this text")
+	seeds        = flag.Uint64("seeds", 12, "with -parity, how many sets of Services to generate, up to 12")
 )
 
-func TestMain(m *testing.M) { lab.Main(m, lab.BuildWithRaceDetector, lab.BuildReleases) }
+func TestMain(m *testing.M) {
+	if flag.Parse(); testing.Short() {
+		lab.Main(m) // TestQuick needs no other build
+		return
+	}
+	lab.Main(m, lab.BuildWithRaceDetector, lab.BuildReleases)
+}
 
 // These are watched by the race detector. They are for the tests that hold connections, where most of
 // the agent's goroutines meet.

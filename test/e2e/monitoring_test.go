@@ -108,9 +108,7 @@ func TestTheAlertsAndTheDashboardOnRealMetrics(t *testing.T) {
 		alerts[r.Alert] = r.Expr
 	}
 
-	w := &world{Cluster: lab.NewCluster(t), Network: lab.NewNetwork(t)}
-	w.Deploy(t)
-	w.RunWorkloads(t, w.Network)
+	w := newWorldWithoutAgents(t)
 	node1 := w.Nodes[0].Host
 	node2 := w.Nodes[1].Host
 	first := lab.NFTables.Start(t, node1, w.Cluster, "--service-metrics", fmt.Sprint("--report-interval=", reportInterval))

@@ -102,7 +102,7 @@ func (s *surface) addAnnotations() {
 	lab.Must(s.t, err)
 	_, section, _ := strings.Cut(string(manual), "\n## Annotations")
 	section, _, _ = strings.Cut(section, "\n## ")
-	firstColumn := strings.Join(regexp.MustCompile("(?m)^\\|[^|]*").FindAllString(section, -1), "")
+	firstColumn := strings.Join(regexp.MustCompile(`(?m)^\|[^|]*`).FindAllString(section, -1), "")
 	rows := regexp.MustCompile("`([a-z-]+)`").FindAllStringSubmatch(firstColumn, -1)
 	lab.Must(s.t, lab.Equal("the number of annotations in the manual", len(rows), len(values)))
 	for _, row := range rows {

@@ -44,7 +44,7 @@ func startFlood(t *testing.T, clients ...lab.Client) *lab.Traffic {
 
 var counters = regexp.MustCompile(`packets (\d+)`)
 
-func TestNoPacketEscapesUntranslated(t *testing.T) {
+func TestSerialNoPacketEscapesUntranslated(t *testing.T) {
 	onEach(t, func(t *testing.T, p lab.Proxy) {
 		n, node := network(), lab.Self()
 		// The first counts what was translated. The second comes after iptables' filter table.
@@ -93,7 +93,7 @@ func TestNoPacketEscapesUntranslated(t *testing.T) {
 }
 
 // Another proxy has taken over by the time that our tables go, and must get every packet.
-func TestRewritingAndRemovingTheTablesRefusesNothing(t *testing.T) {
+func TestSerialRewritingAndRemovingTheTablesRefusesNothing(t *testing.T) {
 	n, node := network(), lab.Self()
 	node.Feed(t, `table inet watch {
 		chain refusals { type filter hook output priority 0; icmp type destination-unreachable counter; icmpv6 type destination-unreachable counter; }

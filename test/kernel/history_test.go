@@ -36,7 +36,7 @@ func drawService(t *rapid.T, i int) lab.Service {
 }
 
 // Whatever events and restarts came before, the rules are those of a fresh start.
-func TestRulesDependOnlyOnThePresent(t *testing.T) {
+func TestSerialRulesDependOnlyOnThePresent(t *testing.T) {
 	// A short seeded run, unless flags such as -rapid.checks=1000 -rapid.seed=0 ask for another.
 	set := map[string]bool{}
 	flag.Visit(func(f *flag.Flag) { set[f.Name] = true })

@@ -1,5 +1,8 @@
-// Package kernel runs wakeproxy's packages inside the test process, against the real kernel and
-// under the race detector. The process's own namespace is the first node, so the tests take turns.
+// Package kernel runs wakeproxy's packages inside the test process, against the real kernel. The process's own
+// namespace is the first node, so the tests take turns.
+//
+// A test whose name begins with TestSerial drives a back end from one goroutine, where the race detector would only
+// triple its time. The race detector watches all the others.
 package kernel
 
 import (

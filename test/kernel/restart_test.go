@@ -48,7 +48,7 @@ func startOn(t *testing.T, s plan.Settings, objects plan.Update) int {
 	return int(after - before)
 }
 
-func TestARestartWritesNothingAndStillRepairs(t *testing.T) {
+func TestSerialARestartWritesNothingAndStillRepairs(t *testing.T) {
 	network()
 	defer removeRules(t)
 	node, objects, s := lab.Self(), ofEveryKind(t), settings()
@@ -105,7 +105,7 @@ func TestARestartWritesNothingAndStillRepairs(t *testing.T) {
 	repair("flush chain ip wakeproxy output; delete chain ip wakeproxy output; add chain ip wakeproxy output { type nat hook output priority 5; }")
 }
 
-func TestAFamilyThatIsNoLongerServedLosesItsTable(t *testing.T) {
+func TestSerialAFamilyThatIsNoLongerServedLosesItsTable(t *testing.T) {
 	network()
 	defer removeRules(t)
 	startOn(t, settings(), ofEveryKind(t))
@@ -119,7 +119,7 @@ func TestAFamilyThatIsNoLongerServedLosesItsTable(t *testing.T) {
 	}
 }
 
-func TestAStartIsManyTransactions(t *testing.T) {
+func TestSerialAStartIsManyTransactions(t *testing.T) {
 	network()
 	defer removeRules(t)
 	// That is 40,000 slots of 48 bytes.
@@ -129,7 +129,7 @@ func TestAStartIsManyTransactions(t *testing.T) {
 }
 
 // Every Service has changed at each restart, and at some the settings have too.
-func TestNoPacketEscapesOrIsRefusedDuringRestarts(t *testing.T) {
+func TestSerialNoPacketEscapesOrIsRefusedDuringRestarts(t *testing.T) {
 	n, node := network(), lab.Self()
 	defer removeRules(t)
 	r := rand.New(rand.NewPCG(1, 1))

@@ -37,7 +37,7 @@ func large(ports, externalIPs, endpoints, offset int) lab.Service {
 
 var stepping = []lab.Proxy{lab.NFTables, lab.IPTables}
 
-func TestStepsServeThroughoutAndEndAsAFreshStartDoes(t *testing.T) {
+func TestSerialStepsServeThroughoutAndEndAsAFreshStartDoes(t *testing.T) {
 	local := large(1, 8, 1500, 0)
 	local.ExternalLocal = true
 	onThese(t, stepping, func(t *testing.T, p lab.Proxy) {
@@ -70,7 +70,7 @@ func TestStepsServeThroughoutAndEndAsAFreshStartDoes(t *testing.T) {
 }
 
 // The last page of this pool is half as large as the others.
-func TestEveryPageOfALargePoolGetsItsShare(t *testing.T) {
+func TestSerialEveryPageOfALargePoolGetsItsShare(t *testing.T) {
 	onEach(t, func(t *testing.T, p lab.Proxy) {
 		const connections = 2000
 		d := newDriver(t, p)

@@ -5,7 +5,6 @@ package lab
 
 import (
 	"fmt"
-
 	"os/exec"
 	"strings"
 	"time"
@@ -78,7 +77,9 @@ func Within(t T, limit time.Duration, check func() error) {
 	t.Helper()
 	began := time.Now()
 	for {
+		checking := time.Now()
 		err := check()
+		took := time.Since(checking)
 		waited := time.Since(began)
 		if err == nil {
 			return
@@ -87,7 +88,7 @@ func Within(t T, limit time.Duration, check func() error) {
 			t.Fatalf("after %v: %v", limit, err)
 		}
 		// Many checks start a program, and would starve what they wait for.
-		time.Sleep(min(2*time.Millisecond+waited/8, 500*time.Millisecond))
+		time.Sleep(min(2*time.Millisecond+waited/8, 500*time.Millisecond) + min(2*took, 500*time.Millisecond))
 	}
 }
 

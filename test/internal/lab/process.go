@@ -37,6 +37,12 @@ type Command struct {
 	Secrets map[string]string
 }
 
+// CollectSeldom is for the environment of a Go program that no test measures. It trades memory for CPU.
+const CollectSeldom = "GOGC=400"
+
+// bystanders are such programs.
+var bystanders = []string{"etcd", "helm", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubeadm", "kubectl", "promtool"}
+
 // A Process is a command that was started. It is killed when the test ends, or the lab does.
 type Process struct {
 	cmd            *exec.Cmd
@@ -83,6 +89,9 @@ func (h *Host) start(t T, c Command) *Process {
 	p := &Process{cmd: exec.Command(c.Args[0], c.Args[1:]...), done: make(chan struct{}), timeout: cmp.Or(c.Timeout, 2*Patience)}
 	p.cmd.Dir = c.Dir
 	p.cmd.Env = slices.Concat(p.cmd.Environ(), []string{xtablesLockVariable + "=" + h.xtablesLock}, c.Env)
+	if slices.Contains(bystanders, c.Args[0]) {
+		p.cmd.Env = append(p.cmd.Env, CollectSeldom)
+	}
 	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(c.Stdin), &p.stdout, &p.stderr
 	if c.Terminal {
 		p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = os.Stdin, os.Stdout, os.Stderr

@@ -12,6 +12,9 @@ import (
 // The bounds of any one stream of traffic.
 const maxAttempts, maxTrafficTime = 5_000_000, 2 * time.Hour
 
+// pingPause can be long, since an established connection that has broken or moved stays so.
+const pingPause = 100 * time.Millisecond
+
 // Traffic is connections made one after another in the background.
 type Traffic struct {
 	done chan struct{}
@@ -106,8 +109,8 @@ func (tr *Traffic) Established(t T, c Client, to string) *Traffic {
 		first, _ := Ask(flow, "")
 		Must(t, Greeting(stream).Is(Answered))
 		Must(t, first.Is(Answered))
-		tr.Add(10*time.Millisecond, func() error { return about(c, at, Ping(stream)) })
-		tr.Add(10*time.Millisecond, func() error {
+		tr.Add(pingPause, func() error { return about(c, at, Ping(stream)) })
+		tr.Add(pingPause, func() error {
 			_ = flow.SetDeadline(time.Now().Add(10 * time.Second))
 			r, _ := Ask(flow, "")
 			return about(c, at, r.By(first.Server.Addr().String()))

@@ -74,7 +74,7 @@ func BootIfAsked() {
 	mountKernel(t)
 	m.mountCgroups(t)
 	lab.Must(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_SHARED, ""))
-	lab.Must(t, unix.Exec("/bin/bash", []string{"bash", "-c", supervise}, []string{"PATH=/usr/local/bin:/usr/sbin:/usr/bin"}))
+	lab.Must(t, unix.Exec("/bin/bash", []string{"bash", "-c", supervise}, []string{"PATH=/usr/local/bin:/usr/sbin:/usr/bin", lab.CollectSeldom}))
 }
 
 func mount(t lab.T, kind, dir string, flags uintptr, options string) {

@@ -37,7 +37,7 @@ func (c *Cluster) NewOperator(t lab.T) *Operator {
 		"IMAGE=" + Image, "KUBE_PROXY_IMAGE=" + KubeProxyImage, "CLUSTER_CIDR=" + ClusterCIDRs, "NODE=" + c.Nodes[0].Name,
 		// These keep the build to this machine's architecture, off the network, and out of the checkout.
 		"ARCHITECTURES=" + runtime.GOARCH, "IMAGE_CACHE=" + ImageCache(), "DIST_DIR=" + lab.Scratch("dist"), "GOBIN=" + bin,
-		"DOCKER_CONFIG=" + t.TempDir(), "HELM_CONFIG_HOME=" + t.TempDir(), "HELM_CACHE_HOME=" + t.TempDir(), "CGO_ENABLED=0",
+		"DOCKER_CONFIG=" + t.TempDir(), "HELM_CONFIG_HOME=" + t.TempDir(), "HELM_CACHE_HOME=" + t.TempDir(), "CGO_ENABLED=0", lab.CollectSeldom,
 	}}
 	buildOnce.Do(func() { o.Follow(t, "docs/installing.md", "Build") })
 	o.Dir = CopyDeploy(t, lab.Root())

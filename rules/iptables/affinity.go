@@ -22,7 +22,9 @@ func recentListSize() string {
 func (b *Backend) Stick(service rules.Name, port *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	list := func(e netip.AddrPort) string { return "/proc/thread-self/net/xt_recent/" + endpointName(service, port, e) }
+	list := func(e netip.AddrPort) string {
+		return "/proc/thread-self/net/xt_recent/" + endpointName(service, port, e)
+	}
 	for _, endpoint := range port.Endpoints() {
 		clients, _ := os.ReadFile(list(endpoint)) // a list that is missing has no clients
 		if strings.Contains(string(clients), "src="+client.StringExpanded()+" ") {

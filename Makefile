@@ -66,7 +66,7 @@ test-quick:
 
 # Real nodes take longest and often wait, so the other parts take turns beside them.
 test-all: test
-	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes test-race test-image test-back-ends test-e2e
+	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes test-race test-e2e test-back-ends test-image
 
 test-nodes:
 	@$(LAB) ./test/acceptance $(BRIEF)

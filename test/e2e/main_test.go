@@ -24,10 +24,10 @@ func TestMain(m *testing.M) {
 }
 
 // These are watched by the race detector. They are for the tests that hold connections, where most of
-// the agent's goroutines meet.
+// the agent's goroutines meet. Both variants of iptables run the same goroutines, so one is enough.
 var (
 	watchedNFTables = lab.NFTables.WithRaceDetector()
-	watchedBackends = []lab.Proxy{watchedNFTables, lab.IPTables.WithRaceDetector(), lab.IPTablesLegacy.WithRaceDetector()}
+	watchedBackends = []lab.Proxy{watchedNFTables, lab.IPTables.WithRaceDetector(), lab.IPTablesLegacy}
 )
 
 // onEach runs a test for each proxy, in a network of its own.

@@ -97,7 +97,10 @@ func (a *agent) newHolder(hold unidler.Config, cleaner *conntrack.Cleaner, healt
 	if settings.BesideKubeProxy {
 		hold.Stray = healthPorts.Answer
 	}
-	return &holder{Unidler: unidler.New(hold), settings: settings, events: a.events, backend: &a.backend}
+	return &holder{
+		Unidler: unidler.New(hold), settings: settings, events: a.events, backend: &a.backend,
+		triedPort: newFirstAttempt(), triedQueue: newFirstAttempt(),
+	}
 }
 
 func (a *agent) measureObstacle(obstacle func() string) {

@@ -2,11 +2,15 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/spf13/pflag"
 	"github.com/vishvananda/netlink"
@@ -14,6 +18,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/node/config"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/test/isolate"
 )
 
@@ -125,6 +130,42 @@ func TestAnotherDataPlaneObstructsEveryMode(t *testing.T) {
 	}
 	t.Cleanup(func() { _ = netlink.LinkDel(link) })
 	check(1)
+}
+
+func TestTheFirstRulesWaitForTheUnidlersPortUnlessItIsInUse(t *testing.T) {
+	const address = "127.0.0.1:10276"
+	for _, inUse := range []bool{false, true} {
+		t.Run(fmt.Sprint("in use: ", inUse), func(t *testing.T) {
+			if inUse {
+				other, err := net.Listen("tcp", address)
+				if err != nil {
+					t.Fatal(err)
+				}
+				defer other.Close()
+			}
+			a := wired(t, modes(t)["manifests"])
+			b, err := openBackend(t.Context(), a.config)
+			if err != nil {
+				t.Fatal(err)
+			}
+			t.Cleanup(func() { _ = b.Close() })
+			a.backend.Store(b)
+			var running sync.WaitGroup
+			t.Cleanup(running.Wait)
+			running.Go(func() {
+				time.Sleep(50 * time.Millisecond) // as on a busy node
+				_ = a.holder.Run(t.Context())
+			})
+			a.parts.Committing(plan.Commit{})
+			conn, err := net.Dial("tcp", address)
+			if err != nil && !errors.Is(err, unix.ECONNRESET) { // it resets what no rule has sent to it
+				t.Fatal(err)
+			}
+			if conn != nil {
+				_ = conn.Close()
+			}
+		})
+	}
 }
 
 func TestHeldConnectionsStayBelowTheDescriptorLimit(t *testing.T) {

@@ -2,14 +2,17 @@ package controller
 
 import (
 	"fmt"
+	"slices"
 	"sync"
 	"testing"
+	"time"
 
-	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
@@ -43,12 +46,7 @@ var tests = map[string]func(*tenant){
 		n.expose("web", optsIn...)
 		n.awaitReplicas("web", 0)
 		n.AwaitEvent(n.t, n.namespace, "web", "Asleep", "deployment/web")
-		n.PutSlices(n.t, lab.Service{Name: "web", Namespace: n.namespace})
-		_, err := n.CoreV1().Events(n.namespace).Create(n.t.Context(), &corev1.Event{
-			ObjectMeta: metav1.ObjectMeta{Name: "call"}, Reason: report.NeedPods, LastTimestamp: metav1.Now(),
-			InvolvedObject: corev1.ObjectReference{Kind: "Service", Namespace: n.namespace, Name: "web"},
-		}, lab.Create)
-		lab.Must(n.t, err)
+		n.callForPods("web")
 		n.awaitReplicas("web", 2)
 		n.AwaitEvent(n.t, n.namespace, "web", "Waking", "deployment/web to 2")
 	},
@@ -97,9 +95,41 @@ var tests = map[string]func(*tenant){
 
 func TestController(t *testing.T) {
 	c := newCluster(t, bindingDefinition)
-	var all sync.WaitGroup
-	for name, test := range tests {
-		all.Go(func() { t.Run(name, func(t *testing.T) { test(c.tenant(t)) }) })
-	}
-	all.Wait()
+	sleeper := c.tenant(t)
+	t.Run("with its role", func(t *testing.T) {
+		c.startController(t)
+		sleeper.deploy("web")
+		sleeper.expose("web", optsIn...)
+		var all sync.WaitGroup
+		for name, test := range tests {
+			all.Go(func() { t.Run(name, func(t *testing.T) { test(c.tenant(t)) }) })
+		}
+		all.Wait()
+		sleeper.in(t).awaitReplicas("web", 0)
+	})
+	t.Run("forbidden to list TargetGroupBindings, it wakes Services and puts none to sleep", func(t *testing.T) {
+		c.forbidBindings(t)
+		c.startController(t)
+		n := sleeper.in(t)
+		n.callForPods("web")
+		n.awaitReplicas("web", 2)
+		n.deploy("idle")
+		n.expose("idle", optsIn...)
+		lab.Throughout(t, 2*time.Second, func() error { return lab.Equal("the replicas of an idle workload", n.replicas("idle"), 2) })
+		n.checkNeverScaled("idle")
+	})
+}
+
+func (c *cluster) forbidBindings(t *testing.T) {
+	roles := c.RbacV1().ClusterRoles()
+	role, err := roles.Get(t.Context(), "wakeproxy-controller", lab.Get)
+	lab.Must(t, err)
+	role.Rules = slices.DeleteFunc(role.Rules, func(r rbacv1.PolicyRule) bool { return slices.Contains(r.Resources, "targetgroupbindings") })
+	_, err = roles.Update(t.Context(), role, lab.Update)
+	lab.Must(t, err)
+	asController := kubernetes.NewForConfigOrDie(c.controllerConfig(t)).Discovery().RESTClient()
+	lab.Eventually(t, func() error {
+		err := asController.Get().AbsPath("/apis/elbv2.k8s.aws/v1beta1/targetgroupbindings").Do(t.Context()).Error()
+		return lab.Equal("whether the list is forbidden", apierrors.IsForbidden(err), true)
+	})
 }

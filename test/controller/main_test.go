@@ -30,14 +30,14 @@ func TestMain(m *testing.M) { lab.Main(m) }
 
 var settings = controller.Settings{Limits: lifecycle.Limits{MaxWakeReplicas: 5}}
 
-// A cluster has a controller, and two nodes that have seen no use of any Service for a day.
+// A cluster has two nodes that have seen no use of any Service for a day.
 type cluster struct {
 	*lab.Cluster
 	client  *controller.Client
 	counter atomic.Int32
 }
 
-// newCluster installs some custom resource definitions before the controller starts.
+// newCluster installs some custom resource definitions too.
 func newCluster(t *testing.T, definitions string) *cluster {
 	c := &cluster{Cluster: lab.NewCluster(t)}
 	c.Deploy(t)
@@ -46,24 +46,31 @@ func newCluster(t *testing.T, definitions string) *cluster {
 	var err error
 	c.client, err = controller.NewClient(c.Config, settings)
 	lab.Must(t, err)
-	limited := rest.CopyConfig(c.Config)
-	limited.BearerToken = c.AccountToken(t, "wakeproxy-controller")
-	subject, err := controller.New(limited, settings, prometheus.NewRegistry())
-	lab.Must(t, err)
+	runDuring(t, "the nodes", c.reportQuiet)
+	return c
+}
 
+// startController runs a controller until the test ends.
+func (c *cluster) startController(t *testing.T) {
+	subject, err := controller.New(c.controllerConfig(t), settings, prometheus.NewRegistry())
+	lab.Must(t, err)
+	runDuring(t, "the controller", func(ctx context.Context) error { return subject.Run(ctx, func() {}) })
+}
+
+func (c *cluster) controllerConfig(t *testing.T) *rest.Config {
+	config := rest.CopyConfig(c.Config)
+	config.BearerToken = c.AccountToken(t, "wakeproxy-controller")
+	return config
+}
+
+func runDuring(t *testing.T, name string, task func(context.Context) error) {
 	var running sync.WaitGroup
 	t.Cleanup(running.Wait)
-	for name, task := range map[string]func(context.Context) error{
-		"the controller": func(ctx context.Context) error { return subject.Run(ctx, func() {}) },
-		"the nodes":      c.reportQuiet,
-	} {
-		running.Go(func() {
-			if err := task(t.Context()); err != nil && t.Context().Err() == nil {
-				t.Errorf("%s: %v", name, err)
-			}
-		})
-	}
-	return c
+	running.Go(func() {
+		if err := task(t.Context()); err != nil && t.Context().Err() == nil {
+			t.Errorf("%s: %v", name, err)
+		}
+	})
 }
 
 // reportQuiet stands in for the agents, which confirm each sleep at once.
@@ -110,6 +117,9 @@ func (c *cluster) tenant(t *testing.T) *tenant {
 	return n
 }
 
+// in returns the same namespace, for a subtest.
+func (n *tenant) in(t *testing.T) *tenant { return &tenant{n.cluster, t, n.namespace} }
+
 func (n *tenant) kubectl(stdin string, args ...string) {
 	n.t.Helper()
 	n.Kubectl(n.t, stdin, append(args, "--namespace", n.namespace)...)
@@ -134,6 +144,16 @@ func (n *tenant) expose(name string, annotations ...string) {
 	s = s.Selecting(name).Annotated(annotations...).With("10.244.1.10")
 	n.PutSlices(n.t, s)
 	n.PutService(n.t, s.Object())
+}
+
+// callForPods takes a sleeping Service's endpoints away, and writes the Event that a node would.
+func (n *tenant) callForPods(name string) {
+	n.PutSlices(n.t, lab.Service{Name: name, Namespace: n.namespace})
+	_, err := n.CoreV1().Events(n.namespace).Create(n.t.Context(), &corev1.Event{
+		ObjectMeta: metav1.ObjectMeta{Name: "call"}, Reason: report.NeedPods, LastTimestamp: metav1.NewTime(time.Now().Add(time.Hour)),
+		InvolvedObject: corev1.ObjectReference{Kind: "Service", Namespace: n.namespace, Name: name},
+	}, lab.Create)
+	lab.Must(n.t, err)
 }
 
 func (n *tenant) replicas(name string) int32 {

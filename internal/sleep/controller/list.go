@@ -25,7 +25,8 @@ func (c *Client) list(ctx context.Context, namespace string) (map[string]*lifecy
 	defaults, err2 := c.listDefaults(ctx, namespace)
 	workloads, err3 := c.listWorkloads(ctx, namespace)
 	companions, err4 := c.listCompanions(ctx, namespace, services.Items, defaults)
-	if err := errors.Join(err1, err2, err3, err4); err != nil {
+	bindings, err5 := c.listBindings(ctx, namespace)
+	if err := errors.Join(err1, err2, err3, err4, err5); err != nil {
 		return nil, err
 	}
 	all := map[string]*lifecycle.Objects{}
@@ -51,20 +52,25 @@ func (c *Client) list(ctx context.Context, namespace string) (map[string]*lifecy
 	for _, w := range slices.Concat(workloads, companions) {
 		in(w.Namespace).Workloads = append(in(w.Namespace).Workloads, w)
 	}
-	for _, binding := range c.listBindings(ctx, namespace) {
+	for _, binding := range bindings {
 		in(binding.Namespace).Bindings = append(in(binding.Namespace).Bindings, binding)
 	}
 	return all, nil
 }
 
 // listBindings leaves out those that the user may not list. The controller's Events tell that user of them.
-func (c *Client) listBindings(ctx context.Context, namespace string) (bindings []*lifecycle.TargetGroupBinding) {
+func (c *Client) listBindings(ctx context.Context, namespace string) (bindings []*lifecycle.TargetGroupBinding, _ error) {
 	for _, resource := range targetGroupBindings {
-		if list, err := c.dynamic.Resource(resource).Namespace(namespace).List(ctx, everything); err == nil {
-			bindings = append(bindings, convertAll(list.Items, lifecycle.OfTargetGroupBinding)...)
+		list, err := c.dynamic.Resource(resource).Namespace(namespace).List(ctx, everything)
+		if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
+			continue
 		}
+		if err != nil {
+			return nil, err
+		}
+		bindings = append(bindings, convertAll(list.Items, lifecycle.OfTargetGroupBinding)...)
 	}
-	return bindings
+	return bindings, nil
 }
 
 // listDefaults returns nil to one who may not read Namespaces, and must go by what the controller has written.

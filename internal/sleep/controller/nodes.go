@@ -26,7 +26,7 @@ const (
 	pausePerDecision = time.Millisecond
 )
 
-var errNotListed = errors.New("the controller cannot list the Nodes, or the Leases in " + report.Namespace)
+var errNotListed = errors.New("the controller cannot list the Nodes, the TargetGroupBindings, or the Leases in " + report.Namespace)
 
 // nodes keeps the aggregator of the nodes' reports, and puts on the agenda the Services that it has news for.
 type nodes struct {

@@ -27,7 +27,8 @@ func every(client rest.Interface, resource string) *cache.ListWatch {
 	return cache.NewListWatchFromClient(client, resource, metav1.NamespaceAll, fields.Everything())
 }
 
-// watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the nodes.
+// watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the nodes'
+// reports and the TargetGroupBindings, so the reports count only once both have been listed.
 func (c *Controller) watch(ctx context.Context) error {
 	api := c.routine.api
 	core := api.CoreV1().RESTClient()
@@ -36,40 +37,40 @@ func (c *Controller) watch(ctx context.Context) error {
 	byNamespace := func() cache.Indexers { return cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc} }
 	byService := cache.Indexers{serviceIndex: serviceOfSlice}
 
-	needed := batch{strip: c.settings.strip}
+	forWake := batch{strip: c.settings.strip}
 	namespaceChanged := func(object metav1.Object, how change) { c.namespaceChanged(ctx, object.(*lifecycle.Namespace), how) }
 	c.cache = caches{
-		namespaces: needed.follow(ctx, every(core, "namespaces"), &corev1.Namespace{}, nil, namespaceChanged),
-		services:   needed.follow(ctx, every(core, "services"), &corev1.Service{}, byNamespace(), c.objectChanged),
-		slices:     needed.follow(ctx, every(api.DiscoveryV1().RESTClient(), "endpointslices"), &discoveryv1.EndpointSlice{}, byService, c.objectChanged),
-		policies:   needed.follow(ctx, every(api.NetworkingV1().RESTClient(), "networkpolicies"), &networkingv1.NetworkPolicy{}, byNamespace(), c.objectChanged),
+		namespaces: forWake.follow(ctx, every(core, "namespaces"), &corev1.Namespace{}, nil, namespaceChanged),
+		services:   forWake.follow(ctx, every(core, "services"), &corev1.Service{}, byNamespace(), c.objectChanged),
+		slices:     forWake.follow(ctx, every(api.DiscoveryV1().RESTClient(), "endpointslices"), &discoveryv1.EndpointSlice{}, byService, c.objectChanged),
+		policies:   forWake.follow(ctx, every(api.NetworkingV1().RESTClient(), "networkpolicies"), &networkingv1.NetworkPolicy{}, byNamespace(), c.objectChanged),
 		workloads: []cache.Indexer{
-			needed.follow(ctx, every(apps, "deployments"), &appsv1.Deployment{}, byNamespace(), c.objectChanged),
-			needed.follow(ctx, every(apps, "statefulsets"), &appsv1.StatefulSet{}, byNamespace(), c.objectChanged),
-			needed.follow(ctx, every(apps, "replicasets"), &appsv1.ReplicaSet{}, byNamespace(), c.objectChanged),
-			needed.follow(ctx, every(batches, "cronjobs"), &batchv1.CronJob{}, byNamespace(), c.objectChanged),
-			needed.follow(ctx, every(batches, "jobs"), &batchv1.Job{}, byNamespace(), c.objectChanged),
-			needed.follow(ctx, c.routine.everyCustom(scaledObjects), &unstructured.Unstructured{}, byNamespace(), c.objectChanged),
+			forWake.follow(ctx, every(apps, "deployments"), &appsv1.Deployment{}, byNamespace(), c.objectChanged),
+			forWake.follow(ctx, every(apps, "statefulsets"), &appsv1.StatefulSet{}, byNamespace(), c.objectChanged),
+			forWake.follow(ctx, every(apps, "replicasets"), &appsv1.ReplicaSet{}, byNamespace(), c.objectChanged),
+			forWake.follow(ctx, every(batches, "cronjobs"), &batchv1.CronJob{}, byNamespace(), c.objectChanged),
+			forWake.follow(ctx, every(batches, "jobs"), &batchv1.Job{}, byNamespace(), c.objectChanged),
+			forWake.follow(ctx, c.routine.everyCustom(scaledObjects), &unstructured.Unstructured{}, byNamespace(), c.objectChanged),
 		},
 	}
-	for _, resource := range targetGroupBindings {
-		c.cache.bindings = append(c.cache.bindings, needed.follow(ctx, c.routine.everyCustom(resource), &unstructured.Unstructured{}, byNamespace(), c.objectChanged))
-	}
-	needed.follow(ctx, cache.NewListWatchFromClient(core, "events", metav1.NamespaceAll, callSelector), &corev1.Event{}, nil, c.eventChanged)
+	forWake.follow(ctx, cache.NewListWatchFromClient(core, "events", metav1.NamespaceAll, callSelector), &corev1.Event{}, nil, c.eventChanged)
 
-	nodes := batch{strip: c.settings.strip}
+	forSleep := batch{strip: c.settings.strip}
 	leases := cache.NewListWatchFromClient(api.CoordinationV1().RESTClient(), "leases", report.Namespace, fields.Everything())
-	nodes.follow(ctx, every(core, "nodes"), &corev1.Node{}, nil, c.nodes.nodeChanged)
-	nodes.follow(ctx, leases, &coordinationv1.Lease{}, nil, c.nodes.leaseChanged)
-	if err := errors.Join(needed.err, nodes.err); err != nil {
+	forSleep.follow(ctx, every(core, "nodes"), &corev1.Node{}, nil, c.nodes.nodeChanged)
+	forSleep.follow(ctx, leases, &coordinationv1.Lease{}, nil, c.nodes.leaseChanged)
+	for _, resource := range targetGroupBindings {
+		c.cache.bindings = append(c.cache.bindings, forSleep.follow(ctx, c.routine.everyCustom(resource), &unstructured.Unstructured{}, byNamespace(), c.objectChanged))
+	}
+	if err := errors.Join(forWake.err, forSleep.err); err != nil {
 		return err
 	}
 	c.running.Go(func() {
-		if cache.WaitFor(ctx, "the nodes' reports", nodes.synced...) {
+		if cache.WaitFor(ctx, "the caches that a sleep needs", forSleep.synced...) {
 			c.nodes.sum(ctx)
 		}
 	})
-	cache.WaitFor(ctx, "caches", needed.synced...)
+	cache.WaitFor(ctx, "caches", forWake.synced...)
 	return nil
 }
 
@@ -87,7 +88,7 @@ func (c *Controller) objectChanged(object metav1.Object, how change) {
 	case *lifecycle.Workload:
 		c.agenda.noteChange(member{namespace, o.Ref()}, false, p)
 	case *networkingv1.NetworkPolicy, *lifecycle.TargetGroupBinding:
-		if how != listed { // nothing has been decided without it
+		if how != listed { // every Service is decided once the first lists are in
 			c.agenda.scheduleAll(namespace, false)
 		}
 	}

@@ -26,26 +26,15 @@ type holder struct {
 	backend  *atomic.Pointer[backend]
 	// bound counts the port and the queue, once each is open or known to be missing from the kernel.
 	bound atomic.Int32
-	// triedPort and triedQueue end once the first attempt to open each has ended, well or badly.
-	triedPort, triedQueue firstAttempt
-}
-
-type firstAttempt struct {
-	ended chan struct{}
-	end   func()
-}
-
-func newFirstAttempt() firstAttempt {
-	ended := make(chan struct{})
-	return firstAttempt{ended, sync.OnceFunc(func() { close(ended) })}
+	// firstAttempts counts the port and the queue, until the first attempt to open each has ended, well or badly.
+	firstAttempts sync.WaitGroup
 }
 
 // Committing keeps the first rules back until the port and the queue that they lead to are open. A port that is
 // in use must not keep the node's other Services from being served, so one attempt is enough.
 func (h *holder) Committing(c plan.Commit) {
 	if h.settings.Unidle != plan.UnidleOff {
-		<-h.triedPort.ended
-		<-h.triedQueue.ended
+		h.firstAttempts.Wait()
 	}
 	h.Unidler.Committing(ForUnidler(c))
 }
@@ -66,12 +55,13 @@ func (h *holder) Run(ctx context.Context) error {
 }
 
 func (h *holder) holdConnections(ctx context.Context) error {
+	tried := sync.OnceFunc(h.firstAttempts.Done)
 	busy := h.events.portIsBusy("FailedToStartUnidler", false)
 	l, err := httpserver.Listen(ctx, fmt.Sprint(":", h.settings.UnidlerPort), func(err error) error {
-		h.triedPort.end()
+		tried()
 		return busy(err)
 	})
-	h.triedPort.end()
+	tried()
 	if err != nil {
 		return err
 	}
@@ -81,7 +71,8 @@ func (h *holder) holdConnections(ctx context.Context) error {
 }
 
 func (h *holder) holdPackets(ctx context.Context) error {
-	defer h.triedQueue.end()
+	tried := sync.OnceFunc(h.firstAttempts.Done)
+	defer tried()
 	if !h.backend.Load().Abilities().Queue {
 		klog.InfoS("Warning: this kernel has neither nftables' queue nor the NFQUEUE target, so UDP, SCTP and hold: packet cannot be held")
 		h.bound.Add(1)
@@ -90,7 +81,7 @@ func (h *holder) holdPackets(ctx context.Context) error {
 	busy := h.events.portIsBusy("FailedToStartUnidler", false)
 	for ctx.Err() == nil {
 		queue, err := h.OpenQueue(h.settings.UnidlerPort)
-		h.triedQueue.end()
+		tried()
 		if err == nil {
 			h.bound.Add(1)
 			<-ctx.Done()

@@ -97,10 +97,9 @@ func (a *agent) newHolder(hold unidler.Config, cleaner *conntrack.Cleaner, healt
 	if settings.BesideKubeProxy {
 		hold.Stray = healthPorts.Answer
 	}
-	return &holder{
-		Unidler: unidler.New(hold), settings: settings, events: a.events, backend: &a.backend,
-		triedPort: newFirstAttempt(), triedQueue: newFirstAttempt(),
-	}
+	h := &holder{Unidler: unidler.New(hold), settings: settings, events: a.events, backend: &a.backend}
+	h.firstAttempts.Add(2)
+	return h
 }
 
 func (a *agent) measureObstacle(obstacle func() string) {

@@ -116,7 +116,7 @@ func TestOtherFlowsAreLeftAlone(t *testing.T) {
 	}))
 	node := n.Nodes[0].Host
 	agent := lab.NFTables.Start(t, node, store)
-	agent.AwaitMetric(t, `kubeproxy_conntrack_reconciler_sync_duration_seconds_count{ip_family="IPv4"}`, 3)
+	agent.AwaitMetric(t, `kubeproxy_conntrack_reconciler_sync_duration_seconds_count{ip_family="IPv4"}`, 1)
 	node.Run(t, "nft", "table ip theirs { chain ports { type nat hook prerouting priority -100; udp dport 53 dnat to 10.244.1.11:8080; }; }")
 	// They go straight to the endpoint, to the NodePort's number on another machine, and to a host port beside an empty Service.
 	for _, to := range []string{here1 + ":8080", "192.168.10.11:53", "198.18.0.1:30080", nodePort} {

@@ -2,11 +2,14 @@ package kernel
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"testing"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/node/agent"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -71,6 +74,74 @@ func TestASweepSparesFlowsThatWereRefreshed(t *testing.T) {
 				}
 			}))
 			return lab.Equal("whether every flow is left", count >= flows, true)
+		})
+	}
+}
+
+// A census counts the flows to the Services at 10.96.0.x by their kind, and those that go elsewhere.
+type census struct{ udp, unansweredTCP, answeredTCP, others int }
+
+func takeCensus(t *testing.T) (c census) {
+	lab.Must(t, conntrack.Walk(func(f conntrack.Flow) {
+		switch {
+		case !netip.MustParsePrefix("10.96.0.0/24").Contains(lab.Four(f.Address.IP)):
+			c.others++
+		case f.Address.Protocol == lab.UDP:
+			c.udp++
+		case f.Answered:
+			c.answeredTCP++
+		default:
+			c.unansweredTCP++
+		}
+	}))
+	return c
+}
+
+// A small table is read once and whole, and a large one through a filter for each family and protocol.
+func TestASweepDeletesTheSameFlowsFromASmallAndALargeTable(t *testing.T) {
+	for _, others := range []int{0, 6000} {
+		t.Run(fmt.Sprint(others, " other flows"), func(t *testing.T) {
+			defer removeRules(t)
+			pod, node := network().Pod(), lab.Self()
+			d, cleaner := newDriver(t, lab.NFTables), conntrack.NewCleaner(nil)
+			defer d.backend.Close()
+			commit := func(services ...lab.Service) {
+				d.planner.Apply(d.become(t, services...))
+				cleaner.Committed(agent.ForCleaner(plan.Commit{Changes: d.commit(t, time.Now())}))
+			}
+			await := func(want census) {
+				t.Helper()
+				lab.Eventually(t, func() error { return lab.Equal("the census", takeCensus(t), want) })
+			}
+			answering, silent := numbered(0), numbered(1)
+			commit(answering.With("10.244.1.10"), silent.With("198.18.0.2")) // the router has no such address
+
+			// No flow may expire while the test waits for a sweep.
+			node.Sysctl(t, "netfilter/nf_conntrack_udp_timeout", "600")
+			defer node.Sysctl(t, "netfilter/nf_conntrack_udp_timeout", "30")
+			node.Run(t, "conntrack", "--flush")
+			defer node.Run(t, "conntrack", "--flush")
+			for port := range others {
+				conn, err := pod.Patient().Dial(lab.UDP, netip.AddrPortFrom(netip.MustParseAddr("198.18.0.1"), uint16(1+port)))
+				lab.Must(t, err)
+				_, err = conn.Write(nil)
+				lab.Must(t, errors.Join(err, conn.Close()))
+			}
+			for family, to := range lab.Twins(answering.IP + ":80") {
+				lab.Must(t, pod.Patient().Try(lab.UDP, to).Is(lab.Answered))
+				conn, err := pod.Patient().Dial(lab.TCP, to)
+				lab.Must(t, err)
+				defer conn.Close()
+				lab.Must(t, pod.Try(lab.TCP, lab.Twins(silent.IP + ":80")[family]).Is(lab.Dropped))
+			}
+			await(census{udp: 2, unansweredTCP: 2, answeredTCP: 2, others: others})
+
+			answering, silent = answering.With("10.244.1.11"), silent.With("10.244.1.11")
+			commit(answering, silent)
+			go func() { _ = cleaner.Run(t.Context()) }()
+			await(census{answeredTCP: 2, others: others})
+			commit(answering.Annotated(annotation.ResetConnections, "true"), silent)
+			await(census{others: others})
 		})
 	}
 }

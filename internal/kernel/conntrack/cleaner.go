@@ -1,9 +1,6 @@
 package conntrack
 
 import (
-	"cmp"
-	"context"
-	"errors"
 	"net/netip"
 	"sync"
 	"time"
@@ -14,7 +11,6 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
-	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -214,92 +210,6 @@ func (c *Cleaner) requestSweep() {
 	case c.notify <- struct{}{}:
 	default:
 	}
-}
-
-// Run sweeps when there is cause, until ctx ends.
-func (c *Cleaner) Run(ctx context.Context) error {
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-c.notify:
-		}
-		start := time.Now()
-		// The kernel walks its whole table for each sweep. Resting as long keeps that below half a core.
-		err := c.sweep()
-		rest := time.Since(start)
-		if err != nil {
-			klog.ErrorS(err, "Could not clean up conntrack; trying again")
-			rest = 5 * time.Second
-			c.requestSweep()
-		}
-		pause.For(ctx, rest)
-	}
-}
-
-func (c *Cleaner) sweep() error {
-	c.mu.Lock()
-	upTo := c.commits
-	scopes := map[scope]bool{}
-	for a := range c.due {
-		s := scope{family: rules.FamilyOf(a.IP), protocol: a.Protocol}
-		scopes[s] = scopes[s] || c.known[a].resets != nil
-	}
-	c.mu.Unlock()
-
-	c.deleting.Lock()
-	c.refreshed = map[flowKey]bool{}
-	c.deleting.Unlock()
-	var tcpTook time.Duration
-	for s, answered := range scopes {
-		s.answered = answered
-		start := time.Now()
-		if err := c.sweepScope(s); err != nil {
-			return err
-		}
-		if s.protocol == rules.TCP {
-			tcpTook += time.Since(start)
-		}
-	}
-
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.tcpSweepTook = cmp.Or(tcpTook, c.tcpSweepTook)
-	// A new map, because one that has held every address stays slow to walk.
-	stillDue := map[rules.Address]int{}
-	for a, commit := range c.due {
-		if commit > upTo {
-			stillDue[a] = commit
-		} else if c.known[a].gone {
-			delete(c.known, a)
-		}
-	}
-	c.due = stillDue
-	return nil
-}
-
-func (c *Cleaner) sweepScope(s scope) error {
-	defer prometheus.NewTimer(c.sweepSeconds.WithLabelValues(s.family.String())).ObserveDuration()
-	conn, err := netfilter.Dial()
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	local := sync.OnceValue(host.Addresses)
-	deleted := c.deletedFlows.WithLabelValues(s.family.String())
-	var failure error
-	err = walk(s.family.Netfilter(), s.filter, func(f Flow) {
-		if f.Address.Protocol != s.protocol || failure != nil || !c.stale(f, local) {
-			return
-		}
-		c.deleting.Lock()
-		defer c.deleting.Unlock()
-		if !c.refreshed[flowKey{f.Client, f.Address}] {
-			failure = f.remove(conn)
-			deleted.Inc()
-		}
-	})
-	return errors.Join(err, failure)
 }
 
 // Refresh does for one flow, at once, what a sweep that is still due would do.

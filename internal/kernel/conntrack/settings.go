@@ -7,8 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/sysctl"
 )
@@ -58,9 +56,7 @@ func loadModule() {
 		return
 	}
 	defer conn.Close()
-	var request netfilter.Buffer
-	request.End(request.Begin(msgGetStats, unix.NLM_F_ACK, unix.NFPROTO_UNSPEC, 0))
-	_ = conn.Do(request, nil)
+	_, _ = count(conn)
 }
 
 // resize changes the hash table only if it could change the limit. Both are the whole machine's,

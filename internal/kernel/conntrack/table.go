@@ -30,6 +30,7 @@ const (
 	protoNum, protoSrc, protoDst  = 1, 2, 3
 	infoTCP, infoSCTP, infoState  = 1, 3, 1
 	filterOriginal, filterByProto = 1, 1 << 3
+	statsEntries                  = 1
 
 	statusSeenReply, statusDNAT              = 1 << 1, 1 << 5
 	tcpEstablished, tcpFinWait, tcpCloseWait = 3, 4, 5
@@ -124,6 +125,16 @@ func walk(family uint8, filter func(*netfilter.Buffer), each func(Flow)) error {
 		return fmt.Errorf("reading the conntrack table: %w", err)
 	}
 	return nil
+}
+
+// count returns how many flows the table has.
+func count(conn *netfilter.Conn) (flows int, err error) {
+	var request netfilter.Buffer
+	request.End(request.Begin(msgGetStats, unix.NLM_F_ACK, unix.NFPROTO_UNSPEC, 0))
+	if err := conn.Do(request, func(m netfilter.Message) { flows = int(m.Attrs().Get(statsEntries).Uint()) }); err != nil {
+		return 0, fmt.Errorf("counting the conntrack entries: %w", err)
+	}
+	return flows, nil
 }
 
 // A scope is the part of the table that one sweep reads.

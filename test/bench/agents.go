@@ -12,7 +12,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
@@ -74,7 +73,7 @@ func startAgents(t *lab.Script, c *lab.Cluster, f fleet) *agents {
 			byName[f.nodeOf(i, j)].hosts = append(byName[f.nodeOf(i, j)].hosts, i)
 		}
 	}
-	informer := coreinformers.NewServiceInformer(client, metav1.NamespaceAll, 0, nil)
+	informer := lab.Informer(client.CoreV1().RESTClient(), "services", &corev1.Service{})
 	_, err = informer.AddEventHandler(cache.ResourceEventHandlerFuncs{UpdateFunc: func(_, s any) { a.serviceChanged(s.(*corev1.Service)) }})
 	lab.Must(t, err)
 	go informer.RunWithContext(ctx)

@@ -19,27 +19,26 @@ import (
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
-// startFlood sends datagrams that each open a flow, and so are a chance to meet a commit half way.
+// startFlood sends datagrams that each open a flow, and so are a chance to meet a commit half way. The clients
+// take turns on one core, which leaves another for the commits.
 func startFlood(t *testing.T, clients ...lab.Client) *lab.Traffic {
-	flood := lab.NewTraffic(t)
 	targets := append(lab.Twins("10.96.0.10:80"), lab.Twins("198.51.100.1:80")...)
-	for _, c := range clients {
-		var sockets []net.Conn
-		for i := range 200 {
+	var sockets []net.Conn
+	for i := range 200 {
+		for _, c := range clients {
 			conn, err := c.Waiting(time.Hour).Dial(lab.UDP, targets[i%len(targets)])
 			lab.Must(t, err)
 			t.Cleanup(func() { _ = conn.Close() })
 			sockets = append(sockets, conn)
 		}
-		// A packet that is dropped leaves no conntrack entry, so the same sockets serve again.
-		flood.Add(0, func() error {
-			for _, conn := range sockets {
-				_, _ = conn.Write(nil) // a refusal comes back as an error
-			}
-			return nil
-		})
 	}
-	return flood
+	// A packet that is dropped leaves no conntrack entry, so the same sockets serve again.
+	return lab.NewTraffic(t).Add(0, func() error {
+		for _, conn := range sockets {
+			_, _ = conn.Write(nil) // a refusal comes back as an error
+		}
+		return nil
+	})
 }
 
 var counters = regexp.MustCompile(`packets (\d+)`)

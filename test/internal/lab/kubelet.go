@@ -14,7 +14,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/tools/cache"
 )
 
@@ -35,7 +34,7 @@ func (c *Cluster) RunWorkloads(t T, n *Network) {
 	t.Cleanup(manager.Kill)
 	ctx, stop := context.WithCancel(context.Background())
 	k := &kubelet{t: t, cluster: c, network: n, running: map[types.UID]func(){}, taken: map[netip.Addr]bool{}}
-	informer := coreinformers.NewPodInformer(c, metav1.NamespaceAll, 0, nil)
+	informer := Informer(c.CoreV1().RESTClient(), "pods", &corev1.Pod{})
 	changed := func(o any) { k.sync(ctx, o.(*corev1.Pod)) }
 	_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: changed, UpdateFunc: func(_, o any) { changed(o) }, DeleteFunc: func(o any) {
 		if pod, ok := o.(*corev1.Pod); ok {

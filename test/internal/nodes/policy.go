@@ -12,7 +12,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/intstr"
-	"k8s.io/client-go/informers"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
@@ -26,10 +25,9 @@ const PolicyTable = "inet lab-policy"
 // the kernel drop every queued packet. It has no table while there is no policy.
 func (c *Cluster) enforcePolicies(t lab.T) {
 	ctx, stop := context.WithCancel(context.Background())
-	factory := informers.NewSharedInformerFactory(c, 0)
-	pods := factory.Core().V1().Pods()
-	namespaces := factory.Core().V1().Namespaces()
-	policies := factory.Networking().V1().NetworkPolicies()
+	pods := lab.Informer(c.CoreV1().RESTClient(), "pods", &corev1.Pod{})
+	namespaces := lab.Informer(c.CoreV1().RESTClient(), "namespaces", &corev1.Namespace{})
+	policies := lab.Informer(c.NetworkingV1().RESTClient(), "networkpolicies", &networkingv1.NetworkPolicy{})
 	changed := make(chan struct{}, 1)
 	ring := func(any) {
 		select {
@@ -37,11 +35,11 @@ func (c *Cluster) enforcePolicies(t lab.T) {
 		default:
 		}
 	}
-	for _, informer := range []cache.SharedIndexInformer{pods.Informer(), namespaces.Informer(), policies.Informer()} {
+	for _, informer := range []cache.SharedInformer{pods, namespaces, policies} {
 		_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: ring, UpdateFunc: func(_, o any) { ring(o) }, DeleteFunc: ring})
 		lab.Must(t, err)
+		go informer.RunWithContext(ctx)
 	}
-	factory.Start(ctx.Done())
 	done := make(chan struct{})
 	t.Cleanup(func() {
 		stop()
@@ -55,11 +53,7 @@ func (c *Cluster) enforcePolicies(t lab.T) {
 				return
 			case <-changed:
 			}
-			// Listing a cache cannot fail.
-			var e enforcer
-			e.pods, _ = pods.Lister().List(labels.Everything())
-			e.namespaces, _ = namespaces.Lister().List(labels.Everything())
-			e.policies, _ = policies.Lister().List(labels.Everything())
+			e := enforcer{cached[*corev1.Pod](pods), cached[*corev1.Namespace](namespaces), cached[*networkingv1.NetworkPolicy](policies)}
 			if !installed && len(e.policies) == 0 {
 				continue
 			}
@@ -72,6 +66,13 @@ func (c *Cluster) enforcePolicies(t lab.T) {
 			}
 		}
 	}()
+}
+
+func cached[Object any](informer cache.SharedInformer) (all []Object) {
+	for _, object := range informer.GetStore().List() {
+		all = append(all, object.(Object))
+	}
+	return all
 }
 
 type enforcer struct {

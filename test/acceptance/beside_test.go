@@ -106,7 +106,7 @@ func testTwentySleeps(s *site) {
 		to := lab.Twins(r.to)[count%2]
 		count++
 		connections.Go(func() {
-			if err := r.client.Waiting(nodes.Patience).Try(lab.TCP, to).Is(lab.Answered); err != nil {
+			if err := r.client.Waiting(nodes.Patience).WithOneSYN().Try(lab.TCP, to).Is(lab.Answered); err != nil {
 				s.t.Errorf("at %s, %s to %s: %v", time.Now().Format(time.TimeOnly), r.client.Name, to, err)
 			}
 		})

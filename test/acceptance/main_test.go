@@ -280,9 +280,8 @@ func (s *site) steadyTraffic() (traffic *lab.Traffic, check func()) {
 	for c, to := range routes {
 		s.awaitAnswer(c, to)
 	}
-	lostBefore := pod.LostSYNs(s.t) + outside.LostSYNs(s.t)
 	for c, to := range routes {
-		traffic.Connections(c, to, pause).Established(s.t, c, to)
+		traffic.Connections(c.WithOneSYN(), to, pause).Established(s.t, c.WithOneSYN(), to)
 	}
 	return traffic, func() {
 		s.t.Helper()
@@ -290,6 +289,5 @@ func (s *site) steadyTraffic() (traffic *lab.Traffic, check func()) {
 		traffic.Finish(s.t)
 		attempts, _ := traffic.Counts()
 		s.t.Logf("%d attempts", attempts)
-		lab.Must(s.t, lab.Equal("the number of SYNs lost", pod.LostSYNs(s.t)+outside.LostSYNs(s.t)-lostBefore, 0))
 	}
 }

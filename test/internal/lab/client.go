@@ -81,6 +81,14 @@ type Client struct {
 	Port uint16
 	// Timeout is by default shorter than TCP's first retry.
 	Timeout time.Duration
+	// OneSYN fails a TCP connection that had to send its SYN again.
+	OneSYN bool
+}
+
+// WithOneSYN returns the client for traffic of which no SYN may be lost.
+func (c Client) WithOneSYN() Client {
+	c.OneSYN = true
+	return c
 }
 
 // Waiting returns the client with another timeout.
@@ -130,6 +138,9 @@ func (c Client) Dial(protocol rules.Protocol, to netip.AddrPort) (conn net.Conn,
 	}
 	if tcp, ok := conn.(*net.TCPConn); ok && !to.Addr().IsLoopback() && hasResent(tcp) {
 		c.resentSYNs.Add(1)
+		if c.OneSYN {
+			return nil, errors.Join(errors.New("its first SYN was lost"), conn.Close())
+		}
 	}
 	return conn, conn.SetDeadline(dialer.Deadline)
 }

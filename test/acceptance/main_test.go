@@ -123,8 +123,8 @@ func echoDeployment(name string, replicas int32, node string) *appsv1.Deployment
 	d.Spec.Template.Spec.NodeName = node
 	container := &d.Spec.Template.Spec.Containers[0]
 	container.Image = "echo:lab"
-	container.ReadinessProbe = &corev1.Probe{PeriodSeconds: 1, TimeoutSeconds: 10}
-	container.ReadinessProbe.TCPSocket = &corev1.TCPSocketAction{Port: intstr.FromInt32(8081)}
+	container.StartupProbe = &corev1.Probe{PeriodSeconds: 1, TimeoutSeconds: 10, FailureThreshold: 300}
+	container.StartupProbe.TCPSocket = &corev1.TCPSocketAction{Port: intstr.FromInt32(8081)}
 	return d
 }
 
@@ -276,6 +276,7 @@ func (s *site) steadyTraffic() (traffic *lab.Traffic, check func()) {
 	outside := s.outside().Waiting(timeout)
 	s.awaitPods(d.Name, 2)
 	traffic = lab.NewTraffic(s.t)
+	traffic.PingPause = time.Second
 	routes := map[lab.Client]string{pod: address, node: address, outside: "192.168.10.12:30001"}
 	for c, to := range routes {
 		s.awaitAnswer(c, to)

@@ -16,7 +16,9 @@ import (
 // The enforcer drops what is queued at each change of a pod, and friend may reach nothing but web's pods.
 func testWakingUnderPolicy(s *site) {
 	d := echoDeployment("web", 1, "node1")
-	d.Spec.Template.Spec.Containers[0].ReadinessProbe.ProbeHandler = corev1.ProbeHandler{Exec: &corev1.ExecAction{Command: []string{"test", "-e", "/ready"}}}
+	probe := &corev1.Probe{PeriodSeconds: 1, TimeoutSeconds: 10}
+	probe.Exec = &corev1.ExecAction{Command: []string{"test", "-e", "/ready"}}
+	d.Spec.Template.Spec.Containers[0].ReadinessProbe = probe
 	s.create(d)
 	address := s.expose(lab.Service{Name: "web", IP: "10.96.6.1"}.Annotated(annotation.Unidle, "true"))
 	friend, stranger := s.client("friend", "node2"), s.client("stranger", "node1")

@@ -89,7 +89,7 @@ func NewSeededCluster(t T, seed func(etcd string)) *Cluster {
 		"--service-cluster-ip-range", strings.Join(Both(ServiceCIDR), ","), "--service-node-port-range=20000-32767", "--authorization-mode=RBAC", "--allow-privileged",
 		"--token-auth-file", c.write(t, "tokens", AdminToken+",admin,1,system:masters\n"+ProxyToken+",system:kube-proxy,2\n"),
 		"--service-account-key-file", keyFile, "--service-account-signing-key-file", keyFile, "--service-account-issuer=lab",
-		"--disable-admission-plugins=ServiceAccount,TaintNodesByCondition", "--endpoint-reconciler-type=none",
+		"--disable-admission-plugins=ServiceAccount,TaintNodesByCondition", "--endpoint-reconciler-type=none", "--enable-priority-and-fairness=false",
 	}
 	c.Config = &rest.Config{
 		Host: fmt.Sprintf("https://%s:%d", apiAddress, port), BearerToken: AdminToken, QPS: -1,

@@ -12,11 +12,12 @@ import (
 // The bounds of any one stream of traffic.
 const maxAttempts, maxTrafficTime = 5_000_000, 2 * time.Hour
 
-// pingPause can be long, since an established connection that has broken or moved stays so.
-const pingPause = 100 * time.Millisecond
-
 // Traffic is connections made one after another in the background.
 type Traffic struct {
+	// PingPause is the pause between the pings of Established. It can be long, since an established connection
+	// that has broken or moved stays so.
+	PingPause time.Duration
+
 	done chan struct{}
 	stop func()
 	wg   sync.WaitGroup
@@ -32,7 +33,7 @@ type Traffic struct {
 
 // NewTraffic returns Traffic with no streams. It stops when the test ends, at the latest.
 func NewTraffic(t T) *Traffic {
-	tr := &Traffic{done: make(chan struct{})}
+	tr := &Traffic{PingPause: 100 * time.Millisecond, done: make(chan struct{})}
 	tr.stop = sync.OnceFunc(func() {
 		close(tr.done)
 		tr.wg.Wait()
@@ -109,8 +110,8 @@ func (tr *Traffic) Established(t T, c Client, to string) *Traffic {
 		first, _ := Ask(flow, "")
 		Must(t, Greeting(stream).Is(Answered))
 		Must(t, first.Is(Answered))
-		tr.Add(pingPause, func() error { return about(c, at, Ping(stream)) })
-		tr.Add(pingPause, func() error {
+		tr.Add(tr.PingPause, func() error { return about(c, at, Ping(stream)) })
+		tr.Add(tr.PingPause, func() error {
 			_ = flow.SetDeadline(time.Now().Add(10 * time.Second))
 			r, _ := Ask(flow, "")
 			return about(c, at, r.By(first.Server.Addr().String()))

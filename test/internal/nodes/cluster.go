@@ -122,7 +122,7 @@ func (c *Cluster) startControlPlane(t lab.T) {
 	start := func(args ...string) { c.Outside.Start(t, lab.Command{Args: args, Dir: c.dir}) }
 	start("etcd", "--data-dir=etcd", "--unsafe-no-fsync", "--logger=zap", "--log-level=error")
 	start("kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--advertise-address="+outsideIP,
-		"--service-cluster-ip-range="+serviceCIDRs, "--allow-privileged",
+		"--service-cluster-ip-range="+serviceCIDRs, "--allow-privileged", "--enable-priority-and-fairness=false",
 		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction",
 		"--client-ca-file=pki/ca.crt", "--tls-cert-file=pki/apiserver.crt", "--tls-private-key-file=pki/apiserver.key",
 		"--kubelet-client-certificate=pki/apiserver-kubelet-client.crt", "--kubelet-client-key=pki/apiserver-kubelet-client.key",

@@ -82,8 +82,8 @@ func (c *Cluster) filesOf(t lab.T, n *Node) map[string]string {
 		"etc/kubernetes/ca.crt":       lab.Self().Read(t, c.pki("ca.crt")),
 		"etc/kubernetes/kubelet.conf": c.kubeadm(t, "kubeconfig", "user", "--org=system:nodes", "--client-name=system:node:"+n.Name),
 		"etc/kubernetes/kubelet.yaml": fmt.Sprintf(kubeletConfig, strings.TrimSpace(lab.Self().Read(t, "/proc/self/oom_score_adj"))),
-		"etc/kubernetes/kubelet.flags": "--config=/etc/kubernetes/kubelet.yaml --kubeconfig=/etc/kubernetes/kubelet.conf --node-ip=" +
-			strings.Join(lab.Both(n.IP.String()), ","),
+		"etc/kubernetes/kubelet.flags": "--config=/etc/kubernetes/kubelet.yaml --kubeconfig=/etc/kubernetes/kubelet.conf " +
+			"--housekeeping-interval=10m --node-ip=" + strings.Join(lab.Both(n.IP.String()), ","),
 	}
 }
 
@@ -93,13 +93,14 @@ const networkPlugins = `{"cniVersion": "1.0.0", "name": "pods", "plugins": [
 	{"type": "portmap", "capabilities": {"portMappings": true}}]}`
 
 // Without CAP_SYS_RESOURCE, no process may lower its OOM score: hence restrict_oom_score_adj here,
-// and oomScoreAdj for kubelet.
+// and oomScoreAdj for kubelet. No test reads the containers' statistics, so both programs collect them seldom.
 const containerdConfig = `version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "pause:lab"
 restrict_oom_score_adj = true
 disable_apparmor = true
+stats_collect_period = 600
 disable_cgroup = %t
 cni.bin_dir = "/usr/lib/cni"
 registry.mirrors."*".endpoint = ["http://%s"]

@@ -5,6 +5,8 @@ run:
 linters:
   default: standard
   enable: [bodyclose, copyloopvar, errorlint, exhaustive, misspell, nilnesserr, nolintlint, unconvert, unparam, usestdlibvars, wastedassign]
+  # make lint runs go vet itself.
+  disable: [govet]
   settings:
     exhaustive:
       default-signifies-exhaustive: true

@@ -64,9 +64,10 @@ test-quick:
 	@$(LAB) -short ./test/e2e -run Quick $(BRIEF)
 	@$(LAB) ./test/controller $(BRIEF)
 
-# Real nodes take longest and often wait, so the other parts take turns beside them.
+# test-nodes and test-e2e are long and often wait, so they start early, and the other parts take turns beside them.
+# ALSO names further targets that take a turn.
 test-all: test
-	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes test-race test-e2e test-back-ends test-image
+	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes test-race test-e2e test-image test-back-ends $(ALSO)
 
 test-nodes:
 	@$(LAB) ./test/acceptance $(BRIEF)
@@ -94,7 +95,7 @@ test-kernel:
 lint: export GOGC := 400
 lint: tools compile
 	@unformatted=$$(gofmt -l */); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
-	go build ./...
+	go build -ldflags='-s -w' ./...
 	go vet ./...
 	go mod tidy -diff
 	golangci-lint run ./...

@@ -240,6 +240,7 @@ func TestHostileObjectsStopNothing(t *testing.T) {
 		if p == lab.NFTables {
 			lab.NewHost(t, "scratch").Feed(t, strings.ReplaceAll(agent.Get("/rules").Body, "queue num 10276", "drop"), "nft", "-f", "-")
 		}
+		lab.Must(t, lab.Equal("the exit code", agent.Stop(t), 0))
 	}
 	c.AwaitEvent(t, "default", "wide", "ServiceTooLarge", "65536")
 	c.AwaitEvent(t, "default", "deep", "ServiceTooLarge", "500000")

@@ -30,8 +30,8 @@ export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
-.PHONY: build demo cluster tools compile manifests lint parity fuzz soak bench dist image $(BINARIES) $(PLUGINS) $(CHART) \
-	test test-unit test-quick test-all test-nodes test-image test-race test-back-ends test-e2e test-kernel
+.PHONY: build demo cluster tools compile compile-race manifests lint parity fuzz soak bench dist image $(BINARIES) $(PLUGINS) $(CHART) \
+	test test-unit test-quick test-all test-nodes test-without-nodes test-image test-race test-back-ends test-e2e test-kernel
 
 build:
 	$(BUILD) -o bin/wakeproxy ./cmd/wakeproxy
@@ -51,6 +51,9 @@ tools:
 compile:
 	GOGC=400 go list -export -test ./... >/dev/null
 
+compile-race:
+	CGO_ENABLED=1 GOGC=400 go list -race -export -deps ./cmd/wakeproxy >/dev/null
+
 manifests: tools
 	hack/manifests.sh
 
@@ -64,17 +67,18 @@ test-quick:
 	@$(LAB) -short ./test/e2e -run Quick $(BRIEF)
 	@$(LAB) ./test/controller $(BRIEF)
 
-# test-nodes and test-e2e are long and often wait, so they start early, and the other parts take turns beside them.
-# ALSO names further targets that take a turn.
 test-all: test
-	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes test-race test-e2e test-image test-back-ends $(ALSO)
+	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes test-without-nodes
+
+# test-nodes and test-e2e are long and often wait, so the other parts take turns beside them. ALSO names further parts.
+test-without-nodes: compile-race
+	@MAKEFLAGS= $(MAKE) --jobs=2 --keep-going --no-print-directory test-e2e test-race $(ALSO) test-back-ends test-image
 
 test-nodes:
 	@$(LAB) ./test/acceptance $(BRIEF)
 
 test-race: export CGO_ENABLED := 1
 test-race:
-	GOGC=400 go list -race -export -deps ./cmd/wakeproxy >/dev/null
 	@$(TEST) -race $(CONCURRENT) ./test/controller $(BRIEF)
 	@$(LAB) -race ./test/kernel -skip Serial $(BRIEF)
 

@@ -70,9 +70,9 @@ test-quick:
 test-all: test
 	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes test-without-nodes
 
-# test-nodes and test-e2e are long and often wait, so the other parts take turns beside them. ALSO names further parts.
+# test-nodes and test-e2e are long and often wait, so the other parts take turns beside them.
 test-without-nodes: compile-race
-	@MAKEFLAGS= $(MAKE) --jobs=2 --keep-going --no-print-directory test-e2e test-race $(ALSO) test-back-ends test-image
+	@MAKEFLAGS= $(MAKE) --jobs=2 --keep-going --no-print-directory test-e2e test-race test-back-ends test-image
 
 test-nodes:
 	@$(LAB) ./test/acceptance $(BRIEF)

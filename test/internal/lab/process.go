@@ -41,7 +41,7 @@ type Command struct {
 const CollectSeldom = "GOGC=400"
 
 // bystanders are such programs.
-var bystanders = []string{"etcd", "helm", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubeadm", "kubectl", "promtool"}
+var bystanders = []string{"etcd", "helm", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubeadm", "kubectl", "promtool", "wakeproxy-race"}
 
 // A Process is a command that was started. It is killed when the test ends, or the lab does.
 type Process struct {
@@ -89,7 +89,7 @@ func (h *Host) start(t T, c Command) *Process {
 	p := &Process{cmd: exec.Command(c.Args[0], c.Args[1:]...), done: make(chan struct{}), timeout: cmp.Or(c.Timeout, 2*Patience)}
 	p.cmd.Dir = c.Dir
 	p.cmd.Env = slices.Concat(p.cmd.Environ(), []string{xtablesLockVariable + "=" + h.xtablesLock}, c.Env)
-	if slices.Contains(bystanders, c.Args[0]) {
+	if slices.Contains(bystanders, filepath.Base(c.Args[0])) {
 		p.cmd.Env = append(p.cmd.Env, CollectSeldom)
 	}
 	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(c.Stdin), &p.stdout, &p.stderr

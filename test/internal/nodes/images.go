@@ -116,19 +116,22 @@ func fill(t lab.T, address string) {
 		lab.Must(t, err)
 		lab.Must(t, remote.Write(tag, built))
 	}
-	base := layerOf(os.ReadFile(debian(t, podPackages)))
+	// The pods' Debian lies on that of wakeproxy's image, so that a node unpacks most files once.
+	shared := debian(t, builder.Packages)
+	base := layerOf(os.ReadFile(shared))
+	tools := layerOf(difference(debian(t, podPackages), shared))
 	pushProgram := func(repository, program string) {
 		file, err := exec.LookPath(program)
 		lab.Must(t, err)
-		push(repository, []string{path.Join(builder.ProgramDir, filepath.Base(file))}, base, layerOf(builder.Program(file, filepath.Base(file))))
+		push(repository, []string{path.Join(builder.ProgramDir, filepath.Base(file))}, base, tools, layerOf(builder.Program(file, filepath.Base(file))))
 	}
-	push("library/pause:lab", []string{"sleep", "infinity"}, base)
+	push("library/pause:lab", []string{"sleep", "infinity"}, base, tools)
 	// The example names this one. Here it is Debian's nginx, with the site that its package would enable.
 	push("library/nginx:stable-alpine", []string{"sh", "-ec", `
 		mkdir -p /var/www && cp -r /usr/share/nginx/html /var/www/
 		ln -s ../sites-available/default /etc/nginx/sites-enabled/
-		exec nginx -g "daemon off;"`}, base)
-	push("library/postgres:lab", nil, layerOf(os.ReadFile(debian(t, postgresPackages))))
+		exec nginx -g "daemon off;"`}, base, tools)
+	push("library/postgres:lab", nil, base, layerOf(difference(debian(t, postgresPackages), shared)))
 	pushProgram("library/echo:lab", lab.Scratch("echo"))
 	pushProgram("library/traefik:lab", "traefik")
 	pushProgram("library/prometheus:lab", "prometheus")

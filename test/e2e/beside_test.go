@@ -188,11 +188,21 @@ func TestTheJumpInIPTablesStaysAheadOfKubeProxys(t *testing.T) {
 	c.Put(t, sleepy)
 	agent := lab.IPTables.BesideKubeProxy().Start(t, node, c)
 	lab.KubeProxyIPTables.Start(t, node, c)
-	agent.AwaitLog(t, "Repairing the rules", "An obstacle to holding connections has gone")
-	lab.Eventually(t, func() error {
+	agent.AwaitLog(t, "An obstacle to holding connections has gone", "fromConfigz=true")
+	ahead := func() error {
 		jumps := regexp.MustCompile(`\w+-SERVICES`).FindAllString(node.Run(t, "iptables-nft", "-t", "nat", "-S", "OUTPUT"), -1)
 		return lab.Equal("the jumps", fmt.Sprint(jumps), "[WAKE-SERVICES KUBE-SERVICES]")
-	})
+	}
+	lab.Eventually(t, ahead)
+
+	// Following kube-proxy's settings rewrites the rules once, which can put the jump ahead without a repair.
+	// So kube-proxy's jump is moved to the front twice more.
+	const jump = `-m comment --comment "kubernetes service portals" -j KUBE-SERVICES`
+	for range 2 {
+		node.Feed(t, "*nat\n-D OUTPUT "+jump+"\n-I OUTPUT "+jump+"\nCOMMIT\n", "iptables-nft-restore", "--noflush")
+		lab.Eventually(t, ahead)
+	}
+	agent.AwaitLog(t, "Repairing the rules")
 }
 
 func TestRulesStayWhileKubeProxyLacksAFamily(t *testing.T) {

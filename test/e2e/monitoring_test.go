@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -169,8 +170,11 @@ func TestTheAlertsAndTheDashboardOnRealMetrics(t *testing.T) {
 	fires("WakeproxyRulesKeepBeingChanged", `instance="node1"`)
 
 	// Nothing in the API changes while the node cannot repair its rules: another program has made the table its own.
-	node1.Start(t, lab.Command{Args: []string{"bash", "-c",
-		`exec nft -i < <(echo 'delete table ip wakeproxy; add table ip wakeproxy { flags owner; }'; exec sleep 300)`}})
+	node1.Start(t, lab.Command{
+		Args: []string{"bash", "-c", `exec nft -i < <(echo 'delete table ip wakeproxy; add table ip wakeproxy { flags owner; }'; exec sleep 300)`},
+		// The sleep then ends with nft.
+		Namespaces: syscall.CLONE_NEWPID,
+	})
 	lab.Eventually(t, func() error { return lab.Has(first.Get("/syncError").Body, `"current":true`) })
 	p.await("wakeproxy_sync_lag_seconds > 30")
 	fires("WakeproxyRulesStale", `instance="node1"`)

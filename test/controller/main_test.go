@@ -147,6 +147,8 @@ func (n *tenant) expose(name string, annotations ...string) {
 }
 
 // callForPods takes a sleeping Service's endpoints away, and writes the Event that a node would.
+// A controller that is still starting finds the Event in its first list, where the Event counts only if it is
+// later than the sleep. Its time is in whole seconds, and is therefore set ahead.
 func (n *tenant) callForPods(name string) {
 	n.PutSlices(n.t, lab.Service{Name: name, Namespace: n.namespace})
 	_, err := n.CoreV1().Events(n.namespace).Create(n.t.Context(), &corev1.Event{

@@ -29,6 +29,7 @@ done <<-END
 	controller.yaml controller/deployment.yaml
 	controller-admission.yaml controller/admission.yaml
 	controller-budget.yaml controller/budget.yaml
+	controller-crd.yaml controller/crd.yaml
 	controller-rbac.yaml controller/rbac.yaml
 	reports.yaml controller/reports.yaml
 END

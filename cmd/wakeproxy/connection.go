@@ -13,7 +13,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/wakeproxy/wakeproxy/internal/process"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/controller"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/client"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -29,7 +29,7 @@ func addConnectionFlags(fs *pflag.FlagSet) *clientcmd.ConfigOverrides {
 
 // A session is what the flags of a command that a person runs against a cluster come to.
 type session struct {
-	*controller.Client
+	*client.Client
 	// named is the value of -n, and namespace is that or else the context's.
 	named, namespace string
 }
@@ -52,13 +52,13 @@ func withCluster(cmd *cobra.Command, defaultTimeout time.Duration, run func(cont
 		if err != nil {
 			return err
 		}
-		client, err := controller.NewClient(process.Unthrottled(api), settings)
+		c, err := client.New(process.Unthrottled(api), settings.Limits)
 		if err != nil {
 			return err
 		}
 		ctx, cancel := context.WithTimeout(cmd.Context(), *timeout)
 		defer cancel()
-		return run(ctx, &session{client, *named, cmp.Or(*named, namespace)}, args)
+		return run(ctx, &session{c, *named, cmp.Or(*named, namespace)}, args)
 	}
 }
 

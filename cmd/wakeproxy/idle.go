@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/client"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -29,7 +29,7 @@ and waits until it has. Each Service must have opted in. The next connection wak
 			if s.named == "" {
 				return errors.New("--all needs a namespace; give it with -n")
 			}
-			names, err = s.Find(ctx, s.named, func(s lifecycle.Status) bool { return s.Held && !s.Paused })
+			names, err = s.Find(ctx, s.named, client.Choice{Held: true})
 			if err != nil {
 				return err
 			}

@@ -11,7 +11,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/controller"
 )
 
-// settingFlags are for the controller, and the commands that judge as it does.
+// settingFlags are for the controller, and the commands that wake as it does.
 type settingFlags struct {
 	withoutAgent string
 	kinds        []string

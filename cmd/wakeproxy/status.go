@@ -15,11 +15,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"github.com/wakeproxy/wakeproxy/internal/sleep/controller"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/client"
 )
 
-const noController = "Warning: no controller is running, so nothing sleeps and no connection wakes anything. " +
+const noController = "Warning: no controller is running, so nothing sleeps, no connection wakes anything, and this may be out of date. " +
 	"None holds the Lease kube-system/wakeproxy-controller; one with --leader-elect=false cannot be seen."
 
 func statusCommand() *cobra.Command {
@@ -48,8 +48,8 @@ func statusCommand() *cobra.Command {
 		if *output == jsonFormat {
 			return printJSON(cmd.OutOrStdout(), listing.Services)
 		}
-		if len(listing.Services) == 0 {
-			fmt.Fprintln(cmd.ErrOrStderr(), "No Service here has a wakeproxy.io annotation.")
+		if len(listing.Folded) == 0 {
+			fmt.Fprintln(cmd.ErrOrStderr(), "There is no SleepGroup here. The controller makes one for each Service that has a wakeproxy.io annotation.")
 			return nil
 		}
 		return printStatus(cmd.OutOrStdout(), listing.Folded, *everywhere, *output == wideFormat)
@@ -61,26 +61,26 @@ func statusCommand() *cobra.Command {
 type column struct {
 	heading string
 	shown   bool
-	cell    func(controller.Status) string
+	cell    func(client.Status) string
 }
 
-func printStatus(out io.Writer, rows []controller.Status, everywhere, wide bool) error {
-	scheduled := slices.ContainsFunc(rows, func(r controller.Status) bool { return !r.Window.Opens.IsZero() })
+func printStatus(out io.Writer, rows []client.Status, everywhere, wide bool) error {
+	scheduled := slices.ContainsFunc(rows, func(r client.Status) bool { return !r.Window.Opens.IsZero() })
 	columns := slices.DeleteFunc([]column{
-		{"NAMESPACE", everywhere, func(r controller.Status) string { return r.Namespace }},
-		{"NAME", true, func(r controller.Status) string { return r.Name.Name }},
-		{"STATE", true, func(r controller.Status) string { return string(r.State) }},
+		{"NAMESPACE", everywhere, func(r client.Status) string { return r.Namespace }},
+		{"NAME", true, func(r client.Status) string { return r.Name.Name }},
+		{"STATE", true, func(r client.Status) string { return string(r.State) }},
 		{"LAST USE", true, lastUseCell},
 		{"WINDOW", scheduled, windowCell},
 		{"ASLEEP", wide, asleepCell},
-		{"WAKES", wide, func(r controller.Status) string { return fmt.Sprint(r.Wakes) }},
-		{"CPU", wide, func(r controller.Status) string {
+		{"WAKES", wide, func(r client.Status) string { return fmt.Sprint(r.Wakes) }},
+		{"CPU", wide, func(r client.Status) string {
 			return resource.NewMilliQuantity(r.MilliCPU, resource.DecimalSI).String()
 		}},
-		{"MEMORY", wide, func(r controller.Status) string { return fmt.Sprint(r.MemoryBytes>>20, "Mi") }},
-		{"TARGETS", true, func(r controller.Status) string { return targetsCell(r, wide) }},
+		{"MEMORY", wide, func(r client.Status) string { return fmt.Sprint(r.MemoryBytes>>20, "Mi") }},
+		{"TARGETS", true, func(r client.Status) string { return targetsCell(r, wide) }},
 		{"CLIENT", true, clientCell},
-		{"REASON", true, func(r controller.Status) string { return r.Reason }},
+		{"REASON", true, func(r client.Status) string { return r.Reason }},
 	}, func(c column) bool { return !c.shown })
 
 	w := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
@@ -100,24 +100,24 @@ func printStatus(out io.Writer, rows []controller.Status, everywhere, wide bool)
 
 const none = "<none>"
 
-func lastUseCell(r controller.Status) string {
+func lastUseCell(r client.Status) string {
 	switch {
 	case !r.LastUse.IsZero():
 		return ago(r.LastUse)
-	case r.State == lifecycle.Asleep: // nodes do not report these
+	case r.State == client.StateOf(record.Asleep): // nodes do not report these
 		return "over " + ago(r.IdledAt)
 	}
 	return none
 }
 
-func windowCell(r controller.Status) string {
+func windowCell(r client.Status) string {
 	if r.Window.Opens.IsZero() {
 		return none
 	}
 	return r.Window.Opens.Format("Mon 15:04") + "-" + r.Window.Closes.Format("15:04 MST")
 }
 
-func asleepCell(r controller.Status) string {
+func asleepCell(r client.Status) string {
 	text := duration.HumanDuration(time.Duration(r.AsleepSeconds) * time.Second)
 	if r.Observed {
 		return text + " (observed)"
@@ -125,14 +125,14 @@ func asleepCell(r controller.Status) string {
 	return text
 }
 
-func targetsCell(r controller.Status, wide bool) string {
+func targetsCell(r client.Status, wide bool) string {
 	if r.Together && !wide && len(r.Targets) > 1 {
 		return fmt.Sprint(len(r.Targets), " workloads")
 	}
 	return cmp.Or(strings.Join(r.Targets, ","), none)
 }
 
-func clientCell(r controller.Status) string {
+func clientCell(r client.Status) string {
 	if r.LastClient == nil {
 		return none
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/client"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -36,7 +36,7 @@ func wakeCommand() *cobra.Command {
 		}
 		names := s.services(args)
 		if *all {
-			names, err = s.Find(ctx, s.named, func(s lifecycle.Status) bool { return !s.Paused && (s.NeedsWake || *keep > 0 && s.Held) })
+			names, err = s.Find(ctx, s.named, client.Choice{Asleep: true, Held: *keep > 0})
 			if err != nil {
 				return err
 			}
@@ -61,8 +61,8 @@ func leaveCommand() *cobra.Command {
 		Use:   "leave",
 		Short: "Wake everything, and remove wakeproxy's state from the cluster",
 		Long: `Leave is for before you uninstall, once the controller has stopped. It wakes every Service and waits
-for its pods. Then, whether they came or not, it removes every placeholder and every annotation that the
-controller wrote. It fails if a Service did not wake, and names it. Your own annotations stay.`,
+for its pods. Then, whether they came or not, it removes every SleepGroup, placeholder and annotation that
+the controller wrote. It fails if a Service did not wake, and names it. Your own annotations stay.`,
 		Example: "  wakeproxy leave --stop-controller",
 		Args:    cobra.NoArgs,
 	}
@@ -83,7 +83,7 @@ controller wrote. It fails if a Service did not wake, and names it. Your own ann
 		if leader != "" {
 			return fmt.Errorf("the controller %q is at work, and would put Services back to sleep; stop it first, as --stop-controller does", leader)
 		}
-		names, err := s.Find(ctx, metav1.NamespaceAll, func(s lifecycle.Status) bool { return s.NeedsWake })
+		names, err := s.Find(ctx, metav1.NamespaceAll, client.Choice{Asleep: true, Paused: true})
 		if err != nil {
 			return err
 		}
@@ -103,10 +103,10 @@ func (s *session) wake(ctx context.Context, names []rules.Name, wait bool, out i
 	if len(names) == 0 {
 		fmt.Fprintln(out, "no Service is asleep")
 	}
-	until := lifecycle.Starting
+	until := client.Starting
 	if wait {
-		until = lifecycle.Woken
+		until = client.Woken
 	}
-	words := map[lifecycle.Progress]string{lifecycle.Starting: "is waking", lifecycle.Woken: "is awake"}
-	return s.Wake(ctx, names, until, func(name rules.Name, p lifecycle.Progress) { fmt.Fprintln(out, name, words[p]) })
+	words := map[client.Progress]string{client.Starting: "is waking", client.Woken: "is awake"}
+	return s.Wake(ctx, names, until, func(name rules.Name, p client.Progress) { fmt.Fprintln(out, name, words[p]) })
 }

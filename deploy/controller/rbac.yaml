@@ -13,6 +13,9 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, patch]
+  - apiGroups: [wakeproxy.io]
+    resources: [sleepgroups]
+    verbs: [get, list, watch, create, update, delete]
   - apiGroups: [""]
     resources: [nodes, namespaces]
     verbs: [list, watch]
@@ -49,6 +52,17 @@ rules:
   - apiGroups: [apps]
     resources: [deployments/scale, statefulsets/scale, replicasets/scale]
     verbs: [get, patch]
+---
+# Whoever may view a namespace may run wakeproxy status there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: wakeproxy-view
+  labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
+rules:
+  - apiGroups: [wakeproxy.io]
+    resources: [sleepgroups]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

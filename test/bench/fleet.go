@@ -58,6 +58,7 @@ func (f fleet) measure(t *lab.Script) {
 		etcd = url
 		seed(t, url, f.fill)
 	})
+	c.Controller = *controllerBinary
 	c.Deploy(t)
 	agents := startAgents(t, c, f)
 	wake := f.timeWakes(t, c)
@@ -72,13 +73,9 @@ func (f fleet) measure(t *lab.Script) {
 	time.Sleep(fleetInterval)
 	// written returns a function for the bytes that have gone into etcd since, for each node and interval.
 	written := func() func() string {
-		total := func() float64 {
-			return lab.Client{Host: lab.Self()}.Patient().Get(etcd + "/metrics").Metric("etcd_debugging_mvcc_total_put_size_in_bytes")
-		}
-		before, start := total(), time.Now()
-		lab.Must(t, lab.Equal("whether etcd counts its writes", before > 0, true))
+		before, start := etcdBytes(t, etcd), time.Now()
 		return func() string {
-			return fmt.Sprintf("%.0f B", (total()-before)/float64(f.nodes)/(time.Since(start).Seconds()/fleetInterval.Seconds()))
+			return fmt.Sprintf("%.0f B", (etcdBytes(t, etcd)-before)/float64(f.nodes)/(time.Since(start).Seconds()/fleetInterval.Seconds()))
 		}
 	}
 	const rest = report.HeartbeatIntervals * fleetInterval
@@ -120,13 +117,9 @@ func (f fleet) timeWakes(t *lab.Script, c *lab.Cluster) time.Duration {
 	defer controller.Stop(t)
 	controller.AwaitLog(t, "Watching for idle")
 	time.Sleep(2 * fleetInterval)
-	return timed(31, func(i int) (took time.Duration) {
+	return timed(31, func(int) (took time.Duration) {
 		start := time.Now()
-		_, err := c.CoreV1().Events(namespace).Create(ctx, &corev1.Event{
-			ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("e", i)}, Reason: report.NeedPods,
-			InvolvedObject: corev1.ObjectReference{Kind: "Service", Namespace: namespace, Name: called},
-		}, lab.Create)
-		lab.Must(t, err)
+		callForPods(t, c, namespace, called)
 		select {
 		case at := <-requests:
 			took = at.Sub(start)
@@ -134,7 +127,7 @@ func (f fleet) timeWakes(t *lab.Script, c *lab.Cluster) time.Duration {
 			t.Fatalf("it was not scaled")
 		}
 		time.Sleep(1200 * time.Millisecond) // no pod comes, and the wake ends
-		_, err = c.AppsV1().Deployments(namespace).Patch(ctx, called, types.MergePatchType, []byte(`{"spec":{"replicas":0}}`), metav1.PatchOptions{}, "scale")
+		_, err := c.AppsV1().Deployments(namespace).Patch(ctx, called, types.MergePatchType, []byte(`{"spec":{"replicas":0}}`), metav1.PatchOptions{}, "scale")
 		lab.Must(t, err)
 		time.Sleep(200 * time.Millisecond)
 		return took
@@ -146,10 +139,7 @@ func (f fleet) fill(s *seeder) {
 		s.store("minions", fullNode(1+i))
 	}
 	for i := range f.namespaces {
-		s.store("namespaces", &corev1.Namespace{
-			TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Namespace"}, ObjectMeta: metav1.ObjectMeta{Name: f.namespace(i)},
-			Status: corev1.NamespaceStatus{Phase: corev1.NamespaceActive},
-		})
+		s.store("namespaces", namespaceObject(f.namespace(i)))
 	}
 	add := func(i int, name string, replicas int32, annotations ...string) {
 		service := lab.Service{Name: name, Namespace: f.namespace(i), IP: lab.Bulk(lab.ServiceCIDR, 256+i), Only: corev1.IPv4Protocol, EditSlice: asControllerWrites}
@@ -166,6 +156,13 @@ func (f fleet) fill(s *seeder) {
 		add(i, fmt.Sprint("s", i), fleetReplicas, annotation.IdleAfter, fleetIdleAfter.String())
 	}
 	add(f.services, called, 0, annotation.Unidle, "true", annotation.HoldTimeout, "1s")
+}
+
+func namespaceObject(name string) *corev1.Namespace {
+	return &corev1.Namespace{
+		TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Namespace"}, ObjectMeta: metav1.ObjectMeta{Name: name},
+		Status: corev1.NamespaceStatus{Phase: corev1.NamespaceActive},
+	}
 }
 
 // rolledOut gives a Deployment the status that kube-controller-manager would, which does not run here.

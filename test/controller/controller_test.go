@@ -18,7 +18,7 @@ import (
 )
 
 // bindingDefinition has the names of the AWS Load Balancer Controller's, and leaves the fields open. The cluster
-// lacks EKS Auto Mode's and KEDA's.
+// lacks EKS Auto Mode's.
 const bindingDefinition = `
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -88,25 +88,28 @@ var tests = map[string]func(*tenant){
 		}
 		n.awaitReplicas("nodes", 0)
 		n.AwaitEvent(n.t, n.namespace, "pods", "FrontEndCannotWake", "GKE network endpoint group")
-		n.awaitStatus("pods is awake: Service pods is behind a GKE network endpoint group")
+		n.awaitStatus("pods is awake: it is behind a GKE network endpoint group")
 		n.checkNeverScaled("pods")
 	},
 }
 
 func TestController(t *testing.T) {
-	c := newCluster(t, bindingDefinition)
+	c := newCluster(t, bindingDefinition+"\n---"+kedaDefinition)
 	sleeper := c.tenant(t)
 	t.Run("with its role", func(t *testing.T) {
 		c.startController(t)
 		sleeper.deploy("web")
 		sleeper.expose("web", optsIn...)
 		var all sync.WaitGroup
-		for name, test := range tests {
-			all.Go(func() { t.Run(name, func(t *testing.T) { test(c.tenant(t)) }) })
+		for _, table := range []map[string]func(*tenant){tests, recordTests} {
+			for name, test := range table {
+				all.Go(func() { t.Run(name, func(t *testing.T) { test(c.tenant(t)) }) })
+			}
 		}
 		all.Wait()
 		sleeper.in(t).awaitReplicas("web", 0)
 	})
+	t.Run("a leader that has stalled stops nothing after another has woken the group", func(t *testing.T) { testStalledLeader(t, c) })
 	t.Run("forbidden to list TargetGroupBindings, it wakes Services and puts none to sleep", func(t *testing.T) {
 		c.forbidBindings(t)
 		c.startController(t)

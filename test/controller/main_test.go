@@ -21,20 +21,23 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/internal/process/pause"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/client"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/controller"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-var settings = controller.Settings{Limits: lifecycle.Limits{MaxWakeReplicas: 5}}
+var settings = controller.Settings{Limits: workload.Limits{MaxWakeReplicas: 5}}
 
 // A cluster has two nodes that have seen no use of any Service for a day.
 type cluster struct {
 	*lab.Cluster
-	client  *controller.Client
-	counter atomic.Int32
+	client *client.Client
+	// registry is that of the last controller that was started.
+	registry *prometheus.Registry
+	counter  atomic.Int32
 }
 
 // newCluster installs some custom resource definitions too.
@@ -44,15 +47,18 @@ func newCluster(t *testing.T, definitions string) *cluster {
 	c.Kubectl(t, definitions, "apply", "-f", "-")
 	c.Kubectl(t, definitions, "wait", "--for=condition=Established", "-f", "-")
 	var err error
-	c.client, err = controller.NewClient(c.Config, settings)
+	c.client, err = client.New(c.Config, settings.Limits)
 	lab.Must(t, err)
 	runDuring(t, "the nodes", c.reportQuiet)
 	return c
 }
 
 // startController runs a controller until the test ends.
-func (c *cluster) startController(t *testing.T) {
-	subject, err := controller.New(c.controllerConfig(t), settings, prometheus.NewRegistry())
+func (c *cluster) startController(t *testing.T) { c.startControllerWith(t, c.controllerConfig(t)) }
+
+func (c *cluster) startControllerWith(t *testing.T, config *rest.Config) {
+	c.registry = prometheus.NewRegistry()
+	subject, err := controller.New(config, settings, c.registry)
 	lab.Must(t, err)
 	runDuring(t, "the controller", func(ctx context.Context) error { return subject.Run(ctx, func() {}) })
 }
@@ -120,9 +126,9 @@ func (c *cluster) tenant(t *testing.T) *tenant {
 // in returns the same namespace, for a subtest.
 func (n *tenant) in(t *testing.T) *tenant { return &tenant{n.cluster, t, n.namespace} }
 
-func (n *tenant) kubectl(stdin string, args ...string) {
+func (n *tenant) kubectl(stdin string, args ...string) string {
 	n.t.Helper()
-	n.Kubectl(n.t, stdin, append(args, "--namespace", n.namespace)...)
+	return n.Kubectl(n.t, stdin, append(args, "--namespace", n.namespace)...)
 }
 
 // deploy makes a Deployment of two replicas, whose rollout has ended.

@@ -205,7 +205,7 @@ func applicationTests(controller string) map[string]func(*tenant) {
 			n.AwaitEvent(n.t, n.namespace, "web", "Waking", "its window is open")
 			n.awaitAwake("web")
 			n.staysUp("web")
-			n.awaitStatus("WINDOW", "00:00-00:00 JST", "kept awake until")
+			n.awaitStatus("WINDOW", "00:00-00:00 JST", "its window is open until")
 			n.annotate("web", annotation.Awake+"=office hours")
 			n.AwaitEvent(n.t, n.namespace, "web", "SleepRefused", "Mon-Fri 08:00-19:00 Europe/Berlin")
 		},
@@ -216,7 +216,9 @@ func applicationTests(controller string) map[string]func(*tenant) {
 			n.awaitNoEndpoints("web")
 			n.connect(address)
 			n.awaitSavings(controller, "real")
-			lab.Must(n.t, lab.Has(n.run("status", "-o", "json"), `"wakes": 1`, `"milliCPU": 500`, `"memoryBytes": 134217728`))
+			lab.Eventually(n.t, func() error {
+				return lab.Has(n.run("status", "-o", "json"), `"wakes": 1`, `"milliCPU": 500`, `"memoryBytes": 134217728`)
+			})
 		},
 		"what it would save": func(n *tenant) {
 			address := n.appWithRequests()
@@ -225,6 +227,7 @@ func applicationTests(controller string) map[string]func(*tenant) {
 			n.staysUp("web")
 			n.connect(address)
 			n.awaitSavings(controller, "observed")
+			n.awaitStatus("used on node")
 			if status := n.run("status", "-o", "wide"); !regexp.MustCompile(`\ds \(observed\) +1 +500m +128Mi`).MatchString(status) {
 				n.t.Errorf("the status is:\n%s", status)
 			}
@@ -262,8 +265,8 @@ func TestApplications(t *testing.T) {
 		lab.Must(t, lab.Equal("the exit code", controller.Stop(t), 0))
 		lab.Self().Run(t, wakeproxy("leave", "--kubeconfig", w.Admin)...)
 		n.awaitUnitUp()
-		left := w.Kubectl(t, "", "get", "services,endpointslices", "-A", "-o", "yaml")
-		for _, ours := range []string{annotation.Inherited, annotation.SavingsKey, annotation.UnitName} {
+		left := w.Kubectl(t, "", "get", "services,endpointslices,sleepgroups", "-A", "-o", "yaml")
+		for _, ours := range []string{annotation.Inherited, annotation.SavingsKey, annotation.UnitName, "SleepGroup"} {
 			lab.Must(t, lab.Equal("whether there is "+ours, strings.Contains(left, ours), false))
 		}
 	})

@@ -134,11 +134,9 @@ func TestControllerFaults(t *testing.T) {
 		n.Kubectl(t, "", "create", "role", "rc", "--verb=get,patch", "--resource=replicationcontrollers/scale", "-n", n.namespace)
 		n.Kubectl(t, "", "create", "rolebinding", "rc", "--role=rc", "--serviceaccount=kube-system:wakeproxy-controller", "-n", n.namespace)
 		replicas := n.replicationController(2)
-		const allow = "--scalable-kinds=ReplicationController"
-		w.StartController(t, w.Config.Host, "--leader-elect=false", allow)
+		w.StartController(t, w.Config.Host, "--leader-elect=false", "--scalable-kinds=ReplicationController")
 		n.service("rc", "none", unidle, "true", annotation.Targets, "replicationcontroller/rc")
-		fails(t, lab.Self(), lab.Command{Args: n.command("idle", "rc")}, "--scalable-kinds")
-		n.run("idle", "rc", allow)
+		n.run("idle", "rc")
 		lab.Must(t, lab.Equal("replicas", replicas(), "0"))
 		lab.Must(t, n.needPods(n.namespace, "rc"))
 		lab.Eventually(t, func() error { return lab.Equal("replicas", replicas(), "2") })

@@ -135,7 +135,7 @@ var sleepTests = map[string]func(*tenant){
 	"any Service of a shared workload can keep it up": func(n *tenant) {
 		second := n.service("second", "web", annotation.IdleAfter, annotation.Never)
 		n.app("web", 2, sleepsAlone...)
-		n.awaitStatus("Service second, which uses the same workload, has wakeproxy.io/idle-after: never")
+		n.awaitStatus("Service second: it has wakeproxy.io/idle-after: never")
 		fails(n.t, lab.Self(), lab.Command{Args: n.command("idle", "web")}, "second")
 		n.staysUp("web")
 		n.annotate("second", annotation.IdleAfter+"=10s")
@@ -176,7 +176,7 @@ var sleepTests = map[string]func(*tenant){
 		n.run("idle", "web")
 		n.awaitAsleep("web", "web")
 		n.annotate("web", annotation.IdledAt+"-", annotation.UnidleTargets+"-")
-		n.awaitStatus("down")
+		n.awaitAsleep("web", "web") // the record has the state too
 		n.connect(address)
 		lab.Must(n.t, lab.Equal("replicas", n.replicas("web"), 3))
 	},

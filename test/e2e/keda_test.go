@@ -13,7 +13,7 @@ import (
 	"k8s.io/client-go/dynamic"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -103,10 +103,10 @@ func testKEDA(n *tenant) {
 	lab.Must(n.t, lab.Equal("the count that KEDA is paused at", paused(), ""))
 	n.staysUp("web")
 
-	n.kubectl("annotate", "scaledobject/web", lifecycle.PausedForSleep+"=true", lifecycle.PausedReplicas+"=3")
+	n.kubectl("annotate", "scaledobject/web", workload.PausedForSleep+"=true", workload.PausedReplicas+"=3")
 	lab.Eventually(n.t, func() error {
 		object := n.kubectl("get", "scaledobject/web", "-o", "json")
-		return lab.Equal("whether its owner's pause has our mark", strings.Contains(object, lifecycle.PausedForSleep), false)
+		return lab.Equal("whether its owner's pause has our mark", strings.Contains(object, workload.PausedForSleep), false)
 	})
 	lab.Must(n.t, lab.Equal("the count that KEDA is paused at", paused(), "3"))
 }

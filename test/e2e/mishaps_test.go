@@ -15,7 +15,7 @@ var mishapTests = map[string]func(*tenant){
 		address := n.app("web", 2, unidle, "true", annotation.Targets, "deployment/web,deployment/worker")
 		n.deploy(lab.Deployment("worker", 1, nil))
 		n.denyScaling("worker")
-		fails(n.t, lab.Self(), lab.Command{Args: n.command("idle", "web")}, "the controller refused")
+		fails(n.t, lab.Self(), lab.Command{Args: n.command("idle", "web")}, "cannot sleep", "deployment/worker", "frozen")
 		n.AwaitEvent(n.t, n.namespace, "web", "SleepRefused", "deployment/worker", "frozen")
 		n.awaitAwake("web")
 		n.connect(address)
@@ -28,9 +28,9 @@ var mishapTests = map[string]func(*tenant){
 		allow := n.denyScaling("web")
 		lab.Must(n.t, n.needPods(n.namespace, "web"))
 		n.AwaitEvent(n.t, n.namespace, "web", "WakeFailed", "frozen")
-		n.awaitStatus("asleep", "its last wake failed", "frozen")
+		n.awaitStatus("down", "deployment/web has not been scaled up to 2", "frozen")
 		allow()
-		n.awaitAwake("web")
+		n.awaitPods("web", 2)
 		lab.Must(n.t, lab.Equal("awake-until", n.annotations("web")[annotation.AwakeUntil], ""))
 	},
 	"one target that cannot be scaled keeps no client waiting, and returns when it can": func(n *tenant) {
@@ -42,7 +42,7 @@ var mishapTests = map[string]func(*tenant){
 		lab.Must(n.t, n.needPods(n.namespace, "web"))
 		n.awaitAwake("web")
 		n.connect(address)
-		n.AwaitEvent(n.t, n.namespace, "web", "WakeTimedOut", "deployment/worker")
+		n.AwaitEvent(n.t, n.namespace, "web", "WakeFailed", "deployment/worker")
 		n.awaitStatus("awake", "deployment/worker has not been scaled up to 3")
 		allow()
 		n.awaitPods("worker", 3)
@@ -79,6 +79,7 @@ var mishapTests = map[string]func(*tenant){
 	},
 	"the commands take kubectl's flags": func(n *tenant) {
 		n.service("web", "web", unidle, "true")
+		n.awaitStatus("web")
 		flags := []string{"--server", n.Config.Host, "--token", lab.AdminToken, "--insecure-skip-tls-verify"}
 		for _, command := range [][]string{{"status", "-n", n.namespace}, {"explain", n.namespace + "/web", "--node=node1"}} {
 			args := wakeproxy(append(command, flags...)...)

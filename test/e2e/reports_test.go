@@ -88,11 +88,14 @@ func TestNodesComeAndGo(t *testing.T) {
 		p := lab.Self().Exec(t, lab.Command{Args: n.command("status")})
 		return p.Output() + p.Log()
 	}
+	first, _ := w.StartController(t, w.Config.Host)
 	// The node gets a minute for its first report.
 	lab.Within(t, time.Minute+lab.Patience, func() error {
 		time.Sleep(time.Second)
-		return lab.Has(status(), "no controller is running", "node elastic has never reported", "--nodes-without-agent")
+		return lab.Has(status(), "awake", "node elastic has never reported", "--nodes-without-agent")
 	})
+	first.Stop(t)
+	lab.Must(t, lab.Has(status(), "no controller is running", "node elastic has never reported"))
 
 	// While the second node is slow to confirm the sleep, a third joins, and has no agent yet.
 	w.agents[1].Signal(syscall.SIGSTOP)
@@ -112,7 +115,6 @@ func TestNodesComeAndGo(t *testing.T) {
 	n.awaitAsleep("web", "web")
 	lab.Must(t, lab.Equal("when the sleep began", n.state("web").IdledAt, began))
 
-	// status takes the flag from the controller.
 	n.annotate("web", annotation.IdleAfter+"=1h")
 	n.scaleWeb(1)
 	n.awaitAwake("web")

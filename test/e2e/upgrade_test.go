@@ -2,6 +2,9 @@ package e2e
 
 import (
 	"fmt"
+	"net/http"
+	"path"
+	"sync"
 	"testing"
 	"time"
 
@@ -35,32 +38,72 @@ func TestAnUpgradeFromEachReleaseLosesNoConnection(t *testing.T) {
 	}
 }
 
-func TestWhatEachReleasePutToSleepWakesWithItsCount(t *testing.T) {
+func TestWhatEachReleasePutToSleepOrLeftHalfWayWakesWithItsCounts(t *testing.T) {
 	t.Parallel()
 	w := newWorldWithoutAgents(t)
 	for _, release := range lab.Releases(t) {
 		t.Run(release.String(), func(t *testing.T) {
 			n := w.tenant(t)
-			start := func(binary string, release lab.Release) (processes []*lab.Process) {
+			// The release's requests to scale the workloads that are named here never arrive.
+			var stuck sync.Map
+			server := w.Intercept(t, func(_ http.ResponseWriter, r *http.Request, pass func()) {
+				if _, isStuck := stuck.Load(path.Base(path.Dir(r.URL.Path))); isStuck && isStep(r) {
+					<-r.Context().Done()
+					return
+				}
+				pass()
+			})
+			start := func(binary, server string, release lab.Release) (processes []*lab.Process) {
 				w.agents = nil
 				for i, p := range []lab.Proxy{lab.NFTables, lab.IPTables} {
 					w.agents = append(w.agents, p.At(release).Start(t, w.Nodes[i].Host, w.Cluster, fmt.Sprint("--report-interval=", reportInterval)))
 					processes = append(processes, w.agents[i].Process)
 				}
 				w.Controller = binary
-				controller, _ := w.StartController(t, w.Config.Host, "--leader-elect=false")
+				controller, _ := w.StartController(t, server, "--leader-elect=false")
 				return append(processes, controller)
 			}
-			released := start(release.Binary(t), release)
+			released := start(release.Binary(t), server, release)
 			address := n.app("web", 3, annotation.IdleAfter, "1h")
-			lab.Self().Run(t, release.Binary(t), "idle", "web", "--timeout=2m", "--kubeconfig", w.Admin, "-n", n.namespace)
-			n.awaitAsleep("web", "web")
+			idle := func(n *tenant, service string) {
+				lab.Self().Run(t, release.Binary(t), "idle", service, "--timeout=2m", "--kubeconfig", w.Admin, "-n", n.namespace)
+				n.awaitAsleep(service, service)
+			}
+			idle(n, "web")
 			idledAt := n.state("web").IdledAt
+			for _, name := range []string{"sleeping", "waking"} {
+				n.deploy(lab.Deployment(name+"-worker", 1, nil))
+				n.app(name, 2, unidle, "true", annotation.Targets, "deployment/"+name+",deployment/"+name+"-worker")
+			}
+			stuck.Store("sleeping-worker", true)
+			n.annotate("sleeping", annotation.PhaseKey+"=requested")
+			idle(n, "waking")
+			stuck.Store("waking-worker", true)
+			lab.Must(t, n.needPods(n.namespace, "waking"))
+			n.awaitPods("waking", 2)
+			n.awaitPods("sleeping", 0)
+			var unit *tenant
+			if release != lab.Releases(t)[0] { // the first has no units
+				unit = w.tenant(t)
+				unit.newUnit(annotation.IdleAfter + "=1h")
+				idle(unit, "web")
+				unit.awaitUnitAsleep()
+			}
 			for _, p := range released {
 				p.Stop(t)
 			}
 
-			start(lab.Wakeproxy(), "")
+			start(lab.Wakeproxy(), w.Config.Host, "")
+			for _, name := range []string{"sleeping", "waking"} {
+				n.awaitPods(name, 2)
+				n.awaitPods(name+"-worker", 1)
+				n.awaitAwake(name)
+			}
+			if unit != nil {
+				unit.awaitStatus("asleep", "4 workloads")
+				lab.Must(t, unit.needPods(unit.namespace, "web"))
+				unit.awaitUnitUp()
+			}
 			n.awaitStatus("asleep", "deployment/web")
 			n.awaitWebHeld()
 			lab.Must(t, lab.Equal("when it fell asleep", n.state("web").IdledAt, idledAt))

@@ -8,6 +8,11 @@ import (
 	"sync"
 	"testing"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
@@ -58,11 +63,15 @@ func TestAWakeWaitsForNothingElse(t *testing.T) {
 		n.Kubectl(t, "", "delete", "rolebinding", "read-reports", "-n", report.Namespace)
 		defer n.Kubectl(t, "", "apply", "-f", filepath.Join(lab.Root(), "deploy/controller/reports.yaml"))
 		address := n.app("web", 2, sleepsAlone...)
+		asController := rest.CopyConfig(w.Config)
+		asController.BearerToken = w.AccountToken(t, "wakeproxy-controller")
 		lab.Eventually(t, func() error {
-			return lab.Has(n.run("status", "--as=system:serviceaccount:kube-system:wakeproxy-controller"), "leases", "forbidden")
+			_, err := kubernetes.NewForConfigOrDie(asController).CoordinationV1().Leases(report.Namespace).List(n.ctx, metav1.ListOptions{})
+			return lab.Equal("whether the list is forbidden", apierrors.IsForbidden(err), true)
 		})
 		controller, metrics := w.StartController(t, w.Config.Host, "--leader-elect=false")
 		controller.AwaitLog(t, "forbidden")
+		n.awaitStatus("the controller cannot list")
 		n.run("idle", "web")
 		n.awaitAsleep("web", "web")
 		n.connect(address)

@@ -12,6 +12,9 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, patch]
+  - apiGroups: [wakeproxy.io]
+    resources: [sleepgroups]
+    verbs: [get, list, watch, create, update, delete]
   - apiGroups: [""]
     resources: [nodes, namespaces]
     verbs: [list, watch]
@@ -61,6 +64,17 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: wakeproxy-controller}
 subjects:
   - {kind: ServiceAccount, name: wakeproxy-controller, namespace: kube-system}
+---
+# Whoever may view a namespace may run wakeproxy status there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: wakeproxy-view
+  labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
+rules:
+  - apiGroups: [wakeproxy.io]
+    resources: [sleepgroups]
+    verbs: [get, list, watch]
 ---
 # The controller makes this Lease if it is missing. It is here so that an uninstall removes it.
 apiVersion: coordination.k8s.io/v1

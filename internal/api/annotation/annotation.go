@@ -134,7 +134,7 @@ func ParseWith(annotations map[string]string, defaults Defaults) *Policy {
 		if !own {
 			value = inherited
 		}
-		err := checkPlace(key, !own)
+		err := checkPlace(key, value, !own)
 		if err == nil {
 			err = p.set(key, strings.TrimSpace(value))
 		}

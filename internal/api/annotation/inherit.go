@@ -3,6 +3,7 @@ package annotation
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -17,8 +18,11 @@ var inheritable = []string{
 	ProbePaths, ProbeAgents, WaitingPage,
 }
 
+// maxDefaultLength bounds a value that is copied to every Service of a namespace.
+const maxDefaultLength = 16 << 10
+
 // NamespaceDefaults returns all of a Namespace's annotations that have our prefix. One that is misspelt or out
-// of place is handed on too, so that it keeps the Services awake, and they say why.
+// of place is among them, so that it keeps the Services awake.
 func NamespaceDefaults(annotations map[string]string) Defaults {
 	defaults := Defaults(maps.Clone(annotations))
 	maps.DeleteFunc(defaults, func(key, _ string) bool { return !strings.HasPrefix(key, prefix) })
@@ -51,14 +55,22 @@ func (d Defaults) With(annotations map[string]string) Defaults {
 // Together reports whether they make a namespace one unit.
 func (d Defaults) Together() bool { return strings.TrimSpace(d[Together]) == "true" }
 
-// Encode returns the value of the annotation Inherited, which is "" for none.
+// Encode returns the value of the annotation Inherited, which is "" for none. A bad default is left out: a node
+// would ignore it, and it may be of any size.
 func (d Defaults) Encode() string {
-	if len(d) == 0 {
-		return ""
-	}
 	short := map[string]string{}
 	for key, value := range d {
-		short[strings.TrimPrefix(key, prefix)] = value
+		var p Policy
+		if known(key) && checkPlace(key, value, true) == nil && p.set(key, strings.TrimSpace(value)) == nil {
+			short[strings.TrimPrefix(key, prefix)] = value
+		}
+	}
+	_, hasIdleAfter := d[IdleAfter]
+	if hasIdleAfter && short["idle-after"] == "" && short["observe"] == "" {
+		short["unidle"] = "true" // a bad idle-after opts the Service in all the same
+	}
+	if len(short) == 0 {
+		return ""
 	}
 	text, _ := json.Marshal(short) // it has nothing that can fail
 	return string(text)
@@ -85,9 +97,11 @@ func decodeDefaults(value string) (Defaults, error) {
 	return defaults, nil
 }
 
-// checkPlace returns an error for an annotation on the wrong kind of object.
-func checkPlace(key string, inherited bool) error {
+// checkPlace returns an error for an annotation on the wrong kind of object, or too long to be a default.
+func checkPlace(key, value string, inherited bool) error {
 	switch {
+	case inherited && len(value) > maxDefaultLength:
+		return fmt.Errorf("a default can have at most %d bytes", maxDefaultLength)
 	case key == Together && !inherited:
 		return errors.New("it belongs on the Namespace")
 	case key != Together && inherited && !slices.Contains(inheritable, key):

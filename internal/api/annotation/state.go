@@ -96,7 +96,7 @@ func (s *State) set(key, value string) (err error) {
 		}
 	case UnidleTargets, OpenShiftTargets:
 		var targets []Target
-		if err := json.Unmarshal([]byte(value), &targets); err != nil || len(targets) > MaxListLength || slices.ContainsFunc(targets, Target.malformed) {
+		if err := json.Unmarshal([]byte(value), &targets); err != nil || len(targets) > MaxListLength || slices.ContainsFunc(targets, Target.Malformed) {
 			return errors.New(`want a list such as [{"kind":"Deployment","name":"web","group":"apps","replicas":3}]`)
 		}
 		s.Targets = targets
@@ -121,9 +121,19 @@ type Target struct {
 	Replicas int32  `json:"replicas"`
 }
 
-func (t Target) malformed() bool {
+// Malformed reports whether no workload can have that name or count.
+func (t Target) Malformed() bool {
 	return !isLabel(strings.ToLower(t.Kind)) || len(validation.IsDNS1123Subdomain(t.Name)) > 0 ||
 		t.Group != "" && len(validation.IsDNS1123Subdomain(t.Group)) > 0 || t.Replicas < 0
+}
+
+// EncodeTargets returns the value of the annotation UnidleTargets, which is "" for none.
+func EncodeTargets(targets []Target) string {
+	if len(targets) == 0 {
+		return ""
+	}
+	text, _ := json.Marshal(targets) // it has nothing that can fail
+	return string(text)
 }
 
 // parseTarget reads KIND[.GROUP]/NAME.
@@ -131,7 +141,7 @@ func parseTarget(text string) (Target, error) {
 	var t Target
 	t.Kind, t.Name, _ = strings.Cut(text, "/")
 	t.Kind, t.Group, _ = strings.Cut(t.Kind, ".")
-	if t.malformed() {
+	if t.Malformed() {
 		return t, fmt.Errorf("%.80q is not of the form deployment/web", text)
 	}
 	return t, nil

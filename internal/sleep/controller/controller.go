@@ -1,98 +1,119 @@
-// Package controller feeds the lifecycle from a cluster and carries its actions out: continually as the
-// Controller, and for one command as the Client. It must not decide anything about a Service.
+// Package controller feeds the lifecycle from a cluster's informers, and has its requests sent. It must not decide
+// anything about a group.
 package controller
 
 import (
 	"context"
+	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/kubernetes/scheme"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/record"
+	eventrecord "k8s.io/client-go/tools/record"
+	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// component is the source of the Events.
-const component = "wakeproxy-controller"
+const (
+	// component is the source of the Events.
+	component = "wakeproxy-controller"
+	// workers is the number for each queue. They only decide. No request is ever waited for in one, so a slow
+	// one holds up nothing but its object.
+	workers = 2
+	// A record's last use is refreshed every shortestRefresh or, with many groups, so that all together are
+	// written once in refreshPerGroup.
+	shortestRefresh = time.Minute
+	refreshPerGroup = 500 * time.Millisecond
+)
 
-// workers is the number for each queue. They only decide. No request is ever waited for in one, so a slow
-// one holds up nothing but its object.
-const workers = 4
+var errNotLeading = errors.New("this controller has not renewed its Lease in time")
 
-// Settings are what the controller and the commands must agree on, to judge alike.
+// Settings are the controller's flags.
 type Settings struct {
-	lifecycle.Limits
+	workload.Limits
 	// NodesWithoutAgent selects the nodes that need not report. It is nil if there are none.
 	NodesWithoutAgent labels.Selector
 }
 
-// A Controller decides for one group of Services at a time in each worker, and runs each action by itself.
+// A Controller decides for one component of a namespace at a time in each worker, and sends each request by itself.
 type Controller struct {
+	// Leads is asked before each request, unless it is nil.
+	Leads    func() bool
 	settings Settings
-	// Wakes have an executor to themselves, so that they never wait at the rate limit behind other work.
-	wakes, routine *executor
-	metrics        *metrics
-	events         record.EventRecorder
-	cache          caches
-	units          unitPods
-	nodes          *nodes
-	agenda         *agenda
-	running        sync.WaitGroup
+	// What a client waits for has a connection to itself, so that it never waits at the rate limit behind other work.
+	forClients, api *cluster.API
+	metrics         *metrics
+	events          eventrecord.EventRecorder
+	cache           caches
+	units           unitPods
+	nodes           *nodes
+	queue           *workQueue
+	dispatcher      dispatcher
+	groups          atomic.Int64
+	running         sync.WaitGroup
 }
 
-// A workspace is what the decisions in one namespace share. They take turns, by its lock.
-type workspace struct {
+// decisions is what those in one namespace share. They take turns, by its lock.
+type decisions struct {
 	sync.Mutex
 	// index is nil until the first decision.
-	index    *lifecycle.Index
-	memory   lifecycle.Memory
+	index    *group.Index
+	machines lifecycle.Machines
 	measured map[string]measured
 }
 
 // New returns a Controller.
 func New(config *rest.Config, settings Settings, registerer prometheus.Registerer) (*Controller, error) {
-	wakes, err := newExecutor(config)
+	forClients, err := cluster.Connect(config)
 	if err != nil {
 		return nil, err
 	}
-	routine, err := newExecutor(config)
+	api, err := cluster.Connect(config)
 	if err != nil {
 		return nil, err
 	}
-	agenda := newAgenda()
-	return &Controller{
-		settings: settings, wakes: wakes, routine: routine, metrics: newMetrics(registerer),
-		units: unitPods{watches: map[string]*podWatch{}}, nodes: newNodes(agenda), agenda: agenda,
-	}, nil
+	c := &Controller{settings: settings, forClients: forClients, api: api, metrics: newMetrics(registerer), queue: newWorkQueue()}
+	c.units.watches = map[string]*podWatch{}
+	c.nodes = newNodes(c.queue)
+	c.dispatcher = dispatcher{spawn: c.running.Go, namespaces: map[string]*backlog{}}
+	return c, nil
 }
 
 // Run works until ctx ends. It calls synced once it has seen all that a wake depends on.
 func (c *Controller) Run(ctx context.Context, synced func()) error {
 	// By default a recorder drops all but one Event in five minutes once an object has had 25.
-	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{QPS: 1, BurstSize: 100}))
-	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.routine.api.CoreV1().Events("")})
+	broadcaster := eventrecord.NewBroadcaster(eventrecord.WithContext(ctx), eventrecord.WithCorrelatorOptions(eventrecord.CorrelatorOptions{QPS: 1, BurstSize: 100}))
+	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.api.CoreV1().Events("")})
 	c.events = broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: component})
 
-	for _, queue := range c.agenda.queues {
+	queues := []workqueue.TypedDelayingInterface[key]{c.queue.urgent, c.queue.routine}
+	for _, queue := range queues {
 		defer context.AfterFunc(ctx, queue.ShutDown)()
 	}
 	if err := c.watch(ctx); err != nil || ctx.Err() != nil {
 		return err
 	}
 	synced()
-	for _, queue := range c.agenda.queues {
+	for _, queue := range queues {
 		for range workers {
 			c.running.Go(func() {
-				for m, stop := queue.Get(); !stop && ctx.Err() == nil; m, stop = queue.Get() {
-					c.decide(ctx, m)
-					queue.Done(m)
+				for k, stop := queue.Get(); !stop && ctx.Err() == nil; k, stop = queue.Get() {
+					c.decide(ctx, k)
+					queue.Done(k)
 				}
 			})
 		}
@@ -101,74 +122,88 @@ func (c *Controller) Run(ctx context.Context, synced func()) error {
 	return nil
 }
 
-// decide makes one decision for the group of a member, if that is due.
-func (c *Controller) decide(ctx context.Context, m member) {
-	n := c.agenda.find(m.namespace)
+// decide makes one decision for a component, if that is due.
+func (c *Controller) decide(ctx context.Context, k key) {
+	n := c.queue.find(k.namespace)
 	if n == nil {
 		return
 	}
-	n.workspace.Lock()
-	defer n.workspace.Unlock()
-	changed, due := c.agenda.begin(n, m.Ref)
+	n.decisions.Lock()
+	defer n.decisions.Unlock()
+	changed, due := c.queue.begin(n, k.Ref)
 	if !due {
 		return
 	}
 	c.updateIndex(n, changed)
 
 	began := time.Now()
-	members, objects := c.objects(n, m.Ref)
-	in := c.agenda.take(n, members)
-	in.Objects = objects
-	in.Limits = c.settings.Limits
-	in.Memory = n.workspace.memory.Take(members)
-	in.Fleet = c.nodes.view(objects.Services)
-	in.Now = time.Now()
-	decision := lifecycle.Decide(in)
-	if !decision.Again.IsZero() {
-		n.workspace.memory.Put(decision.Memory)
+	refs, objects := c.objects(n, k.Ref)
+	in := c.queue.take(n, refs)
+	machines := lifecycle.Machines{}
+	for _, r := range refs {
+		if m := n.decisions.machines[r.Name]; m != nil && r.Kind == group.ServiceKind {
+			machines[r.Name] = m
+			delete(n.decisions.machines, r.Name)
+			in.Results[r.Name] = append(in.Results[r.Name], c.dispatcher.withdraw(n.name, r.Name)...)
+		}
 	}
-	c.agenda.end(n, members, decision, time.Since(began))
-	for _, a := range decision.Actions {
-		c.running.Go(func() { c.carryOut(ctx, n, a) })
+	in.Objects, in.Limits, in.Fleet, in.Now = objects, c.settings.Limits, c.nodes.view(objects.Services), time.Now()
+	in.RefreshPeriod = max(shortestRefresh, time.Duration(c.groups.Load())*refreshPerGroup)
+	before := len(machines)
+	decision := lifecycle.Decide(in, machines)
+	c.groups.Add(int64(len(machines) - before))
+
+	last := &lastDecision{ended: time.Now(), took: time.Since(began)}
+	for _, outcome := range decision.Outcomes {
+		n.decisions.machines[outcome.Group.Name] = machines[outcome.Group.Name]
+		last.forClient = last.forClient || outcome.Priority == request.ForClient
+		last.settling = last.settling || outcome.Record.Spec.Phase == record.Settling
+		c.carryOut(ctx, n.name, outcome)
 	}
-	c.announce(n.name, decision)
-	c.metrics.measure(n.name, n.workspace.measured, members, decision, in.Now)
+	c.queue.end(n, refs, last, decision.Again)
+	c.metrics.measure(n, refs, &in, decision)
 }
 
-func (c *Controller) updateIndex(n *namespace, changed []lifecycle.Ref) {
-	w := &n.workspace
-	if w.index == nil {
-		w.index = lifecycle.NewIndex(c.settings.Limits)
-		w.memory = lifecycle.NewMemory()
-		w.measured = map[string]measured{}
-		changed = c.cache.members(n.name)
+func (c *Controller) updateIndex(n *namespaceState, changed []workload.Ref) {
+	d := &n.decisions
+	if d.index == nil {
+		d.index, d.machines, d.measured = group.NewIndex(c.settings.Limits), lifecycle.Machines{}, map[string]measured{}
+		changed = c.cache.refs(n.name)
 	}
 	for _, r := range changed {
-		for _, loosened := range c.cache.update(w.index, member{n.name, r}) {
-			c.agenda.schedule(member{n.name, loosened}, urgent)
+		for _, affected := range d.index.Set(r, c.cache.get(key{n.name, r})) {
+			c.queue.schedule(0, key{n.name, affected})
 		}
 	}
 }
 
-func (c *Controller) announce(namespace string, decision lifecycle.Decision) {
-	for _, e := range decision.Events {
-		klog.InfoS(string(e.Reason), "service", klog.KRef(namespace, e.Service), "message", e.Message)
-		about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: namespace, Name: e.Service, UID: e.UID}
+func (c *Controller) carryOut(ctx context.Context, namespace string, outcome *lifecycle.Outcome) {
+	sender, name := &cluster.Sender{Namespace: namespace}, outcome.Group.Name
+	var jobs []job
+	for _, action := range outcome.Actions {
+		api := c.api
+		if action.Priority == request.ForClient {
+			api = c.forClients
+		}
+		jobs = append(jobs, job{action, func() {
+			result := request.Result{Action: action, Err: errNotLeading}
+			if c.Leads == nil || c.Leads() {
+				result = sender.Send(ctx, api, action)
+			}
+			if result.Failed() && ctx.Err() == nil && !apierrors.HasStatusCause(result.Err, corev1.NamespaceTerminatingCause) {
+				klog.ErrorS(nil, "A request failed", "group", klog.KRef(namespace, name), "err", record.Line(result.Err.Error()))
+			}
+			c.queue.addResult(namespace, name, result)
+		}})
+	}
+	c.dispatcher.submit(namespace, name, jobs)
+	for _, e := range outcome.Events {
+		if e.Service == nil {
+			klog.InfoS(string(e.Reason), "group", klog.KRef(namespace, name), "message", e.Message)
+			continue
+		}
+		klog.InfoS(string(e.Reason), "service", klog.KObj(e.Service), "message", e.Message)
+		about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: namespace, Name: e.Service.Name, UID: e.Service.UID}
 		c.events.Event(about, e.Type, string(e.Reason), e.Message)
 	}
-	for _, workload := range decision.Restored {
-		klog.InfoS("Restored a workload whose Service has gone or opted out", "namespace", namespace, "workload", workload)
-	}
-}
-
-func (c *Controller) carryOut(ctx context.Context, n *namespace, a lifecycle.Action) {
-	executor := c.routine
-	if a.ForWake {
-		executor = c.wakes
-	}
-	result := executor.do(ctx, n.name, a)
-	if result.Err != nil && !result.Outdated() && ctx.Err() == nil {
-		klog.ErrorS(result.Err, "A request failed", "namespace", n.name)
-	}
-	c.agenda.addResult(n, result)
 }

@@ -1,12 +1,16 @@
 package controller
 
 import (
+	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 type metrics struct {
@@ -52,7 +56,7 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 // measured is what the metrics have of one Service.
 type measured struct {
 	observed, saving bool
-	frees            lifecycle.Resources
+	frees            record.Resources
 	wakes            int64
 	at               time.Time
 }
@@ -83,47 +87,64 @@ func (m *metrics) forget(namespace, service string, was measured) {
 	m.wakes.DeleteLabelValues(namespace, service, was.mode())
 }
 
-func (m *metrics) measureService(namespace string, last map[string]measured, s lifecycle.Status, now time.Time) {
-	is := measured{observed: s.Observed, saving: s.Saving, frees: s.Frees, wakes: s.Wakes, at: now}
-	wakes := m.wakes.WithLabelValues(namespace, s.Name, is.mode())
-	if was, known := last[s.Name]; known && was.observed != is.observed {
-		m.forget(namespace, s.Name, was)
-	} else if known {
-		wakes.Add(float64(max(0, is.wakes-was.wakes)))
-	}
-	last[s.Name] = is
-	if s.Held {
-		asleep := 0.0
-		if s.State == lifecycle.Asleep {
-			asleep = 1
-		}
-		m.asleep.WithLabelValues(namespace, s.Name).Set(asleep)
+// forgetNamespace is for one that has been deleted.
+func (m *metrics) forgetNamespace(namespace string) {
+	for _, vector := range []*prometheus.MetricVec{m.asleep.MetricVec, m.saved.MetricVec, m.asleepSeconds.MetricVec, m.wakes.MetricVec, m.cpuSaved.MetricVec, m.memorySaved.MetricVec} {
+		vector.DeletePartialMatch(prometheus.Labels{"namespace": namespace})
 	}
 }
 
-// measure takes in a group's decision, and keeps last up to date for its namespace.
-func (m *metrics) measure(namespace string, last map[string]measured, members []lifecycle.Ref, d lifecycle.Decision, now time.Time) {
-	takingPart := map[string]lifecycle.Status{}
-	for _, s := range d.Services {
-		if s.Held || s.Observed {
-			takingPart[s.Name] = s
-		}
-	}
-	for _, r := range members {
-		if !r.IsService() {
+// measureGroup takes the members that have opted in or are observed out of gone.
+func (m *metrics) measureGroup(n *namespaceState, outcome *lifecycle.Outcome, gone map[string]measured, now time.Time) {
+	savings := outcome.Record.Status.Savings
+	for _, described := range outcome.Record.Status.Services {
+		s := outcome.Group.Service(described.Name)
+		if !outcome.Group.IsMember(s) || !s.Policy.Holds() && !savings.Observed {
 			continue
 		}
-		was, known := last[r.Name]
-		m.addSaved(namespace, r.Name, was, now)
-		if s, takesPart := takingPart[r.Name]; takesPart {
-			m.measureService(namespace, last, s, now)
-		} else if known {
-			m.forget(namespace, r.Name, was)
-			delete(last, r.Name)
+		is := measured{observed: savings.Observed, saving: outcome.Saving && !described.Down, frees: described.Frees, wakes: savings.Wakes, at: now}
+		wakes := m.wakes.WithLabelValues(n.name, s.Name, is.mode())
+		if was, known := gone[s.Name]; known && was.observed != is.observed {
+			m.forget(n.name, s.Name, was)
+		} else if known && is.wakes == was.wakes+1 { // a Service that joins a group has had none of its wakes
+			wakes.Inc()
+		}
+		delete(gone, s.Name)
+		n.decisions.measured[s.Name] = is
+		if asleep := 0.0; s.Policy.Holds() {
+			if outcome.Record.Spec.Phase == record.Asleep && !described.Down {
+				asleep = 1
+			}
+			m.asleep.WithLabelValues(n.name, s.Name).Set(asleep)
 		}
 	}
-	for _, took := range d.WakeTimes {
+	for _, took := range outcome.WakeTimes {
 		m.wakeSeconds.Observe(took.Seconds())
 	}
-	m.wakeTimeouts.Add(float64(d.WakeTimeouts))
+	m.wakeTimeouts.Add(float64(outcome.WakeTimeouts))
+}
+
+// measure takes in a component's decision.
+func (m *metrics) measure(n *namespaceState, refs []workload.Ref, in *lifecycle.Input, d lifecycle.Decision) {
+	if in.Settings == nil {
+		if slices.Contains(refs, group.UnitRef) {
+			m.forgetNamespace(n.name)
+			clear(n.decisions.measured)
+		}
+		return
+	}
+	gone := map[string]measured{}
+	for _, r := range refs {
+		if was, known := n.decisions.measured[r.Name]; known && r.Kind == group.ServiceKind {
+			m.addSaved(n.name, r.Name, was, in.Now)
+			gone[r.Name] = was
+		}
+	}
+	for _, outcome := range d.Outcomes {
+		m.measureGroup(n, outcome, gone, in.Now)
+	}
+	for name, was := range gone {
+		m.forget(n.name, name, was)
+		delete(n.decisions.measured, name)
+	}
 }

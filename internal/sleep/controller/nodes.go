@@ -13,7 +13,8 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/internal/process/pause"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
 )
 
@@ -26,22 +27,22 @@ const (
 	pausePerDecision = time.Millisecond
 )
 
-var errNotListed = errors.New("the controller cannot list the Nodes, the TargetGroupBindings, or the Leases in " + report.Namespace)
+var errNotListed = errors.New("the controller cannot list the Nodes, the SleepGroups, the TargetGroupBindings, or the Leases in " + report.Namespace)
 
-// nodes keeps the aggregator of the nodes' reports, and puts on the agenda the Services that it has news for.
+// nodes keeps the aggregator of the nodes' reports, and has the Services that it has news for decided.
 type nodes struct {
-	agenda *agenda
+	queue *workQueue
 
 	mu         sync.Mutex
 	aggregator *reports.Aggregator
 	listed     bool
 }
 
-func newNodes(a *agenda) *nodes { return &nodes{agenda: a, aggregator: reports.NewAggregator()} }
+func newNodes(q *workQueue) *nodes { return &nodes{queue: q, aggregator: reports.NewAggregator()} }
 
-func (n *nodes) nodeChanged(object metav1.Object, how change) {
+func (n *nodes) nodeChanged(object metav1.Object, how cluster.Change) {
 	node := object.(*reports.Node)
-	if how == deleted {
+	if how == cluster.Deleted {
 		node = nil
 	}
 	n.mu.Lock()
@@ -49,21 +50,21 @@ func (n *nodes) nodeChanged(object metav1.Object, how change) {
 	n.aggregator.SetNode(object.GetName(), node, time.Now())
 }
 
-func (n *nodes) leaseChanged(object metav1.Object, how change) {
+func (n *nodes) leaseChanged(object metav1.Object, how cluster.Change) {
 	now := time.Now()
 	var r *reports.Report
-	if how != deleted {
-		r = reports.ReportIn(object.(*coordinationv1.Lease), how == listed, now)
+	if how != cluster.Deleted {
+		r = reports.ReportIn(object.(*coordinationv1.Lease), how == cluster.Listed, now)
 	}
 	n.mu.Lock()
-	keys := n.aggregator.SetReport(object.GetName(), r, now)
+	names := n.aggregator.SetReport(object.GetName(), r, now)
 	n.mu.Unlock()
-	services := make([]member, len(keys))
-	for i, key := range keys {
-		namespace, name, _ := strings.Cut(key, "/")
-		services[i] = member{namespace, lifecycle.ServiceRef(name)}
+	services := make([]key, len(names))
+	for i, text := range names {
+		namespace, name, _ := strings.Cut(text, "/")
+		services[i] = key{namespace, group.ServiceRef(name)}
 	}
-	n.agenda.noteReport(services)
+	n.queue.schedule(reportDelay, services...)
 }
 
 // sum is called once the Nodes and their reports have been listed, and works until ctx ends.
@@ -80,7 +81,7 @@ func (n *nodes) sum(ctx context.Context) {
 		n.mu.Unlock()
 		decisions := 0
 		if news != reports.ForNone {
-			decisions = n.agenda.scheduleAll(metav1.NamespaceAll, news == reports.ForSettling)
+			decisions = n.queue.scheduleAll(metav1.NamespaceAll, news == reports.ForSettling)
 		}
 		if !pause.For(ctx, rest+time.Duration(decisions)*pausePerDecision) {
 			return
@@ -94,13 +95,9 @@ func (n *nodes) view(services []*corev1.Service) reports.View {
 	if !n.listed {
 		return reports.View{Err: errNotListed}
 	}
-	return n.aggregator.View(keysOf(services), time.Now())
-}
-
-// keysOf returns the names by which reports know some Services.
-func keysOf(services []*corev1.Service) (keys []string) {
+	var names []string
 	for _, s := range services {
-		keys = append(keys, s.Namespace+"/"+s.Name)
+		names = append(names, s.Namespace+"/"+s.Name)
 	}
-	return keys
+	return n.aggregator.View(names, time.Now())
 }

@@ -16,9 +16,6 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/election"
 )
 
-// withoutAgentAnnotation is where the leader's Lease has its --nodes-without-agent, for wakeproxy status.
-const withoutAgentAnnotation = "wakeproxy.io/nodes-without-agent"
-
 // Options are those of wakeproxy controller.
 type Options struct {
 	API *rest.Config
@@ -31,11 +28,7 @@ type Options struct {
 
 // Serve is the whole of wakeproxy controller, until ctx ends.
 func Serve(ctx context.Context, o Options) error {
-	published := map[string]string{withoutAgentAnnotation: ""}
-	if o.NodesWithoutAgent != nil {
-		published[withoutAgentAnnotation] = o.NodesWithoutAgent.String()
-	}
-	candidate, err := election.NewCandidate(o.API, published)
+	candidate, err := election.NewCandidate(o.API)
 	if err != nil {
 		return err
 	}
@@ -47,6 +40,9 @@ func Serve(ctx context.Context, o Options) error {
 		c, err := New(o.API, o.Settings, registry)
 		if err != nil {
 			return err
+		}
+		if o.Elect {
+			c.Leads = candidate.Leads
 		}
 		return c.Run(ctx, func() {
 			syncing.Store(false)

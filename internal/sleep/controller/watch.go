@@ -3,102 +3,101 @@ package controller
 import (
 	"context"
 	"errors"
+	"time"
 
-	appsv1 "k8s.io/api/apps/v1"
-	batchv1 "k8s.io/api/batch/v1"
-	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
-	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/client-go/rest"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/apiaddr"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// callSelector finds the Events that call for pods.
-var callSelector = fields.SelectorFromSet(fields.Set{"reason": report.NeedPods, "involvedObject.kind": "Service"})
+// recordsWait is how long wakes wait for the records to be listed. The Services' annotations can stand in for them.
+const recordsWait = 5 * time.Second
 
-func every(client rest.Interface, resource string) *cache.ListWatch {
-	return cache.NewListWatchFromClient(client, resource, metav1.NamespaceAll, fields.Everything())
-}
-
-// watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the nodes'
-// reports and the TargetGroupBindings, so the reports count only once both have been listed.
+// watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the records, the nodes'
+// reports and the TargetGroupBindings, so the reports count only once all three have been listed.
 func (c *Controller) watch(ctx context.Context) error {
-	api := c.routine.api
-	core := api.CoreV1().RESTClient()
-	apps := api.AppsV1().RESTClient()
-	batches := api.BatchV1().RESTClient()
-	byNamespace := func() cache.Indexers { return cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc} }
-	byService := cache.Indexers{serviceIndex: serviceOfSlice}
-
-	forWake := batch{strip: c.settings.strip}
-	namespaceChanged := func(object metav1.Object, how change) { c.namespaceChanged(ctx, object.(*lifecycle.Namespace), how) }
-	c.cache = caches{
-		namespaces: forWake.follow(ctx, every(core, "namespaces"), &corev1.Namespace{}, nil, namespaceChanged),
-		services:   forWake.follow(ctx, every(core, "services"), &corev1.Service{}, byNamespace(), c.objectChanged),
-		slices:     forWake.follow(ctx, every(api.DiscoveryV1().RESTClient(), "endpointslices"), &discoveryv1.EndpointSlice{}, byService, c.objectChanged),
-		policies:   forWake.follow(ctx, every(api.NetworkingV1().RESTClient(), "networkpolicies"), &networkingv1.NetworkPolicy{}, byNamespace(), c.objectChanged),
-		workloads: []cache.Indexer{
-			forWake.follow(ctx, every(apps, "deployments"), &appsv1.Deployment{}, byNamespace(), c.objectChanged),
-			forWake.follow(ctx, every(apps, "statefulsets"), &appsv1.StatefulSet{}, byNamespace(), c.objectChanged),
-			forWake.follow(ctx, every(apps, "replicasets"), &appsv1.ReplicaSet{}, byNamespace(), c.objectChanged),
-			forWake.follow(ctx, every(batches, "cronjobs"), &batchv1.CronJob{}, byNamespace(), c.objectChanged),
-			forWake.follow(ctx, every(batches, "jobs"), &batchv1.Job{}, byNamespace(), c.objectChanged),
-			forWake.follow(ctx, c.routine.everyCustom(scaledObjects), &unstructured.Unstructured{}, byNamespace(), c.objectChanged),
-		},
+	forWake, records, forSleep := &cluster.Informers{API: c.api}, &cluster.Informers{API: c.api}, &cluster.Informers{API: c.api}
+	follow := func(informers *cluster.Informers, source cluster.Source) cache.Indexer {
+		return informers.Follow(ctx, source, metav1.NamespaceAll, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc}, c.objectChanged)
 	}
-	forWake.follow(ctx, cache.NewListWatchFromClient(core, "events", metav1.NamespaceAll, callSelector), &corev1.Event{}, nil, c.eventChanged)
-
-	forSleep := batch{strip: c.settings.strip}
-	leases := cache.NewListWatchFromClient(api.CoordinationV1().RESTClient(), "leases", report.Namespace, fields.Everything())
-	forSleep.follow(ctx, every(core, "nodes"), &corev1.Node{}, nil, c.nodes.nodeChanged)
-	forSleep.follow(ctx, leases, &coordinationv1.Lease{}, nil, c.nodes.leaseChanged)
-	for _, resource := range targetGroupBindings {
-		c.cache.bindings = append(c.cache.bindings, forSleep.follow(ctx, c.routine.everyCustom(resource), &unstructured.Unstructured{}, byNamespace(), c.objectChanged))
+	// The others' handler reads this cache.
+	c.cache.namespaces = forWake.Follow(ctx, cluster.Namespaces, metav1.NamespaceAll, nil, func(object metav1.Object, how cluster.Change) {
+		c.namespaceChanged(ctx, object.(*group.Settings), how)
+	})
+	c.cache.slices = forWake.Follow(ctx, cluster.Slices, metav1.NamespaceAll, cache.Indexers{serviceIndex: serviceOfSlice}, c.objectChanged)
+	c.cache.indexed = map[schema.GroupKind]cache.Indexer{group.ServiceKind: follow(forWake, cluster.Services), record.Kind.GroupKind(): follow(records, cluster.Records)}
+	for _, kind := range workload.Kinds {
+		c.cache.indexed[kind.GroupKind] = follow(forWake, cluster.Workloads(kind))
 	}
-	if err := errors.Join(forWake.err, forSleep.err); err != nil {
+	c.cache.shared = []cache.Indexer{follow(forWake, cluster.Policies)}
+	forWake.Follow(ctx, cluster.Calls, metav1.NamespaceAll, nil, c.eventChanged)
+
+	forSleep.Follow(ctx, cluster.Nodes(c.settings.NodesWithoutAgent), metav1.NamespaceAll, nil, c.nodes.nodeChanged)
+	forSleep.Follow(ctx, cluster.Leases, report.Namespace, nil, c.nodes.leaseChanged)
+	for _, source := range cluster.Bindings {
+		c.cache.shared = append(c.cache.shared, follow(forSleep, source))
+	}
+	if err := errors.Join(forWake.Err, records.Err, forSleep.Err); err != nil {
 		return err
 	}
 	c.running.Go(func() {
-		if cache.WaitFor(ctx, "the caches that a sleep needs", forSleep.synced...) {
+		if records.Wait(ctx, "") && forSleep.Wait(ctx, "the caches that a sleep needs") {
 			c.nodes.sum(ctx)
 		}
 	})
-	cache.WaitFor(ctx, "caches", forWake.synced...)
+	forWake.Wait(ctx, "caches")
+	briefly, cancel := context.WithTimeout(ctx, recordsWait)
+	defer cancel()
+	records.Wait(briefly, "the SleepGroups")
 	return nil
 }
 
-func (c *Controller) objectChanged(object metav1.Object, how change) {
-	p := urgent
-	if how == listed {
-		p = routine
+func (c *Controller) namespaceChanged(ctx context.Context, n *group.Settings, how cluster.Change) {
+	if n.Refused && how != cluster.Deleted {
+		klog.ErrorS(nil, "The annotations of this Namespace are ignored, as the cluster's own parts would sleep; annotate its Services", "namespace", n.Name)
 	}
+	c.watchPods(ctx, n.Name, how != cluster.Deleted && n.Defaults.Together())
+	c.queue.noteChange(key{n.Name, group.UnitRef}, len(n.Defaults) > 0 || how == cluster.Deleted)
+}
+
+func (c *Controller) objectChanged(object metav1.Object, how cluster.Change) {
 	namespace := object.GetNamespace()
+	cached, _, _ := c.cache.namespaces.GetByKey(namespace) // it cannot fail
+	settings, _ := cached.(*group.Settings)
+	hasDefaults := settings != nil && len(settings.Defaults) > 0
 	switch o := object.(type) {
 	case *corev1.Service:
-		c.agenda.noteChange(member{namespace, lifecycle.ServiceRef(o.Name)}, lifecycle.Concerns(o), p)
-	case *lifecycle.Slice:
-		c.agenda.noteChange(member{namespace, lifecycle.ServiceRef(o.Service)}, o.Placeholder != nil, p)
-	case *lifecycle.Workload:
-		c.agenda.noteChange(member{namespace, o.Ref()}, false, p)
-	case *networkingv1.NetworkPolicy, *lifecycle.TargetGroupBinding:
-		if how != listed { // every Service is decided once the first lists are in
-			c.agenda.scheduleAll(namespace, false)
+		c.queue.noteChange(key{namespace, group.ServiceRef(o.Name)}, hasDefaults || annotation.Any(o.Annotations))
+	case *group.Slice:
+		c.queue.noteChange(key{namespace, group.ServiceRef(o.Service)}, o.Placeholder != nil)
+	case *workload.Workload:
+		c.queue.noteChange(key{namespace, o.Ref()}, hasDefaults)
+	case *record.SleepGroup:
+		c.queue.noteChange(key{namespace, group.RecordRef(o.Name)}, true)
+	default:
+		if how != cluster.Listed { // every Service is decided once the first lists are in
+			c.queue.scheduleAll(namespace, false)
 		}
 	}
 }
 
 // eventChanged goes by the namespace that the Event is in, never by one that it names.
-func (c *Controller) eventChanged(object metav1.Object, how change) {
+func (c *Controller) eventChanged(object metav1.Object, how cluster.Change) {
 	e := object.(*corev1.Event)
-	if how == deleted || e.InvolvedObject.Namespace != e.Namespace {
+	if how == cluster.Deleted || e.InvolvedObject.Namespace != e.Namespace {
 		return
 	}
-	c.agenda.addCall(e.Namespace, lifecycle.Call{Service: e.InvolvedObject.Name, Listed: how == listed, At: e.LastTimestamp.Time})
+	client, _ := apiaddr.ParseIP(e.Annotations[report.ClientAnnotation]) // an older agent names none
+	c.queue.addCall(e.Namespace, lifecycle.Call{Service: e.InvolvedObject.Name, Client: client, Listed: how == cluster.Listed, At: e.LastTimestamp.Time})
 }

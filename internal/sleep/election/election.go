@@ -30,9 +30,8 @@ const (
 // A Candidate is one controller's part in the election.
 type Candidate struct{ lock *lock }
 
-// NewCandidate uses the Lease in this pod's namespace, or outside a pod the one in kube-system. While it
-// leads, the Lease has its annotations.
-func NewCandidate(config *rest.Config, annotations map[string]string) (*Candidate, error) {
+// NewCandidate uses the Lease in this pod's namespace, or outside a pod the one in kube-system.
+func NewCandidate(config *rest.Config) (*Candidate, error) {
 	namespace := metav1.NamespaceSystem
 	if text, err := os.ReadFile("/var/run/secrets/kubernetes.io/serviceaccount/namespace"); err == nil {
 		namespace = strings.TrimSpace(string(text))
@@ -45,19 +44,23 @@ func NewCandidate(config *rest.Config, annotations map[string]string) (*Candidat
 		return nil, err
 	}
 	hostname, _ := os.Hostname() // it only helps a reader
-	return newCandidate(client, namespace, hostname+"_"+string(uuid.NewUUID()), annotations), nil
+	return newCandidate(client, namespace, hostname+"_"+string(uuid.NewUUID())), nil
 }
 
-func newCandidate(client coordinationclient.LeasesGetter, namespace, identity string, annotations map[string]string) *Candidate {
+func newCandidate(client coordinationclient.LeasesGetter, namespace, identity string) *Candidate {
 	return &Candidate{newLock(&resourcelock.LeaseLock{
 		LeaseMeta:  metav1.ObjectMeta{Namespace: namespace, Name: leaseName},
-		Client:     createByName{client, annotations},
+		Client:     createByName{client},
 		LockConfig: resourcelock.ResourceLockConfig{Identity: identity},
 	})}
 }
 
 // Problem returns nil while this controller leads, or sees another do so.
 func (c *Candidate) Problem() error { return c.lock.problem() }
+
+// Leads reports false once another controller may have taken over. After a stall that is at once, while client-go
+// would go on trying to renew the Lease.
+func (c *Candidate) Leads() bool { return c.lock.isHeld() }
 
 // WhileLeading waits for the Lease and then works. It gives the Lease up only once the work has stopped.
 func (c *Candidate) WhileLeading(ctx context.Context, work func(context.Context) error) error {
@@ -100,25 +103,19 @@ func (c *Candidate) WhileLeading(ctx context.Context, work func(context.Context)
 	}
 }
 
-// A Leader is the controller that leads.
-type Leader struct {
-	Name        string
-	Annotations map[string]string
-}
-
-// FindLeader returns the one in kube-system, or nil if there is none.
-func FindLeader(ctx context.Context, client coordinationclient.LeasesGetter) (*Leader, error) {
+// FindLeader returns the name of the one in kube-system, or "" if there is none.
+func FindLeader(ctx context.Context, client coordinationclient.LeasesGetter) (string, error) {
 	lease, err := client.Leases(metav1.NamespaceSystem).Get(ctx, leaseName, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return nil, nil
+		return "", nil
 	}
 	if err != nil {
-		return nil, fmt.Errorf("finding the controller: %w", err)
+		return "", fmt.Errorf("finding the controller: %w", err)
 	}
 	holder := ptr.Deref(lease.Spec.HolderIdentity, "")
 	if holder == "" || lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > leaseDuration {
-		return nil, nil
+		return "", nil
 	}
 	host, _, _ := strings.Cut(holder, "_")
-	return &Leader{host, lease.Annotations}, nil
+	return host, nil
 }

@@ -73,7 +73,7 @@ const stopTime = 5 * time.Second
 func (s *store) run(t *testing.T, name string, refusal *apierrors.StatusError) *runner {
 	r := &runner{connection: connection{store: s}, ended: make(chan error, 1)}
 	r.refusal.Store(refusal)
-	r.Candidate = newCandidate(&r.connection, metav1.NamespaceSystem, name+"_1", map[string]string{"written-by": name})
+	r.Candidate = newCandidate(&r.connection, metav1.NamespaceSystem, name+"_1")
 	var ctx context.Context
 	ctx, r.stop = context.WithCancel(t.Context())
 	go func() {
@@ -110,11 +110,14 @@ func TestALeaderThatStopsHandsOverOnceItsWorkHasEnded(t *testing.T) {
 		first, second := s.run(t, "first", nil), s.run(t, "second", nil)
 		time.Sleep(time.Minute)
 		leader, err := FindLeader(t.Context(), &second.connection)
-		if err != nil || leader == nil || leader.Name != "first" || leader.Annotations["written-by"] != "first" || second.working.Load() {
+		if err != nil || leader != "first" || second.working.Load() {
 			t.Fatalf("the leader is %+v (%v)", leader, err)
 		}
 		if err := errors.Join(first.Problem(), second.Problem()); err != nil {
 			t.Error(err)
+		}
+		if !first.Leads() || second.Leads() {
+			t.Errorf("the first leads: %v, and the second: %v", first.Leads(), second.Leads())
 		}
 		first.stop()
 		awaitHandover(t, first, second, leaseDuration-time.Second)
@@ -133,7 +136,7 @@ func TestALeaderThatCannotRenewEndsWithAnError(t *testing.T) {
 			t.Errorf("it ended with %v", err)
 		}
 		time.Sleep(leaseDuration)
-		if found, err := FindLeader(t.Context(), &leader.connection); found != nil || err != nil {
+		if found, err := FindLeader(t.Context(), &leader.connection); found != "" || err != nil || leader.Leads() {
 			t.Errorf("the leader is %+v (%v), though the Lease has expired", found, err)
 		}
 	})

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -18,24 +19,14 @@ import (
 // and the right to create any Lease in kube-system would be a right to block other components.
 type createByName struct {
 	coordinationclient.LeasesGetter
-	annotations map[string]string
 }
 
 func (c createByName) Leases(namespace string) coordinationclient.LeaseInterface {
-	return leases{c.LeasesGetter.Leases(namespace), c.annotations}
+	return leases{c.LeasesGetter.Leases(namespace)}
 }
 
 type leases struct {
 	coordinationclient.LeaseInterface
-	annotations map[string]string
-}
-
-// Update adds the annotations, for which client-go's lock has no field.
-func (l leases) Update(ctx context.Context, lease *coordinationv1.Lease, options metav1.UpdateOptions) (*coordinationv1.Lease, error) {
-	for key, value := range l.annotations {
-		metav1.SetMetaDataAnnotation(&lease.ObjectMeta, key, value)
-	}
-	return l.LeaseInterface.Update(ctx, lease, options)
 }
 
 // Create cannot overwrite a Lease that exists: the API server would want its version.
@@ -51,6 +42,8 @@ type lock struct {
 	failure error
 	// seen is the record that was last read. A different one shows that a leader is alive.
 	seen []byte
+	// renewedAt is when the last write that made this controller the holder was sent.
+	renewedAt time.Time
 }
 
 func newLock(inner resourcelock.Interface) *lock {
@@ -82,16 +75,27 @@ func (l *lock) Get(ctx context.Context) (*resourcelock.LeaderElectionRecord, []b
 }
 
 func (l *lock) Create(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
-	return l.noteWrite(l.Interface.Create(ctx, record))
+	return l.write(ctx, record, l.Interface.Create)
 }
 
 func (l *lock) Update(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
-	return l.noteWrite(l.Interface.Update(ctx, record))
+	return l.write(ctx, record, l.Interface.Update)
 }
 
-func (l *lock) noteWrite(err error) error {
+func (l *lock) isHeld() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	return time.Since(l.renewedAt) < leaseDuration
+}
+
+func (l *lock) write(ctx context.Context, record resourcelock.LeaderElectionRecord, send func(context.Context, resourcelock.LeaderElectionRecord) error) error {
+	began := time.Now()
+	err := send(ctx, record)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err == nil && record.HolderIdentity == l.Identity() {
+		l.renewedAt = began
+	}
 	lostRace := apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsInvalid(err)
 	switch {
 	case apierrors.IsForbidden(err):

@@ -2,10 +2,10 @@ package lifecycle
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -20,8 +20,12 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 const (
@@ -33,38 +37,52 @@ var (
 	start = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 	// rollouts are a kind that is not watched. The workload named rollout is of it.
 	rollouts = schema.GroupKind{Group: "example.com", Kind: "Rollout"}
-	limits   = Limits{Kinds: []schema.GroupKind{rollouts}, MaxWakeReplicas: 10}
+	limits   = workload.Limits{Kinds: []schema.GroupKind{rollouts}, MaxWakeReplicas: 10}
 
 	errConflict = apierrors.NewConflict(schema.GroupResource{}, "", errors.New("stale"))
 	errNotFound = apierrors.NewNotFound(schema.GroupResource{}, "")
-	errDenied   = errors.New("denied")
+	errDenied   = &apierrors.StatusError{ErrStatus: metav1.Status{Reason: metav1.StatusReasonForbidden, Message: "denied"}}
 )
+
+var deletesVolumes = &workload.Hazard{Loss: "delete its volumes", Remedy: "retain them"}
+
+func ref(kind schema.GroupKind, name string) workload.Ref {
+	return workload.Ref{Kind: kind, Name: name}
+}
+
+func copyOf[M ~map[string]string](m M) M {
+	copied := M{}
+	maps.Copy(copied, m)
+	return copied
+}
 
 // An api simulates one namespace of an API server. It never changes an object, but replaces it.
 type api struct {
 	version      int
 	services     map[string]*corev1.Service
+	records      map[string]*record.SleepGroup
 	parsed       map[string]annotation.State
-	workloads    map[string]*Workload
+	workloads    map[string]*workload.Workload
 	placeholders map[string]*discoveryv1.EndpointSlice
 	policies     []*networkingv1.NetworkPolicy
-	bindings     []*TargetGroupBinding
+	bindings     []*group.TargetGroupBinding
 	defaults     annotation.Defaults
 	// otherPods are those beside the one of each workload that is ready.
-	otherPods []*Pod
+	otherPods []*group.Pod
 	// otherSlices are those that no selector has made.
-	otherSlices []*Slice
+	otherSlices []*group.Slice
 	// ready has the workloads that have a ready endpoint, and denied the objects that cannot be written.
 	ready, denied map[string]bool
 	// placed has the node of each workload's endpoints, if that is not node1.
 	placed map[string]string
-	pods   Pods
+	pods   workload.Pods
 }
 
 func newAPI() *api {
 	return &api{
-		services: map[string]*corev1.Service{}, workloads: map[string]*Workload{}, placeholders: map[string]*discoveryv1.EndpointSlice{},
+		services: map[string]*corev1.Service{}, workloads: map[string]*workload.Workload{}, placeholders: map[string]*discoveryv1.EndpointSlice{},
 		ready: map[string]bool{}, denied: map[string]bool{}, parsed: map[string]annotation.State{}, placed: map[string]string{},
+		records: map[string]*record.SleepGroup{},
 	}
 }
 
@@ -73,8 +91,8 @@ func (a *api) nextVersion() string {
 	return fmt.Sprint(a.version)
 }
 
-func (a *api) editWorkload(name string, edit func(*Workload)) {
-	w := Workload{ObjectMeta: metav1.ObjectMeta{Name: name}, Kind: deployments, PodLabels: map[string]string{"app": name}}
+func (a *api) editWorkload(name string, edit func(*workload.Workload)) {
+	w := workload.Workload{ObjectMeta: metav1.ObjectMeta{Name: name}, Kind: workload.Deployment, PodLabels: map[string]string{"app": name}}
 	if name == "rollout" {
 		w.Kind = rollouts
 	}
@@ -87,18 +105,20 @@ func (a *api) editWorkload(name string, edit func(*Workload)) {
 }
 
 func (a *api) scale(name string, replicas int32) {
-	a.editWorkload(name, func(w *Workload) { w.Replicas = replicas })
+	a.editWorkload(name, func(w *workload.Workload) { w.Replicas = replicas })
 }
 
 // add makes a workload of a kind that has no pods of its own.
 func (a *api) add(kind schema.GroupKind, name string, replicas int32) {
-	a.editWorkload(name, func(w *Workload) { *w = *withoutPods(&w.ObjectMeta, kind, replicas) })
+	a.editWorkload(name, func(w *workload.Workload) {
+		*w = workload.Workload{ObjectMeta: w.ObjectMeta, Kind: kind, Replicas: replicas}
+	})
 }
 
 // addScaler makes the ScaledObject keda.
-func (a *api) addScaler(scaler Scaler) {
-	a.add(scaledObjects, "keda", 1)
-	a.editWorkload("keda", func(w *Workload) { w.Scaler = &scaler })
+func (a *api) addScaler(scaler workload.Scaler) {
+	a.add(workload.ScaledObject, "keda", 1)
+	a.editWorkload("keda", func(w *workload.Workload) { w.Scaler = &scaler })
 }
 
 // annotateNamespace takes annotations as annotate does.
@@ -160,26 +180,23 @@ func sortedValues[V any](m map[string]V) (values []V) {
 	return values
 }
 
-func (a *api) objects() Objects {
-	o := Objects{Namespace: namespace, Services: sortedValues(a.services), Policies: a.policies, Bindings: a.bindings, Defaults: a.defaults}
-	o.Unit = &UnitObjects{Listed: true, Pods: slices.Clone(a.otherPods)}
-	o.Workloads = slices.DeleteFunc(sortedValues(a.workloads), func(w *Workload) bool { return w.Kind == rollouts })
-	for _, slice := range sortedValues(a.placeholders) {
-		if s := OfSlice(slice); s.Service == annotation.UnitName {
-			o.Unit.Slices = append(o.Unit.Slices, s)
-		} else {
-			o.Slices = append(o.Slices, s)
-		}
+func (a *api) objects() group.Objects {
+	o := group.Objects{
+		Services: sortedValues(a.services), Records: sortedValues(a.records), Policies: a.policies, Bindings: a.bindings,
+		Settings: &group.Settings{Defaults: a.defaults}, Pods: slices.Clone(a.otherPods), PodsListed: true, Slices: slices.Clone(a.otherSlices),
 	}
-	o.Slices = append(o.Slices, a.otherSlices...)
+	o.Workloads = slices.DeleteFunc(sortedValues(a.workloads), func(w *workload.Workload) bool { return w.Kind == rollouts })
+	for _, slice := range sortedValues(a.placeholders) {
+		o.Add(group.OfSlice(slice))
+	}
 	for i, w := range sortedValues(a.workloads) {
 		if a.ready[w.Name] {
-			o.Unit.Pods = append(o.Unit.Pods, podOf(w.Ref(), fmt.Sprint("10.244.1.", i+1)))
+			o.Pods = append(o.Pods, podOf(w.Ref(), fmt.Sprint("10.244.1.", i+1)))
 		}
 	}
 	for _, s := range o.Services {
 		if a.isReady(s.Name) {
-			o.Slices = append(o.Slices, OfSlice(&discoveryv1.EndpointSlice{
+			o.Add(group.OfSlice(&discoveryv1.EndpointSlice{
 				ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: s.Name}},
 				Ports:      []discoveryv1.EndpointPort{{}},
 				Endpoints:  []discoveryv1.Endpoint{{NodeName: new(a.nodeOf(s.Name))}},
@@ -189,80 +206,116 @@ func (a *api) objects() Objects {
 	return o
 }
 
-func podOf(owner Ref, ip string) *Pod {
-	return &Pod{ObjectMeta: metav1.ObjectMeta{Name: owner.Name + "-" + ip}, owner: owner, node: "node1", ips: []netip.Addr{netip.MustParseAddr(ip)}}
+func podOf(owner workload.Ref, ip string) *group.Pod {
+	pod := &corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Name: owner.Name + "-" + ip},
+		Spec:       corev1.PodSpec{NodeName: "node1"}, Status: corev1.PodStatus{PodIPs: []corev1.PodIP{{IP: ip}}},
+	}
+	if owner.Name != "" {
+		pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: owner.Kind.Group + "/v1", Kind: owner.Kind.Kind, Name: owner.Name, Controller: new(true)}}
+	}
+	return group.OfPod(pod)
 }
 
-// guard is the check that the executor makes before it sends a request.
-func (a *api) guard(request Request) error {
-	if r, ok := request.(Scale); ok && r.Service != "" && (a.services[r.Service] == nil || a.services[r.Service].ResourceVersion != r.ServiceVersion) {
+// putRecord stores a copy that has been through JSON.
+func (a *api) putRecord(r *record.SleepGroup) (version string) {
+	stored := &record.SleepGroup{}
+	if err := json.Unmarshal(record.Encode(r), stored); err != nil {
+		panic(err)
+	}
+	stored.ResourceVersion = a.nextVersion()
+	a.records[r.Name] = stored
+	return stored.ResourceVersion
+}
+
+// guard is the check that a Sender makes before it sends a request.
+func (a *api) guard(r request.Request) error {
+	if scale, ok := r.(request.Scale); ok && scale.Record != "" && (a.records[scale.Record] == nil || !a.records[scale.Record].Spec.Permits(scale.Sleep)) {
 		return errConflict
 	}
 	return nil
 }
 
+// admit checks a write's precondition against the object's resourceVersion, which is "" if there is none.
+func (a *api) admit(what, precondition, version string) error {
+	switch {
+	case version == "" && precondition != "":
+		return errNotFound
+	case version != precondition:
+		return errConflict
+	case a.denied[what]:
+		return fmt.Errorf("%s is %w", what, errDenied)
+	}
+	return nil
+}
+
+func versionOf[T any, P interface {
+	*T
+	metav1.Object
+}](object P) string {
+	if object == nil {
+		return ""
+	}
+	return object.GetResourceVersion()
+}
+
 // send makes a request with the API server's preconditions.
-func (a *api) send(request Request) (Count, error) {
-	switch r := request.(type) {
-	case Annotate:
-		switch s := a.services[r.Service]; {
-		case s == nil:
-			return Count{}, errNotFound
-		case s.ResourceVersion != r.Version:
-			return Count{}, errConflict
-		case a.denied["service/"+r.Service]:
-			return Count{}, errDenied
+func (a *api) send(sent request.Request) (count workload.Count, err error) {
+	switch r := sent.(type) {
+	case request.Annotate:
+		if err = a.admit("service/"+r.Service.Name, r.Service.ResourceVersion, versionOf(a.services[r.Service.Name])); err == nil {
+			a.change(r.Service.Name, r.Changes)
 		}
-		a.change(r.Service, r.Changes)
-	case ReadScale:
+	case request.ReadScale:
 		if w := a.workloads[r.Workload.Name]; w != nil {
-			return Count{w.Replicas, w.ResourceVersion}, nil
+			return w.Count(), nil
 		}
-		return Count{}, errNotFound
-	case Scale:
-		switch w := a.workloads[r.Workload.Name]; {
-		case w == nil:
-			return Count{}, errNotFound
-		case w.ResourceVersion != r.To.Version:
-			return Count{}, errConflict
-		case a.denied[w.Name]:
-			return Count{}, fmt.Errorf("%s is %w", w.Name, errDenied)
+		return count, errNotFound
+	case request.Scale:
+		if err = a.admit(r.Workload.Name, r.To.Version, versionOf(a.workloads[r.Workload.Name])); err != nil {
+			return count, err
 		}
-		a.editWorkload(r.Workload.Name, func(w *Workload) {
+		a.editWorkload(r.Workload.Name, func(w *workload.Workload) {
 			w.Replicas = r.To.Replicas
 			if w.Scaler != nil {
 				w.Scaler = new(*w.Scaler)
-				w.Scaler.PausedForSleep = w.Replicas == 0
+				w.Scaler.PausedForSleep, w.Scaler.StaleMark = w.Replicas == 0, r.Fence
 			}
 		})
-		return a.send(ReadScale{r.Workload})
-	case RemoveMark:
-		a.editWorkload(r.ScaledObject.Name, func(w *Workload) {
-			w.Scaler = new(*w.Scaler)
-			w.Scaler.StaleMark = false
-		})
-	case WritePlaceholder:
-		if old := a.placeholders[r.Slice.Name]; old != nil && old.ResourceVersion != r.Slice.ResourceVersion {
-			return Count{}, errConflict
+		return a.workloads[r.Workload.Name].Count(), nil
+	case request.RemoveMark:
+		if err = a.admit(r.ScaledObject.Name, r.ScaledObject.ResourceVersion, versionOf(a.workloads[r.ScaledObject.Name])); err == nil {
+			a.editWorkload(r.ScaledObject.Name, func(w *workload.Workload) {
+				w.Scaler = new(*w.Scaler)
+				w.Scaler.StaleMark = false
+			})
 		}
-		if a.denied["placeholders"] {
-			return Count{}, errDenied
+	case request.WriteSlice:
+		if err = a.admit("placeholders", r.Slice.ResourceVersion, versionOf(a.placeholders[r.Slice.Name])); err == nil {
+			slice := *r.Slice
+			slice.ResourceVersion = a.nextVersion()
+			a.placeholders[slice.Name] = &slice
 		}
-		slice := *r.Slice
-		slice.ResourceVersion = a.nextVersion()
-		a.placeholders[slice.Name] = &slice
-	case DeletePlaceholder:
-		if old := a.placeholders[r.Slice.Name]; old != nil && old.ResourceVersion != r.Slice.ResourceVersion {
-			return Count{}, errConflict
+	case request.DeleteSlice:
+		if err = a.admit("", r.Slice.ResourceVersion, cmp.Or(versionOf(a.placeholders[r.Slice.Name]), r.Slice.ResourceVersion)); err == nil {
+			a.nextVersion()
+			delete(a.placeholders, r.Slice.Name)
 		}
-		a.nextVersion()
-		delete(a.placeholders, r.Slice.Name)
+	case request.WriteRecord:
+		if err = a.admit("records", r.Record.ResourceVersion, versionOf(a.records[r.Record.Name])); err == nil {
+			count.Version = a.putRecord(r.Record)
+		}
+	case request.DeleteRecord:
+		if err = a.admit("records", r.Record.ResourceVersion, cmp.Or(versionOf(a.records[r.Record.Name]), r.Record.ResourceVersion)); err == nil {
+			a.nextVersion()
+			delete(a.records, r.Record.Name)
+		}
 	}
-	return Count{}, nil
+	return count, err
 }
 
-func (a *api) do(action Action) Result {
-	result := Result{Action: action, Err: a.guard(action.Request), Pods: a.pods}
+func (a *api) do(action request.Action) request.Result {
+	result := request.Result{Action: action, Err: a.guard(action.Request), Pods: a.pods}
 	if result.Err == nil {
 		result.Count, result.Err = a.send(action.Request)
 	}
@@ -270,10 +323,10 @@ func (a *api) do(action Action) Result {
 }
 
 // brief puts a write in a few words, and a read in none.
-func brief(request Request) string {
-	switch r := request.(type) {
-	case Annotate:
-		words := []string{r.Service + ":"}
+func brief(sent request.Request) string {
+	switch r := sent.(type) {
+	case request.Annotate:
+		words := []string{r.Service.Name + ":"}
 		for _, key := range slices.Sorted(maps.Keys(r.Changes)) {
 			name := key[strings.Index(key, "/")+1:]
 			switch value := r.Changes[key]; {
@@ -287,20 +340,27 @@ func brief(request Request) string {
 			}
 		}
 		return strings.Join(words, " ")
-	case Scale:
+	case request.Scale:
+		if r.Fence {
+			return r.Workload.Name + " fenced"
+		}
 		return fmt.Sprint(r.Workload.Name, " to ", r.To.Replicas)
-	case RemoveMark:
+	case request.RemoveMark:
 		return r.ScaledObject.Name + ": -mark"
-	case WritePlaceholder:
+	case request.WriteSlice:
 		return "+" + kindOfSlice(r.Slice)
-	case DeletePlaceholder:
+	case request.DeleteSlice:
 		return "-" + kindOfSlice(r.Slice)
+	case request.WriteRecord:
+		return "record " + r.Record.Name + ": " + string(r.Record.Spec.Phase)
+	case request.DeleteRecord:
+		return "record " + r.Record.Name + ": deleted"
 	}
 	return ""
 }
 
 func kindOfSlice(slice *discoveryv1.EndpointSlice) string {
-	if OfSlice(slice).Service == annotation.UnitName {
+	if group.OfSlice(slice).Service == annotation.UnitName {
 		return "pods"
 	}
 	return "placeholder"

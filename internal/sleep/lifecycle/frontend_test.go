@@ -7,15 +7,17 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/yaml"
+
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 )
 
-// bind adds a TargetGroupBinding with a spec.
+// bind adds a group.TargetGroupBinding with a spec.
 func (b *bench) bind(spec string) {
 	var o unstructured.Unstructured
-	if err := yaml.Unmarshal([]byte("{apiVersion: eks.amazonaws.com/v1, kind: TargetGroupBinding, metadata: {name: tg}, spec: "+spec+"}"), &o); err != nil {
+	if err := yaml.Unmarshal([]byte("{apiVersion: eks.amazonaws.com/v1, kind: group.TargetGroupBinding, metadata: {name: tg}, spec: "+spec+"}"), &o); err != nil {
 		b.t.Fatal(err)
 	}
-	b.bindings = append(b.bindings, OfTargetGroupBinding(&o))
+	b.bindings = append(b.bindings, group.OfTargetGroupBinding(&o))
 }
 
 func TestWhichFrontEndsKeepAServiceAwake(t *testing.T) {
@@ -59,7 +61,7 @@ func TestWhichFrontEndsKeepAServiceAwake(t *testing.T) {
 			if c.frontEnd == "" {
 				b.after(0).did(settles+", "+sleeps, "asleep")
 			} else {
-				b.after(time.Hour).did("FrontEndCannotWake", "awake: Service web is behind "+c.frontEnd)
+				b.after(time.Hour).did("FrontEndCannotWake", "awake: it is behind "+c.frontEnd)
 			}
 		})
 	}
@@ -77,23 +79,17 @@ func TestFrontEnds(t *testing.T) {
 		},
 		"idle is refused": func(b *bench) {
 			b.bind(toPods)
-			b.command(RequestSleep, "web").did("Service shop/web cannot sleep: Service web is behind an AWS load balancer with IP targets (TargetGroupBinding tg), "+
-				"whose clients could not wake it; use the target type instance, or put an ingress controller between", "awake")
+			b.idle("web").did("SleepRefused, FrontEndCannotWake, web: -phase", "awake: it is behind an AWS load balancer with IP targets (TargetGroupBinding tg), "+
+				"whose clients could not wake it; use the target type instance, or put an ingress controller between")
 		},
 		"one for a headless Service keeps the workload up": func(b *bench) {
 			b.addHeadless("direct", "web")
 			b.bind("{serviceRef: {name: direct}, targetType: ip}")
-			b.after(time.Hour).did("FrontEndCannotWake", "awake: Service direct is behind")
+			b.after(time.Hour).did("FrontEndCannotWake", "awake: Service direct: it is behind")
 		},
 		"one keeps a whole unit up": func(b *bench) {
 			b.asUnit().bind(toPods)
-			b.after(time.Hour).has(unitUp).unitSays("awake: Service web: Service web is behind")
-		},
-		"a user who may not list bindings learns of them from the Event": func(b *bench) {
-			b.bind(toPods)
-			b.after(0)
-			b.bindings = nil
-			b.did("FrontEndCannotWake", "awake: idle, and waiting for the controller, whose last refusal was: Service web is behind")
+			b.after(time.Hour).has(unitUp).says("awake: Service web: it is behind")
 		},
 	})
 }

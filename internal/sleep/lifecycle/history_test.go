@@ -4,8 +4,8 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"math/rand/v2"
-	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -14,9 +14,14 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 var (
@@ -26,12 +31,13 @@ var (
 
 // The delays are shorter than those that docs/reliability.md lists under what is not promised.
 const (
-	tick         = 250 * time.Millisecond
-	longestLag   = time.Second
-	longestWrite = 1500 * time.Millisecond
-	hangTime     = 10 * time.Second
-	idleAfter    = 10 * time.Second
-	holdTimeout  = 20 * time.Second
+	tick          = 250 * time.Millisecond
+	longestLag    = time.Second
+	longestWrite  = 1500 * time.Millisecond
+	hangTime      = 10 * time.Second
+	leaseDuration = 15 * time.Second
+	idleAfter     = 10 * time.Second
+	holdTimeout   = 20 * time.Second
 	// longestState is how long settling or waking may last under one controller, failures and all.
 	longestState = 2 * time.Minute
 )
@@ -64,7 +70,11 @@ type history struct {
 	// events has the time of each Service's last call for pods.
 	events     map[string]time.Time
 	controller *simulatedController
-	person     *person
+	// stale is a leader that has stalled, and lost its Lease.
+	stale  *simulatedController
+	person *person
+	// controllers and stops count those that have started, and the scalings to zero.
+	controllers, stops int
 
 	// asked has the Services that the present controller has had a call for, and has not woken.
 	asked map[string]bool
@@ -72,7 +82,7 @@ type history struct {
 	lastServed map[string]time.Time
 	// sleptWith has the count of each workload that the controller scaled down.
 	sleptWith  map[string]int32
-	states     map[string]State
+	states     map[string]record.Phase
 	stateSince map[string]time.Time
 	seen       map[string]int
 }
@@ -104,8 +114,10 @@ type simulatedNode struct {
 	report   *reports.Report
 }
 
-type request struct {
-	action Action
+// A sent is a request on its way.
+type sent struct {
+	group  string
+	action request.Action
 	due    time.Time
 	// refused is known when it is sent.
 	refused error
@@ -114,34 +126,37 @@ type request struct {
 }
 
 type simulatedController struct {
-	memory Memory
+	name     string
+	machines Machines
 	// cache has each kind as of a time of its own.
-	cache      Objects
+	cache      group.Objects
 	aggregator *reports.Aggregator
-	index      *Index
-	nextUpdate [3]time.Time
-	versions   [3]int
+	nextUpdate [4]time.Time
+	versions   [4]int
 	calls      map[string]time.Time
 	listed     []Call
-	requests   []request
-	results    []Result
+	requests   []sent
+	results    map[string][]request.Result
 	again      time.Time
 	changed    bool
+	// stalledAt is when it stopped, and exitsAt is when it will notice that it has lost the Lease.
+	stalledAt, exitsAt time.Time
 }
 
 // A person is one who runs wakeproxy wake.
 type person struct {
-	service string
-	memory  Memory
-	results []Result
-	until   time.Time
+	calls    []Call
+	service  string
+	machines Machines
+	results  map[string][]request.Result
+	until    time.Time
 }
 
 func newHistory(t *testing.T, seed int, seen map[string]int) *history {
 	h := &history{
 		api: newAPI(), t: t, random: rand.New(rand.NewPCG(uint64(seed), 0)), now: start, seen: seen,
 		pods: map[string]*pods{}, events: map[string]time.Time{}, asked: map[string]bool{}, lastServed: map[string]time.Time{},
-		sleptWith: map[string]int32{}, states: map[string]State{}, stateSince: map[string]time.Time{},
+		sleptWith: map[string]int32{}, states: map[string]record.Phase{}, stateSince: map[string]time.Time{},
 		needs: map[string][]string{"admin": {"web"}, "db": {"db"}, "shop": {"rollout"}, "web": {"web", "worker", "db"}},
 	}
 	for i, name := range workloadNames {
@@ -177,9 +192,9 @@ func newHistory(t *testing.T, seed int, seen map[string]int) *history {
 // becomeUnit leaves all to the Namespace's annotations, and adds two CronJobs and KEDA.
 func (h *history) becomeUnit() {
 	h.annotateNamespace(fmt.Sprint("idle-after=", idleAfter), fmt.Sprint("hold-timeout=", holdTimeout), "together=true")
-	h.add(cronJobs, "cron", 1)
-	h.add(cronJobs, "retired", 0)
-	h.addScaler(Scaler{Target: Ref{deployments, "worker"}})
+	h.add(workload.CronJob, "cron", 1)
+	h.add(workload.CronJob, "retired", 0)
+	h.addScaler(workload.Scaler{Target: ref(workload.Deployment, "worker")})
 	h.kedaSaw = 1
 	h.annotate("web", "targets=", "depends-on=")
 	for _, name := range serviceNames {
@@ -197,7 +212,7 @@ func (h *history) runUnit() {
 	case h.jobSince.IsZero() && h.faults && h.every(2*time.Minute):
 		h.note("a Job starts")
 		h.jobSince = h.now
-		h.add(jobs, "job", 1)
+		h.add(workload.Job, "job", 1)
 	case !h.jobSince.IsZero() && h.every(15*time.Second):
 		h.note("the Job ends")
 		h.jobSince = time.Time{}
@@ -205,7 +220,7 @@ func (h *history) runUnit() {
 	}
 	if count := h.workloads["keda"].Replicas; count != h.kedaSaw && h.every(time.Second) {
 		h.kedaSaw = count
-		if oneIf(h.workloads["worker"].Replicas > 0) != count {
+		if min(h.workloads["worker"].Replicas, 1) != count {
 			h.note("KEDA scales worker to %d", count)
 			h.scale("worker", count)
 			delete(h.sleptWith, "worker")
@@ -261,25 +276,31 @@ func (h *history) meddle() {
 	if !h.every(10 * time.Second) {
 		return
 	}
-	workload := pick(h, workloadNames)
+	name := pick(h, workloadNames)
 	service := pick(h, serviceNames)
-	switch h.random.IntN(10) {
+	switch h.random.IntN(11) {
 	case 0:
-		h.note("%s is broken: %v", workload, !h.pods[workload].broken)
-		h.pods[workload].broken = !h.pods[workload].broken
+		h.note("%s is broken: %v", name, !h.pods[name].broken)
+		h.pods[name].broken = !h.pods[name].broken
 	case 1:
-		h.note("%s is denied: %v", workload, !h.denied[workload])
-		h.denied[workload] = !h.denied[workload]
+		h.note("%s is denied: %v", name, !h.denied[name])
+		h.denied[name] = !h.denied[name]
 	case 2, 3:
 		// As an autoscaler does, or at zero and more rarely, a tool that restores the count.
-		if h.workloads[workload].Replicas > 0 || h.random.IntN(4) == 0 {
-			h.note("something else scales %s", workload)
-			h.scale(workload, 2+h.random.Int32N(8))
-			delete(h.sleptWith, workload)
+		if h.workloads[name].Replicas > 0 || h.random.IntN(4) == 0 {
+			h.note("something else scales %s", name)
+			h.scale(name, 2+h.random.Int32N(8))
+			delete(h.sleptWith, name)
 		}
 	case 4:
 		h.note("the policy of db's volumes changes")
-		h.editWorkload("db", func(w *Workload) { w.DeletesVolumes = !w.DeletesVolumes })
+		h.editWorkload("db", func(w *workload.Workload) {
+			if w.Hazard == nil {
+				w.Hazard = deletesVolumes
+			} else {
+				w.Hazard = nil
+			}
+		})
 	case 5:
 		h.note("the NetworkPolicies change")
 		h.nextVersion()
@@ -291,12 +312,18 @@ func (h *history) meddle() {
 		h.note("%s is edited", service)
 		h.annotate(service, "placeholder="+pick(h, []string{"true", "false"}), "awake-until=")
 	case 7, 8:
-		for _, a := range Decide(Input{Objects: h.objects(), Limits: limits, Now: h.now, Command: RequestSleep, Names: []string{service}}).Actions {
-			h.note("a person: %s", brief(a.Request))
-			h.do(a)
-		}
+		h.note("a person asks %s to sleep", service)
+		h.annotate(service, "phase=requested")
 	case 9:
-		h.person = &person{service: service, until: h.within(holdTimeout)}
+		h.person = &person{calls: []Call{{Service: service}}, service: service, machines: Machines{}, until: h.within(holdTimeout)}
+	case 10:
+		// A record that is deleted cannot tell a later leader of a scaling that is still on its way.
+		if names := slices.Sorted(maps.Keys(h.records)); len(names) > 0 && h.stale == nil {
+			name := pick(h, names)
+			h.note("the record %s is deleted", name)
+			h.nextVersion()
+			delete(h.records, name)
+		}
 	}
 }
 
@@ -314,7 +341,7 @@ func (h *history) runPods() {
 			}
 		case !h.now.Before(p.changeAt):
 			h.ready[name] = wanted
-			h.editWorkload(name, func(*Workload) {}) // its status changes
+			h.editWorkload(name, func(*workload.Workload) {}) // its status changes
 		}
 	}
 }
@@ -373,7 +400,7 @@ func (h *history) runConnection(c *connection) bool {
 	stored := n.stored[c.service]
 	if (stored.Own || !n.ready[c.service]) && h.now.Sub(c.lastCall) >= 2*time.Second {
 		c.lastCall = h.now
-		h.events[c.service] = later(h.now, stored.IdledAt)
+		h.events[c.service] = clock.Later(h.now, stored.IdledAt)
 		if h.controller != nil && h.controller.calls[c.service].IsZero() {
 			h.controller.calls[c.service] = h.within(longestLag)
 		}
@@ -411,9 +438,11 @@ func (h *history) report(n *simulatedNode) {
 		return
 	}
 	n.report = received(r.Encode(), longAgo, h.now)
-	if h.controller != nil {
-		h.controller.aggregator.SetReport(n.name, n.report, h.now)
-		h.controller.changed = true
+	for _, c := range []*simulatedController{h.controller, h.stale} {
+		if c != nil && (c == h.controller || !c.exitsAt.IsZero()) {
+			c.aggregator.SetReport(n.name, n.report, h.now)
+			c.changed = true
+		}
 	}
 }
 
@@ -422,16 +451,25 @@ func (h *history) runPerson() {
 	if p == nil || h.now.After(p.until) {
 		return
 	}
-	d := Decide(Input{Objects: h.objects(), Limits: limits, Now: h.now, Memory: p.memory, Results: p.results, Command: Wake, Names: []string{p.service}})
-	p.memory = d.Memory
-	p.results = nil
-	for _, a := range d.Actions {
-		count, err := h.land("a person", a.Request, false)
-		p.results = append(p.results, Result{Action: a, Err: err, Count: count})
+	in := Input{Objects: h.objects(), Limits: limits, Fleet: reports.View{Err: errors.New("by hand")}, Now: h.now, Calls: p.calls, Results: p.results, ByHand: true}
+	p.calls, p.results = nil, map[string][]request.Result{}
+	for _, outcome := range Decide(in, p.machines).Outcomes {
+		named := outcome.Group.Service(p.service).Group == outcome.Group
+		for _, a := range outcome.Actions {
+			result := request.Result{Action: a, Err: request.ErrWithdrawn}
+			if named && (h.controller == nil || !request.IsForRecord(a.Request)) {
+				result.Count, result.Err = h.land("a person", a.Request, false)
+			}
+			p.results[outcome.Group.Name] = append(p.results[outcome.Group.Name], result)
+		}
+		if named && outcome.Record.Spec.Phase == record.Awake && len(outcome.Actions) == 0 {
+			h.person = nil
+		}
 	}
 }
 
 func (h *history) runController() {
+	h.runStaleLeader()
 	c := h.controller
 	if c == nil {
 		if !h.faults || h.every(4*time.Second) {
@@ -439,20 +477,79 @@ func (h *history) runController() {
 		}
 		return
 	}
-	killed := h.faults && (h.every(time.Minute) || len(c.requests) > 0 && h.every(8*time.Second))
-	c.requests = slices.DeleteFunc(c.requests, func(r request) bool {
-		if h.now.Before(r.due) && !killed {
-			return false
-		}
-		c.results = append(c.results, h.answer(r))
-		return true
-	})
-	if killed {
-		h.note("the controller is killed")
+	stops := slices.ContainsFunc(c.requests, func(r sent) bool { return stopsPods(r.action.Request) && r.refused == nil })
+	switch {
+	case h.faults && h.stale == nil && (stops && h.every(2*time.Second) || h.every(5*time.Minute)):
+		h.note("%s stalls", c.name)
+		c.stalledAt = h.now
+		h.stale, h.controller = c, nil
+	case h.faults && (h.every(time.Minute) || len(c.requests) > 0 && h.every(12*time.Second)):
+		h.answerRequests(c, true)
+		h.note("%s is killed", c.name)
 		h.seen["killed"]++
 		h.controller = nil
-		return
+	default:
+		h.work(c)
 	}
+}
+
+func stopsPods(r request.Request) bool {
+	scale, ok := r.(request.Scale)
+	return ok && scale.To.Replicas == 0
+}
+
+// runStaleLeader lets a leader that has stalled go on, once another has finished or undone its sleeps. Its requests
+// arrive then, and it decides by what it last heard until its caches catch up, one by one. That takes a clock which
+// has stalled with it, as it would otherwise know that its Lease has run out.
+func (h *history) runStaleLeader() {
+	c := h.stale
+	switch {
+	case c == nil:
+	case c.exitsAt.IsZero():
+		stopping := slices.ContainsFunc(sortedValues(h.records), func(r *record.SleepGroup) bool { return r.Spec.Stopping })
+		halfWay := slices.ContainsFunc(serviceNames, func(name string) bool { return h.stored(name).Idled() && !h.stored(name).Asleep() })
+		if h.now.Sub(c.stalledAt) < leaseDuration || stopping || halfWay {
+			return
+		}
+		h.note("%s goes on", c.name)
+		for _, r := range c.requests {
+			if stopsPods(r.action.Request) && r.refused == nil && h.replicas(r.action.Request) > 0 {
+				h.seen["late"]++
+			}
+		}
+		c.exitsAt = h.within(10 * time.Second)
+		for i := range c.nextUpdate {
+			c.nextUpdate[i] = h.within(3 * time.Second)
+		}
+		before := h.stops
+		h.answerRequests(c, true)
+		if h.stops > before {
+			h.fail("a leader that had stalled has scaled down after its sleep had ended")
+		}
+	case h.now.Before(c.exitsAt):
+		h.work(c)
+	default:
+		h.answerRequests(c, true)
+		h.stale = nil
+	}
+}
+
+func (h *history) replicas(r request.Request) int32 {
+	return h.workloads[r.(request.Scale).Workload.Name].Replicas
+}
+
+func (h *history) answerRequests(c *simulatedController, all bool) {
+	c.requests = slices.DeleteFunc(c.requests, func(r sent) bool {
+		if h.now.Before(r.due) && !all {
+			return false
+		}
+		c.results[r.group] = append(c.results[r.group], h.answer(c, r))
+		return true
+	})
+}
+
+func (h *history) work(c *simulatedController) {
+	h.answerRequests(c, false)
 	h.updateCache(c)
 	calls := c.listed
 	c.listed = nil
@@ -460,7 +557,7 @@ func (h *history) runController() {
 		if due, found := c.calls[name]; found && !h.now.Before(due) {
 			delete(c.calls, name)
 			calls = append(calls, Call{Service: name})
-			h.asked[name] = true
+			h.asked[name] = h.asked[name] || c == h.controller
 		}
 	}
 	if c.changed || len(calls) > 0 || len(c.results) > 0 || !h.now.Before(c.again) {
@@ -469,8 +566,12 @@ func (h *history) runController() {
 }
 
 func (h *history) startController() {
-	h.note("a controller starts")
-	h.controller = &simulatedController{cache: h.objects(), calls: map[string]time.Time{}, aggregator: reports.NewAggregator(), index: NewIndex(limits)}
+	h.controllers++
+	h.controller = &simulatedController{
+		name: fmt.Sprint("controller ", h.controllers), machines: Machines{}, cache: h.objects(), calls: map[string]time.Time{},
+		aggregator: reports.NewAggregator(), results: map[string][]request.Result{},
+	}
+	h.note("%s starts", h.controller.name)
 	for _, n := range h.nodes {
 		h.controller.aggregator.SetNode(n.name, node(n.name, longAgo), h.now)
 		h.controller.aggregator.SetReport(n.name, n.report, h.now)
@@ -483,16 +584,11 @@ func (h *history) startController() {
 }
 
 func (h *history) updateCache(c *simulatedController) {
-	for kind, update := range []func(Objects){
-		func(o Objects) { c.cache.Services = o.Services },
-		func(o Objects) {
-			c.cache.Slices = o.Slices
-			c.cache.Unit = o.Unit
-		},
-		func(o Objects) {
-			c.cache.Workloads = o.Workloads
-			c.cache.Policies = o.Policies
-		},
+	for kind, update := range []func(group.Objects){
+		func(o group.Objects) { c.cache.Services = o.Services },
+		func(o group.Objects) { c.cache.Records = o.Records },
+		func(o group.Objects) { c.cache.Slices, c.cache.Pods = o.Slices, o.Pods },
+		func(o group.Objects) { c.cache.Workloads, c.cache.Policies = o.Workloads, o.Policies },
 	} {
 		if h.now.Before(c.nextUpdate[kind]) {
 			continue
@@ -507,117 +603,83 @@ func (h *history) updateCache(c *simulatedController) {
 }
 
 func (h *history) decide(c *simulatedController, calls []Call) {
-	in := Input{Objects: c.cache, Limits: limits, Fleet: h.viewOf(c.aggregator, h.now), Now: h.now, Calls: calls, Memory: c.memory, Results: c.results}
-	d := Decide(in)
-	if len(d.Actions) > 0 && !reflect.DeepEqual(d, Decide(in)) {
-		h.fail("the same input gave another decision")
-	}
-	if len(d.Actions) > 0 {
-		h.checkGroupsAgree(c.index, in, d)
-	}
-	c.memory = d.Memory
-	c.again = d.Again
-	c.results = nil
-	c.changed = false
-	for _, e := range d.Events {
-		h.note("%s of %s: %s", e.Reason, e.Service, e.Message)
-		h.seen[string(e.Reason)]++
-	}
-	for _, a := range d.Actions {
-		about, _ := a.Request.subject()
-		for _, r := range c.requests {
-			if other, _ := r.action.Request.subject(); other == about || other.member == about.member && !about.member.IsService() {
-				h.fail("two requests at once: %v and %v", a.Request, r.action.Request)
-			}
+	d := Decide(Input{Objects: c.cache, Limits: limits, Fleet: h.viewOf(c.aggregator, h.now), Now: h.now, Calls: calls, Results: c.results, RefreshPeriod: time.Minute}, c.machines)
+	c.again, c.results, c.changed = d.Again, map[string][]request.Result{}, false
+	for _, outcome := range d.Outcomes {
+		if outcome.Record.Spec.Phase == record.Awake && len(outcome.Record.Status.Blockers) == 0 {
+			h.fail("%s is awake with no blocker", outcome.Group.Name)
 		}
-		r := request{action: a, due: h.within(longestWrite), refused: h.guard(a.Request)}
-		if scale, ok := a.Request.(Scale); ok && scale.Service != "" {
-			r.forced = h.stored(scale.Service).Forced()
+		for _, e := range outcome.Events {
+			h.note("%s: %s of %s: %s", c.name, e.Reason, outcome.Group.Name, e.Message)
+			h.seen[string(e.Reason)]++
 		}
-		if h.faults && h.random.IntN(30) == 0 {
-			r.due = h.now.Add(hangTime)
-			r.refused = errors.New("timed out")
-		}
-		c.requests = append(c.requests, r)
-	}
-}
-
-// checkGroupsAgree decides for each group alone, as the controller does.
-func (h *history) checkGroupsAgree(index *Index, all Input, want Decision) {
-	members := []Ref{UnitRef}
-	index.SetNamespace(&Namespace{Defaults: all.Defaults})
-	for _, w := range all.Workloads {
-		index.SetWorkload(w.Ref(), w)
-		members = append(members, w.Ref())
-	}
-	for _, s := range all.Services {
-		index.SetService(ServiceRef(s.Name), s)
-		members = append(members, ServiceRef(s.Name))
-	}
-	memory := all.Memory.clone()
-	var actions []Action
-	for len(members) > 0 {
-		in := all
-		group, of := index.Group(members[0])
-		in.Services = of.Services
-		in.Workloads = of.Workloads
-		if !slices.Contains(group, UnitRef) {
-			in.Unit = nil
-		}
-		members = slices.DeleteFunc(members, func(r Ref) bool { return slices.Contains(group, r) })
-		in.Memory = memory.Take(group)
-		in.Results = slices.DeleteFunc(slices.Clone(all.Results), func(r Result) bool { return !slices.Contains(group, r.Action.Member()) })
-		actions = append(actions, Decide(in).Actions...)
-	}
-	for _, a := range want.Actions {
-		if len(actions) != len(want.Actions) || !slices.ContainsFunc(actions, func(b Action) bool { return reflect.DeepEqual(a, b) }) {
-			h.fail("the groups alone decide %v, and together %v", actions, want.Actions)
+		for _, a := range outcome.Actions {
+			h.start(c, outcome, a)
 		}
 	}
 }
 
-func (h *history) answer(r request) Result {
+func (h *history) start(c *simulatedController, outcome *Outcome, a request.Action) {
+	for _, r := range c.requests {
+		if r.action.String() == a.String() && r.group == outcome.Group.Name {
+			h.fail("two requests at once: %v", a.Request)
+		}
+	}
+	r := sent{group: outcome.Group.Name, action: a, due: h.within(longestWrite), refused: h.guard(a.Request), forced: outcome.Record.Spec.Forced}
+	if h.faults && h.random.IntN(30) == 0 {
+		r.due = h.now.Add(hangTime)
+		r.refused = errors.New("timed out")
+	}
+	c.requests = append(c.requests, r)
+}
+
+func (h *history) answer(c *simulatedController, r sent) request.Result {
 	fate := h.random.IntN(20)
 	if r.refused != nil {
-		return Result{Action: r.action, Err: r.refused}
+		return request.Result{Action: r.action, Err: r.refused}
 	}
 	if h.faults && fate == 0 {
-		return Result{Action: r.action, Err: errors.New("failed")}
+		return request.Result{Action: r.action, Err: errors.New("failed")}
 	}
-	count, err := h.land("the controller", r.action.Request, r.forced)
+	count, err := h.land(c.name, r.action.Request, r.forced)
 	if h.faults && fate == 1 {
 		h.note("that reply is lost")
-		return Result{Action: r.action, Err: errors.New("the reply was lost")}
+		return request.Result{Action: r.action, Err: errors.New("the reply was lost")}
 	}
-	return Result{Action: r.action, Err: err, Count: count}
+	return request.Result{Action: r.action, Err: err, Count: count}
 }
 
 // land makes a request, and checks it if it scales.
-func (h *history) land(who string, request Request, forced bool) (Count, error) {
-	scale, scales := request.(Scale)
+func (h *history) land(who string, r request.Request, forced bool) (workload.Count, error) {
+	scale, scales := r.(request.Scale)
 	name := scale.Workload.Name
 	before := h.workloads[name]
-	count, err := h.send(request)
-	if words := brief(request); words != "" {
+	count, err := h.send(r)
+	if words := brief(r); words != "" {
 		h.note("%s: %s (%v)", who, words, err)
 	}
-	if err != nil || !scales {
+	if err != nil || !scales || scale.Fence {
 		return count, err
 	}
 	if name == "retired" {
 		h.fail("a CronJob that its owner had suspended is changed")
 	}
 	if scale.To.Replicas > 0 {
+		// A leader that has stalled can only know the count of an earlier sleep.
+		if h.stale != nil && who == h.stale.name {
+			delete(h.sleptWith, name)
+		}
 		if want, slept := h.sleptWith[name]; before.Replicas > 0 || slept && scale.To.Replicas != want {
 			h.fail("%s had %d replicas, and slept with %d", name, before.Replicas, want)
 		}
 		return count, nil
 	}
+	h.stops++
 	h.sleptWith[name] = before.Replicas
 	if !forced && !h.jobSince.IsZero() && h.now.Sub(h.jobSince) > longestLag+longestWrite+2*tick {
 		h.fail("%s is scaled down while a Job runs", name)
 	}
-	if before.DeletesVolumes {
+	if before.Hazard != nil {
 		h.fail("the volumes of %s are deleted", name)
 	}
 	for _, service := range serviceNames {
@@ -633,17 +695,23 @@ func (h *history) land(who string, request Request, forced bool) (Count, error) 
 
 func (h *history) checkStatesEnd() {
 	for _, name := range serviceNames {
-		s := &service{stored: h.stored(name)}
-		if s.state() != h.states[name] {
-			h.states[name] = s.state()
+		stored, phase := h.stored(name), record.Awake
+		switch {
+		case stored.Idled() && stored.Phase == annotation.Waking:
+			phase = record.Waking
+		case stored.Phase != annotation.NoPhase && stored.Phase != annotation.Waking:
+			phase = record.Settling
+		}
+		if phase != h.states[name] {
+			h.states[name] = phase
 			h.stateSince[name] = h.now
 		}
-		passing := s.state() == Settling || s.state() == Waking
+		passing := phase != record.Awake
 		if passing && h.controller != nil && h.now.Sub(h.stateSince[name]) > longestState {
-			h.fail("%s has been %s for %v", name, s.state(), longestState)
+			h.fail("%s has been %s for %v", name, phase, longestState)
 		}
 		// A request to sleep overrules the calls before it.
-		if h.workloads[h.needs[name][0]].Replicas > 0 || s.stored.Phase == annotation.Requested {
+		if h.workloads[h.needs[name][0]].Replicas > 0 || stored.Phase == annotation.Requested {
 			delete(h.asked, name)
 		}
 	}
@@ -662,13 +730,13 @@ func (h *history) finish() {
 	for _, name := range workloadNames {
 		h.pods[name].broken = false
 	}
-	h.editWorkload("db", func(w *Workload) { w.DeletesVolumes = false })
+	h.editWorkload("db", func(w *workload.Workload) { w.Hazard = nil })
 	if !h.jobSince.IsZero() {
 		h.jobSince = time.Time{}
 		h.scale("job", 0)
 	}
 	h.run(holdTimeout)
-	if len(h.asked) > 0 {
+	if slices.Contains(sortedValues(h.asked), true) {
 		h.fail("these were called for, and never woken: %v", h.asked)
 	}
 	for range 2 {
@@ -695,7 +763,7 @@ func (h *history) finish() {
 }
 
 // In any history, nothing in use is scaled down, whatever is called for is woken with the count that it
-// had, and settling and waking end.
+// had, and settling and waking end. That holds though a leader stalls, and goes on after another has taken over.
 func TestRandomHistories(t *testing.T) {
 	seen := map[string]int{}
 	ran := 0
@@ -714,7 +782,7 @@ func TestRandomHistories(t *testing.T) {
 		})
 	}
 	t.Log(seen)
-	for _, what := range []Reason{FellAsleep, ScaledUp, WokeUp, SleepRefused, WakeFailed, WakeTimedOut, ScaledUpByOthers, "killed"} {
+	for _, what := range []Reason{FellAsleep, ScaledUp, WokeUp, SleepRefused, WakeFailed, WakeTimedOut, ScaledUpByOthers, "killed", "late"} {
 		if ran >= 20 && seen[string(what)] == 0 {
 			t.Errorf("no history came to %s", what)
 		}

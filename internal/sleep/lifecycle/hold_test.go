@@ -9,6 +9,8 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 func fromYAML[T any](t *testing.T, text string) *T {
@@ -23,14 +25,14 @@ func fromYAML[T any](t *testing.T, text string) *T {
 const heldService = `{metadata: {name: web, annotations: {wakeproxy.io/unidle: "true", wakeproxy.io/release: probe}}, spec: {selector: {app: web},
   ports: [{port: 80, targetPort: 8080}, {port: 53, targetPort: 53, protocol: UDP}]}}`
 
-func deploymentWith(t *testing.T, name, pod string) *Workload {
-	return OfDeployment(fromYAML[appsv1.Deployment](t, `{metadata: {name: `+name+`}, spec: {template: {metadata: {labels: {app: web}}, spec: `+pod+`}}}`))
+func deploymentWith(t *testing.T, name, pod string) *workload.Workload {
+	return workload.OfDeployment(fromYAML[appsv1.Deployment](t, `{metadata: {name: `+name+`}, spec: {template: {metadata: {labels: {app: web}}, spec: `+pod+`}}}`))
 }
 
-func wayToHold(t *testing.T, o Objects) transition {
+func wayToHold(t *testing.T, o group.Objects) map[string]string {
 	o.Services = []*corev1.Service{fromYAML[corev1.Service](t, heldService)}
-	v := newView(o, limits)
-	return v.wayToHold(v.services[0])
+	resolved, _ := group.Resolve(o, limits)
+	return resolved.NodeSettings(resolved.Services[0])
 }
 
 func TestTheWayToHoldThatIsChosen(t *testing.T) {
@@ -54,7 +56,7 @@ func TestTheWayToHoldThatIsChosen(t *testing.T) {
 		"every pod, but nobody outside":  {[]string{`{ingress: [{from: [{namespaceSelector: {}}]}]}`}, "packet"},
 		"ingress rules that do not bind": {[]string{denyAll, `{policyTypes: [Egress], ingress: [{}], egress: [{}]}`}, "packet"},
 	} {
-		o := Objects{Workloads: []*Workload{deploymentWith(t, "web", "{}")}}
+		o := group.Objects{Workloads: []*workload.Workload{deploymentWith(t, "web", "{}")}}
 		for _, spec := range c.policies {
 			o.Policies = append(o.Policies, fromYAML[networkingv1.NetworkPolicy](t, "spec: "+spec))
 		}
@@ -63,8 +65,8 @@ func TestTheWayToHoldThatIsChosen(t *testing.T) {
 		}
 	}
 
-	database := OfStatefulSet(fromYAML[appsv1.StatefulSet](t, `{spec: {template: {metadata: {labels: {app: web}}}}}`))
-	if got := wayToHold(t, Objects{Workloads: []*Workload{database}})[annotation.HoldChosen]; got != "packet" {
+	database := workload.OfStatefulSet(fromYAML[appsv1.StatefulSet](t, `{spec: {template: {metadata: {labels: {app: web}}}}}`))
+	if got := wayToHold(t, group.Objects{Workloads: []*workload.Workload{database}})[annotation.HoldChosen]; got != "packet" {
 		t.Errorf("for a StatefulSet it chooses %s", got)
 	}
 }
@@ -90,7 +92,7 @@ func TestTheProbesThatArePublished(t *testing.T) {
 			`[{"scheme":"https","port":9443,"path":"/@x/ready?a=1","headers":{"Host":["shop"]}}]`,
 		},
 	} {
-		var o Objects
+		var o group.Objects
 		for i, pod := range c.pods {
 			o.Workloads = append(o.Workloads, deploymentWith(t, string(rune('a'+i)), pod))
 		}

@@ -30,10 +30,10 @@ func TestAnsweringHTTP(t *testing.T) {
 			b.annotate("web", "probe-paths=/healthz")
 			b.asleep()
 			b.call("web").after(time.Minute).wakeFailed(false).after(time.Minute).wakeFailed(true)
-			b.memory = Memory{}
+			b.restart()
 			b.after(time.Hour).has("web=0").did("", "asleep: it had no ready pod when it was last up, so its probes get 503")
 			b.call("web").wakeFailed(true).has("web=3")
-			b.podsFollow().did("web: -idled-at -phase -unidle-targets -wake-failed, Awake, -placeholder", "awake")
+			b.podsFollow().did("Awake, web: -idled-at -phase -unidle-targets -wake-failed, -placeholder", "awake")
 		},
 		"so is one that could scale nothing": func(b *bench) {
 			b.annotate("web", "probe-paths=/healthz")

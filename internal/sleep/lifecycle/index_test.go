@@ -5,67 +5,76 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// After any edits, an Index has the groups that a new one would, and they keep together all that a
-// decision ties together. Whatever leaves a group is told.
+// After any edits, an Index has the components that a new one would, and they keep together all that a
+// decision ties together. Whatever leaves a component is told.
 func TestAnIndexFollowsEdits(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	name := func() string { return fmt.Sprint("n", random.IntN(8)) }
-	groupOf := func(x *Index, r Ref) []Ref {
-		members, _ := x.Group(r)
-		return slices.SortedFunc(slices.Values(members), compareRefs)
+	componentOf := func(x *group.Index, r workload.Ref) []workload.Ref {
+		members, _ := x.Component(r)
+		return slices.SortedFunc(slices.Values(members), workload.CompareRefs)
 	}
 	a := newAPI()
-	index := NewIndex(limits)
+	index := group.NewIndex(limits)
 	for step := range 2000 {
 		edited := name()
-		r := ServiceRef(edited)
+		r := group.ServiceRef(edited)
 		if step%2 == 0 {
-			r = Ref{deployments, edited}
+			r = ref(workload.Deployment, edited)
 		}
-		before := groupOf(index, r)
-		told := []Ref{r}
+		isService := r.Kind == group.ServiceKind
+		before := componentOf(index, r)
+		told := []workload.Ref{r}
 		switch deletes := random.IntN(4) == 0; {
-		case r.IsService() && deletes:
+		case isService && deletes:
 			delete(a.services, edited)
-		case r.IsService():
-			a.addService(edited, name(), []string{"depends-on=" + name(), "targets=deployment/" + name(), "", ""}[random.IntN(4)])
+		case isService:
+			a.addService(edited, name(), []string{"depends-on=" + name(), "targets=deployment/" + name(), "", ""}[random.IntN(4)], "unidle=true")
 		case deletes:
 			delete(a.workloads, edited)
 		default:
-			a.editWorkload(edited, func(w *Workload) { w.PodLabels = map[string]string{"app": name()} })
+			a.editWorkload(edited, func(w *workload.Workload) { w.PodLabels = map[string]string{"app": name()} })
 		}
-		if r.IsService() {
-			told = append(told, index.SetService(r, a.services[edited])...)
-		} else {
-			told = append(told, index.SetWorkload(r, a.workloads[edited])...)
+		var object metav1.Object
+		if s := a.services[edited]; isService && s != nil {
+			object = s
+		} else if w := a.workloads[edited]; !isService && w != nil {
+			object = w
 		}
+		told = append(told, index.Set(r, object)...)
 
 		for _, member := range before {
-			if !slices.ContainsFunc(groupOf(index, member), func(m Ref) bool { return slices.Contains(told, m) }) {
-				t.Fatalf("step %d: %s left the group of %s untold", step, member, r)
+			if !slices.ContainsFunc(componentOf(index, member), func(m workload.Ref) bool { return slices.Contains(told, m) }) {
+				t.Fatalf("step %d: %s left the component of %s untold", step, member, r)
 			}
 		}
-		fresh := NewIndex(limits)
+		fresh := group.NewIndex(limits)
 		for _, w := range a.workloads {
-			fresh.SetWorkload(w.Ref(), w)
+			fresh.Set(w.Ref(), w)
 		}
 		for _, s := range a.services {
-			fresh.SetService(ServiceRef(s.Name), s)
+			fresh.Set(group.ServiceRef(s.Name), s)
 		}
-		v := newView(a.objects(), limits)
-		for _, s := range v.services {
-			group := groupOf(index, ServiceRef(s.Name))
-			if want := groupOf(fresh, ServiceRef(s.Name)); !slices.Equal(group, want) {
-				t.Fatalf("step %d: the group of %s is %v, want %v", step, s.Name, group, want)
+		_, groups := group.Resolve(a.objects(), limits)
+		for _, g := range groups {
+			first := g.Members[0]
+			component := componentOf(index, group.ServiceRef(first.Name))
+			if want := componentOf(fresh, group.ServiceRef(first.Name)); !slices.Equal(component, want) {
+				t.Fatalf("step %d: the component of %s is %v, want %v", step, first.Name, component, want)
 			}
-			tied := slices.Clone(s.uses)
-			for _, other := range slices.Concat(s.siblings, s.dependents) {
-				tied = append(tied, ServiceRef(other.Name))
+			tied := slices.Clone(g.Sleepers)
+			for _, other := range slices.Concat(g.Members, g.Bystanders, first.Dependencies) {
+				tied = append(tied, group.ServiceRef(other.Name))
 			}
-			if slices.ContainsFunc(tied, func(r Ref) bool { return !slices.Contains(group, r) }) {
-				t.Fatalf("step %d: the group %v lacks some of %v", step, group, tied)
+			if slices.ContainsFunc(tied, func(r workload.Ref) bool { return !slices.Contains(component, r) }) {
+				t.Fatalf("step %d: the component %v lacks some of %v", step, component, tied)
 			}
 		}
 	}

@@ -11,6 +11,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 func (b *bench) editService(name string, edit func(*corev1.ServiceSpec)) {
@@ -63,16 +65,15 @@ func (b *bench) podsFollow() *bench {
 	return b.after(0)
 }
 
-func (b *bench) described() Decision {
-	return Decide(Input{Objects: b.objects(), Limits: limits, Fleet: b.fleet(), Now: b.now, Command: Describe})
-}
-
 func (b *bench) nothingIsWritten() {
 	b.t.Helper()
 	for name, s := range b.services {
 		if len(s.Annotations) > 0 {
 			b.t.Errorf("%s still has %v", name, s.Annotations)
 		}
+	}
+	if len(b.records) > 0 {
+		b.t.Errorf("there are still records: %v", b.records)
 	}
 	if len(b.placeholders) > 0 {
 		b.t.Errorf("there are still slices: %v", b.placeholders)
@@ -82,7 +83,7 @@ func (b *bench) nothingIsWritten() {
 // retireCanary has web select the pods of a canary too, which has a Service of its own and went to zero a day ago.
 func (b *bench) retireCanary() {
 	b.scale("canary", 2)
-	b.editWorkload("canary", func(w *Workload) { w.PodLabels = map[string]string{"app": "web", "track": "canary"} })
+	b.editWorkload("canary", func(w *workload.Workload) { w.PodLabels = map[string]string{"app": "web", "track": "canary"} })
 	b.addService("canary", "canary")
 	b.editService("canary", func(s *corev1.ServiceSpec) { s.Selector = map[string]string{"track": "canary"} })
 	b.used["web"] = true
@@ -99,7 +100,7 @@ func TestServicesFollow(t *testing.T) {
 			b.addService("metrics", "web")
 			b.setPorts("metrics", "http-metrics")
 			b.used["external"] = true
-			b.after(time.Hour).did("external: +inherited", "awake: Service external, which uses the same workload, is awake")
+			b.after(time.Hour).did("external: +inherited", "awake: Service external: used on node node1")
 			b.inherits("external", `{"hold":"relay","idle-after":"10m"}`)
 			clear(b.used)
 			b.after(10 * time.Minute).podsFollow().has("web=0")
@@ -117,7 +118,7 @@ func TestServicesFollow(t *testing.T) {
 		},
 		"never on any of them keeps the workload up, and wakes it": func(b *bench) {
 			b.addHeadless("headless", "web", "idle-after=never")
-			b.after(time.Hour).did("", "awake: Service headless, which uses the same workload, has wakeproxy.io/idle-after: never")
+			b.after(time.Hour).did("", "awake: Service headless: it has wakeproxy.io/idle-after: never")
 			b.annotate("headless", "idle-after=")
 			b.asleep()
 			b.has("web=0").annotate("headless", "idle-after=never")
@@ -125,7 +126,7 @@ func TestServicesFollow(t *testing.T) {
 		},
 		"never on the workload does too": func(b *bench) {
 			b.asleep()
-			b.editWorkload("web", func(w *Workload) { w.NeverSleeps = true })
+			b.editWorkload("web", func(w *workload.Workload) { w.NeverSleeps = true })
 			b.after(0).podsFollow().after(time.Hour).has("web=3").did("", "awake: deployment/web has wakeproxy.io/idle-after: never")
 		},
 		"a port that is named for metrics counts if the annotated Service has no other": func(b *bench) {
@@ -157,8 +158,8 @@ func TestServicesFollow(t *testing.T) {
 			b.retireCanary()
 			b.after(11 * time.Minute).podsFollow().has("canary=0 web=0")
 			b.call("web").podsFollow().has("canary=0 web=3")
-			b.command(RequestSleep, "web").after(0).podsFollow().has("canary=0 web=0")
-			b.run(Memory{}, Wake, "web")
+			b.idle("web").after(0).podsFollow().has("canary=0 web=0")
+			b.wakeByHand("web")
 			b.has("canary=0 web=3").podsFollow().call("canary").has("canary=2 web=3")
 		},
 		"also as a unit's window opens": func(b *bench) {
@@ -170,7 +171,7 @@ func TestServicesFollow(t *testing.T) {
 		"a sleep by hand takes the followers along": func(b *bench) {
 			b.annotate("web", "idle-after=", "unidle=true")
 			b.addService("external", "web")
-			b.command(RequestSleep, "web").after(0).has("web=0")
+			b.idle("web").after(0).has("web=0")
 		},
 		"ignored ports are not in the placeholder": func(b *bench) {
 			b.setPorts("web", "http", "metrics", "admin")
@@ -232,7 +233,7 @@ func TestNamespaceDefaults(t *testing.T) {
 		"a headless one says why it stays up": func(b *bench) {
 			b.underDefaults()
 			b.addHeadless("web", "web")
-			b.after(time.Hour).did("SleepRefused, web: relay +inherited", "awake: it has no cluster IP")
+			b.after(time.Hour).did("SleepRefused", "awake: it has no cluster IP")
 		},
 		"a bad one is named, and nothing sleeps": func(b *bench) {
 			for bad, want := range map[string]string{
@@ -254,11 +255,9 @@ func TestNamespaceDefaults(t *testing.T) {
 			b.underDefaults()
 			b.asleep()
 			o := b.objects()
-			o.Defaults = nil
-			o.DefaultsUnknown = true
-			d := Decide(Input{Objects: o, Limits: limits, Now: b.now, Command: KeepAwake, Names: []string{"web"}, Until: b.now})
-			if len(d.Actions) != 1 || brief(d.Actions[0].Request) != "web: +awake-until" || !d.Services[0].Held {
-				b.t.Errorf("%+v", d)
+			o.Settings = nil
+			if _, groups := group.Resolve(o, limits); len(groups) != 1 || groups[0].Members[0].Policy.IdleAfter != 10*time.Minute {
+				b.t.Errorf("%+v", groups)
 			}
 		},
 	})
@@ -266,7 +265,7 @@ func TestNamespaceDefaults(t *testing.T) {
 
 func TestKubeSystemHasNoDefaults(t *testing.T) {
 	for name, want := range map[string]int{"shop": 1, metav1.NamespaceSystem: 0} {
-		n := OfNamespace(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{annotation.IdleAfter: "1m", "other": "x"}}})
+		n := group.OfNamespace(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{annotation.IdleAfter: "1m", "other": "x"}}})
 		if len(n.Defaults) != want || n.Refused != (want == 0) {
 			t.Errorf("%+v", n)
 		}

@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 )
 
@@ -17,17 +18,19 @@ func (b *bench) editWeb(edit func(*corev1.Service)) {
 	b.annotate("web")
 }
 
-func (b *bench) rollout(r Rollout) { b.editWorkload("web", func(w *Workload) { w.Rollout = r }) }
+func (b *bench) rollout(r workload.Rollout) {
+	b.editWorkload("web", func(w *workload.Workload) { w.Rollout = r })
+}
 
 // sendsToNamedPort gives web's Service the target port http, and a second workload with its labels.
 func (b *bench) sendsToNamedPort() {
 	b.editWeb(func(s *corev1.Service) {
 		s.Spec.Ports = []corev1.ServicePort{{Port: 80, Protocol: corev1.ProtocolTCP, TargetPort: intstr.FromString("http")}}
 	})
-	b.editWorkload("jobs", func(w *Workload) {
+	b.editWorkload("jobs", func(w *workload.Workload) {
 		w.Replicas = 2
 		w.PodLabels = b.workloads["web"].PodLabels
-		w.Ports = []NamedPort{{"http", corev1.ProtocolUDP}, {"metrics", corev1.ProtocolTCP}}
+		w.Ports = []workload.NamedPort{{Name: "http", Protocol: corev1.ProtocolUDP}, {Name: "metrics", Protocol: corev1.ProtocolTCP}}
 	})
 }
 
@@ -36,51 +39,53 @@ const goesToSleep = settles + ", " + sleeps
 func TestWhatMustStayUp(t *testing.T) {
 	runOnBench(t, map[string]func(*bench){
 		"a rollout, and for idle-after from its end": func(b *bench) {
-			b.rollout(Rollout{Phase: RollingOut})
+			b.rollout(workload.Rollout{Phase: workload.RollingOut})
 			b.after(time.Hour+time.Second).did("", "awake: deployment/web is in mid-rollout")
-			b.rollout(Rollout{})
+			b.rollout(workload.Rollout{})
 			b.after(10*time.Minute-time.Second).did("", "awake")
 			b.after(time.Second).did(goesToSleep, "asleep")
 		},
 		"a rollout that ended before the controller started": func(b *bench) {
-			b.rollout(Rollout{Ended: start.Add(-time.Minute)})
+			b.rollout(workload.Rollout{Ended: start.Add(-time.Minute)})
 			b.after(8*time.Minute).did("", "awake: it woke, was used or was rolled out within 10m0s")
 			b.after(time.Minute).did(goesToSleep, "asleep")
 		},
 		"a rollout that begins while it settles": func(b *bench) {
 			b.settling()
-			b.rollout(Rollout{Phase: Unobserved})
+			b.rollout(workload.Rollout{Phase: workload.Unobserved})
 			b.behind = false
 			b.after(0).did(isWoken, "awake: deployment/web has changed")
 		},
 		"a failed rollout whose old pods serve": func(b *bench) {
-			b.rollout(Rollout{Phase: Stuck})
+			b.rollout(workload.Rollout{Phase: workload.Stuck})
 			b.after(time.Hour).did("SleepRefused", "awake: the rollout of deployment/web has failed")
 		},
 		"the rollout of a kind that is not watched": func(b *bench) {
 			b.scale("rollout", 4)
 			b.annotate("web", "targets=rollout/rollout")
 			for _, name := range []string{"stable", "canary"} {
-				b.editWorkload(name, func(w *Workload) {
-					w.Kind = replicaSets
+				b.editWorkload(name, func(w *workload.Workload) {
+					w.Kind = workload.ReplicaSet
 					w.Replicas = 2
-					w.Owner = Ref{rollouts, "rollout"}
+					w.Owner = ref(rollouts, "rollout")
 				})
 			}
 			b.after(time.Hour).did("", "awake: rollout/rollout is in mid-rollout")
 			b.scale("stable", 0)
-			b.after(10*time.Minute).did(settles+", rollout to 0, web: -phase, Asleep", "asleep")
+			b.after(10*time.Minute).did(settles+", rollout to 0, Asleep, web: -phase", "asleep")
 		},
 		"an init container that runs at a wake": func(b *bench) {
 			b.annotate("web", "idle-after=1m")
 			b.asleep()
-			b.pods = Pods{Trouble: "pod web-1 is still in its init container migrate", InitSince: b.now}
+			b.pods = workload.Pods{Trouble: "pod web-1 is still in its init container migrate", InitSince: b.now}
 			b.call("web").after(9*time.Minute).did(wakes+", "+clears+", WakeTimedOut", "awake: no endpoint is ready: pod web-1 is still in its init container")
 			b.after(time.Minute).did("web: +idled-at settling +unidle-targets, "+sleeps, "asleep")
 		},
 		"a worker with the web pods' labels, and not their port": func(b *bench) {
 			b.sendsToNamedPort()
-			b.editWorkload("web", func(w *Workload) { w.Ports = []NamedPort{{"http", corev1.ProtocolTCP}} })
+			b.editWorkload("web", func(w *workload.Workload) {
+				w.Ports = []workload.NamedPort{{Name: "http", Protocol: corev1.ProtocolTCP}}
+			})
 			b.after(0).did(goesToSleep, "asleep")
 		},
 		"such a worker when it is all that the selector matches, though it wakes": func(b *bench) {
@@ -89,15 +94,15 @@ func TestWhatMustStayUp(t *testing.T) {
 			b.after(time.Hour).did("SleepRefused", "awake: deployment/jobs lacks a port that the Service names")
 			b.scale("jobs", 0)
 			b.ready["web"] = false
-			b.call("web").did("jobs to 2, web: +unidle-targets, +placeholder, Waking", "awake")
+			b.call("web").did("jobs to 2, web: +unidle-targets, +placeholder, Waking", "waking")
 		},
 		"such a worker with one of several ports": func(b *bench) {
 			b.sendsToNamedPort()
 			b.editWeb(func(s *corev1.Service) {
 				s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{Port: 90, TargetPort: intstr.FromString("metrics")})
 			})
-			b.editWorkload("web", func(w *Workload) {
-				w.Ports = []NamedPort{{"http", corev1.ProtocolTCP}, {"metrics", corev1.ProtocolTCP}}
+			b.editWorkload("web", func(w *workload.Workload) {
+				w.Ports = []workload.NamedPort{{Name: "http", Protocol: corev1.ProtocolTCP}, {Name: "metrics", Protocol: corev1.ProtocolTCP}}
 			})
 			b.after(time.Hour).did("SleepRefused", "awake: deployment/jobs lacks a port that the Service names")
 			b.annotate("web", "targets=deployment/web")
@@ -165,8 +170,8 @@ func TestWhatMustStayUp(t *testing.T) {
 		},
 		"one that is kept awake by hand, through a wake": func(b *bench) {
 			b.asleep()
-			b.until = b.now.Add(2 * time.Hour)
-			b.command(KeepAwake, "web").call("web").did("web: +awake-until, "+wakes, "waking")
+			b.annotate("web", "awake-until="+b.now.Add(2*time.Hour).Format(time.RFC3339))
+			b.call("web").did(wakes, "waking")
 			b.ready["web"] = true
 			b.after(119*time.Minute).did(isWoken, "awake: it is kept awake until 2026-01-01T02:01:00Z")
 			b.after(time.Minute).did("web: -awake-until +idled-at settling +unidle-targets, +placeholder, "+sleeps, "asleep")
@@ -179,9 +184,7 @@ func TestPaused(t *testing.T) {
 	runOnBench(t, map[string]func(*bench){
 		"it does not sleep, and then gets a whole period": func(b *bench) {
 			b.annotate("web", "paused=true")
-			b.after(time.Hour).command(RequestSleep, "web").did("Service shop/web cannot sleep: "+paused, "awake: "+paused)
-			b.annotate("web", "phase=requested")
-			b.after(0).did("web: -phase, SleepRefused", "awake")
+			b.after(time.Hour).idle("web").did("SleepRefused, web: -phase", "awake: "+paused)
 			b.annotate("web", "paused=")
 			b.after(9*time.Minute).did("", "awake")
 			b.after(time.Minute).did(goesToSleep, "asleep")
@@ -189,7 +192,7 @@ func TestPaused(t *testing.T) {
 		"it does not wake, and keeps its count": func(b *bench) {
 			b.asleep()
 			b.annotate("web", "paused=true")
-			b.call("web").command(Wake, "web").did("-placeholder, Service shop/web cannot wake: "+paused, "asleep: "+paused)
+			b.call("web").did("-placeholder", "asleep: "+paused)
 			b.annotate("web", "paused=false")
 			b.call("web").did("web to 3, web: waking, +placeholder, Waking", "waking")
 		},
@@ -203,7 +206,7 @@ func TestPaused(t *testing.T) {
 			b.addService("admin", "web", "idle-after=10m", "hold=relay")
 			b.asleep()
 			b.annotate("admin", "paused=true")
-			b.call("web").after(time.Hour).did("-placeholder", "asleep: Service admin, which uses the same workload, is paused")
+			b.call("web").after(time.Hour).did("-placeholder", "asleep: Service admin: it is paused")
 		},
 		"it stops a sleep, which is then called off": func(b *bench) {
 			b.settling()
@@ -218,7 +221,7 @@ func TestPaused(t *testing.T) {
 			b.call("web").did(wakes, "waking")
 			b.annotate("web", "paused=true")
 			b.scale("web", 0)
-			b.memory = Memory{}
+			b.restart()
 			b.after(time.Hour).did("-placeholder", "waking: "+paused)
 			b.annotate("web", "paused=")
 			b.after(0).did("web to 3, +placeholder, Waking", "waking")
@@ -252,12 +255,12 @@ func (b *bench) placeholderIsOn(want string) {
 }
 
 func TestWhatMustSleepOrWake(t *testing.T) {
-	const backsOff = "web: +awake-until -idled-at -unidle-targets, ScaledUpByOthers, -placeholder"
+	const backsOff = "ScaledUpByOthers, web: +awake-until -idled-at -unidle-targets, -placeholder"
 	runOnBench(t, map[string]func(*bench){
 		"a failed wake says why": func(b *bench) {
 			b.asleep()
-			b.pods = Pods{Trouble: "pod web-1 cannot\nbe scheduled"}
-			b.call("web").did(wakes, "waking: no endpoint is ready yet: pod web-1 cannot be scheduled")
+			b.pods = workload.Pods{Trouble: "pod web-1 cannot\nbe scheduled"}
+			b.call("web").after(slowWake).did(wakes, "waking: no endpoint is ready yet: pod web-1 cannot be scheduled")
 			b.after(2*time.Minute).did(clears+", WakeTimedOut", "awake: no endpoint is ready: pod web-1 cannot be scheduled")
 			if got := b.events[len(b.events)-1].Message; got != "no endpoint became ready within 2m0s of a wake: pod web-1 cannot be scheduled" {
 				b.t.Errorf("the Event says %q", got)
@@ -274,7 +277,7 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			for range 2 * fightLength {
 				b.after(10 * time.Minute)
 				b.asleep()
-				b.editWorkload("web", func(w *Workload) { w.Template++ })
+				b.editWorkload("web", func(w *workload.Workload) { w.Template++ })
 				b.undo().did(yields, "awake")
 			}
 		},
@@ -294,15 +297,15 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 		"one that others scaled down returns with its count, under the next controller too": func(b *bench) {
 			b.annotate("web", "idle-after=", "unidle=true")
 			b.goDown("web").did("web: +unidle-targets, +placeholder", "down")
-			b.memory = Memory{}
-			b.call("web").did("web to 3, Waking", "awake")
+			b.restart()
+			b.call("web").did("web to 3, Waking", "waking")
 			b.ready["web"] = true
 			b.after(0).did("web: -unidle-targets, -placeholder", "awake")
 		},
 		"of two that its selector matches, only the one that was in use returns": func(b *bench) {
 			b.annotate("web", "idle-after=", "unidle=true")
 			for _, name := range []string{"blue", "canary"} {
-				b.editWorkload(name, func(w *Workload) {
+				b.editWorkload(name, func(w *workload.Workload) {
 					w.Replicas = 2
 					w.PodLabels = b.workloads["web"].PodLabels
 				})
@@ -310,11 +313,11 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			b.after(0).scale("blue", 0)
 			b.after(time.Hour).scale("canary", 0)
 			b.goDown("web").log = nil
-			b.call("web").did("canary to 2, web to 3, Waking", "awake")
+			b.call("web").did("canary to 2, web to 3, Waking", "waking")
 		},
 		"one that others scale up too has a placeholder": func(b *bench) {
 			b.annotate("web", "idle-after=", "unidle=true", "targets=none")
-			b.goDown("web").call("web").did("+placeholder", "awake")
+			b.goDown("web").call("web").did("+placeholder", "waking: no endpoint is ready yet")
 		},
 		"the placeholder names its pod's node, and then another that is ready": func(b *bench) {
 			b.join("node2", longAgo)
@@ -354,7 +357,7 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			slow.joined = b.now.Add(time.Minute - time.Second)
 			slow.silent = true
 			b.after(time.Minute).did(settles, "settling")
-			b.after(70*time.Second).did(clears+", Awake", "awake: no endpoint is ready")
+			b.after(70*time.Second).did("Awake, "+clears, "awake: no endpoint is ready")
 			slow.silent = false
 			b.after(0).did("web: +idled-at settling +unidle-targets, "+sleeps, "asleep")
 		},
@@ -362,13 +365,14 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			b.annotate("web", "idle-after=", "unidle=true")
 			b.goDown("web").scale("web", 5)
 			b.goDown("web").log = nil
-			b.call("web").did("web to 5, Waking", "awake")
+			b.call("web").did("web to 5, Waking", "waking")
 		},
 		"a Service that comes before its workload gets no Warning, unless that lasts": func(b *bench) {
 			delete(b.workloads, "web")
 			b.ready["web"] = false
 			b.call("web").after(59*time.Second).did("", "awake")
-			b.after(2*time.Minute).did("WakeRefused, SleepRefused, WakeTimedOut", "awake: its selector matches no Deployment")
+			b.after(2*time.Minute).did("SleepRefused", "awake: its selector matches no Deployment")
+			b.call("web").did("WakeRefused", "awake")
 		},
 	})
 }

@@ -1,100 +1,89 @@
-// Package lifecycle makes every decision about sleeping and waking. Decide takes some of a namespace's
-// objects, their use and the time, and returns the requests to make as data. It does no I/O and reads
-// no clock, and it must not trust an Event or an annotation beyond the namespace that it is in.
+// Package lifecycle is the state machine of a group that sleeps. Decide takes some of a namespace's objects, their
+// use and the time, and returns each group's next record and the requests to make, as data. It does no I/O and
+// reads no clock, and it must not trust an Event, an annotation or a record beyond the namespace that it is in.
 //
-// The objects may be stale, any request may fail or lose its reply, and the memory may be lost at any
-// moment. So all that matters is stored in the API, and each write has a version as its precondition.
+// The objects may be stale, any request may fail or lose its reply, the Machines may be lost at any moment, and an
+// earlier leader may still be at work. So nothing is stopped before its count is stored twice, in the record and on
+// a Service, and a wake waits for neither copy.
 package lifecycle
 
 import (
-	"errors"
+	"maps"
+	"net/netip"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	networkingv1 "k8s.io/api/networking/v1"
-	"k8s.io/apimachinery/pkg/types"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// resyncPeriod keeps the metrics moving, and finds changes to workloads of kinds that are not watched.
-const resyncPeriod = 15 * time.Second
+const (
+	// resyncPeriod keeps the metrics moving, and finds changes to workloads of kinds that are not watched.
+	resyncPeriod = 15 * time.Second
+	// maxRounds bounds the changes of phase in one decision. The longest chain is Settling, Waking, Awake.
+	maxRounds = 5
+)
 
-// Input is all that a decision depends on.
+// Input is all that a decision depends on, beside the Machines.
 type Input struct {
-	Objects
-	Limits Limits
+	group.Objects
+	Limits workload.Limits
 	Fleet  reports.View
 	Now    time.Time
-
 	// Calls are those that have come since the last decision.
 	Calls []Call
-	// Memory is that of the last decision, or zero.
-	Memory Memory
-	// Results are those of the actions that have ended since. Each action must have one in the end.
-	Results []Result
-	// Running is how many routine actions are under way, of any group, that count against MaxRoutineActions.
-	Running int
-
-	// Command is what a person has asked for, of the Services with these Names.
-	Command Command
-	Names   []string
-	// Until is for the command KeepAwake.
-	Until time.Time
-	// PastEvents stand in for a controller's memory, for the command Describe.
-	PastEvents []PastEvent
+	// Results are those of the actions that have ended since, by the name of their group. Each action must have one in the end.
+	Results map[string][]request.Result
+	// RefreshPeriod is the longest that a record's last use may be out of date.
+	RefreshPeriod time.Duration
+	// ByHand is for a command that stands in for the controller, and only wakes. With GiveUp it waits for no pod.
+	ByHand, GiveUp bool
 }
 
-// Objects are those of one namespace, or of whole groups of its Index. Nothing that ties Services together
-// reaches beyond a namespace.
-type Objects struct {
-	Namespace string
-	Services  []*corev1.Service
-	Slices    []*Slice
-	Workloads []*Workload
-	Policies  []*networkingv1.NetworkPolicy
-	Bindings  []*TargetGroupBinding
-	// Defaults are the Namespace's. With DefaultsUnknown, each Service keeps those that it has stored.
-	Defaults        annotation.Defaults
-	DefaultsUnknown bool
-	// Unit is nil unless these are all of the namespace, or the group that has UnitRef.
-	Unit *UnitObjects
+// A Call asks for a Service's pods. It is only a hint: anyone in the namespace can write a NeedPods Event.
+type Call struct {
+	Service string
+	Client  netip.Addr
+	// Listed is set for an Event that was there before the controller started, and At is its time.
+	Listed bool
+	At     time.Time
 }
 
 // A Decision is what to do now, and when to decide again.
 type Decision struct {
-	// Actions can all start at once. No two, in this decision or still running, are about one object.
-	Actions []Action
-	// Deferred is set if some had to wait because too many are running. Decide again when one has ended.
-	Deferred bool
-	Events   []Event
-	// Services has those with an annotation of ours, in order of name.
-	Services []Status
-	// Unit sums up those that are members of one, for the command Describe. It is nil if none is.
-	Unit *Status
-	// Restored has the workloads that have just been scaled up because no Service could wake them any more.
-	Restored []Ref
-	// Errors says what a command could not do.
-	Errors []error
-	// LostCounts names those that the command Leave removes, of workloads that may still be at zero.
-	LostCounts []error
-
-	Memory Memory
-	// Again is when to decide again if nothing happens before. It is zero if none of the objects
-	// concerns the lifecycle any more, and the memory can be dropped.
+	Outcomes []*Outcome
+	// Again is when to decide again if nothing happens before. It is zero if there is no group.
 	Again time.Time
+}
 
-	// WakeTimes has the duration of each wake that has just ended well, and WakeTimeouts counts those
+// An Outcome is the part of a Decision for one group.
+type Outcome struct {
+	Group *group.Group
+	// Record is as the group stands now. An action stores it, if that is needed.
+	Record *record.SleepGroup
+	// Actions can all start at once. No two, in this decision or still running, write to one object.
+	Actions []request.Action
+	Events  []Event
+	// Priority is that of the group's most urgent work, whether or not there is an action for it now.
+	Priority request.Priority
+	// Saving is set while the group's pods do not run or, if it is observed, would not.
+	Saving bool
+	// WakeTimes has the duration of each Service's wake that has just ended well, and WakeTimeouts counts those
 	// that have just run out of time.
 	WakeTimes    []time.Duration
 	WakeTimeouts int
 }
 
-// An Event is for a Service's owner.
+// An Event is for a Service's owner. One with no Service is only logged.
 type Event struct {
-	Service string
-	UID     types.UID
+	Service *corev1.Service
 	// Type is corev1.EventTypeNormal or corev1.EventTypeWarning.
 	Type    string
 	Reason  Reason
@@ -114,108 +103,45 @@ const (
 	WakeFailed         Reason = "WakeFailed"
 	WakeTimedOut       Reason = "WakeTimedOut"
 	ScaledUpByOthers   Reason = "ScaledUpByOthers"
+	WritesUndone       Reason = "WritesUndone"
 	HeadlessSibling    Reason = "HeadlessSibling"
 	FrontEndCannotWake Reason = "FrontEndCannotWake"
 	NeedsRelay         Reason = "NeedsRelay"
 )
 
-// A decider is one decision being made.
-type decider struct {
-	*view
-	Memory
-	fleet   reports.View
-	now     time.Time
-	command Command
-	// running counts the routine actions that have no result yet.
-	running int
-	// unitUnknown, unless it is nil, says why the nodes cannot tell the unit's own traffic from use.
-	unitUnknown error
-	out         Decision
-}
+// Machines has the memory of some groups, by the names of their records.
+type Machines map[string]*Machine
 
-// Decide changes nothing that it is given.
-func Decide(in Input) Decision {
-	d := &decider{view: newView(in.Objects, in.Limits), Memory: in.Memory.clone(), fleet: in.Fleet, now: in.Now, command: in.Command, running: in.Running}
-	d.remember()
-	for _, r := range in.Results {
-		d.learn(r)
-	}
-	if in.Command == NoCommand {
-		d.control(in)
-	} else {
-		d.recall(in.PastEvents)
-		d.obey(in)
-	}
-	d.describe()
-	d.out.Memory = d.Memory
-	return d.out
-}
-
-// control is the controller's work. Wakes come first, as each object takes one request at a time.
-func (d *decider) control(in Input) {
-	d.startWakes(in.Calls)
-	d.continueWakes()
-	d.restoreOrphans()
-	d.removeStaleMarks()
-	for _, s := range d.services {
-		d.tidy(s)
-		d.tellOfTimeout(s)
-		d.watchWindow(s)
-	}
-	d.publishUnitPods(in.Unit)
-	d.judge()
-	d.sleep()
-	d.observe()
-	// A Namespace with defaults has work for Services that are yet to come.
-	if d.hasWork() || in.Unit != nil && len(in.Defaults)+len(in.Unit.Slices) > 0 {
-		d.lookAgain(d.now.Add(resyncPeriod))
-	}
-}
-
-func (d *decider) hasWork() bool {
-	for _, s := range d.services {
-		if s.annotated() || len(s.placeholders) > 0 {
-			return true
+// Decide changes none of the objects. It leaves in machines one for each group, and no other.
+func Decide(in Input, machines Machines) Decision {
+	// A count that is not stored yet ties its workload to the group all the same.
+	in.Records = slices.Clip(in.Records)
+	for name, m := range machines {
+		if len(m.restore) > 0 || !m.spec.IdledAt.IsZero() {
+			in.Records = append(in.Records, &record.SleepGroup{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: m.wholeSpec()})
 		}
 	}
-	for _, a := range d.attempts {
-		if a.running {
-			return true
+	namespace, groups := group.Resolve(in.Objects, in.Limits)
+	c := &clock.Clock{Now: in.Now}
+	known := maps.Clone(machines)
+	clear(machines)
+	var all steps
+	byGroup := map[*group.Group]*step{}
+	for _, g := range groups {
+		s := newStep(known[g.Name], g, &in, c, byGroup)
+		machines[g.Name], byGroup[g], all = s.Machine, s, append(all, s)
+	}
+	for _, call := range in.Calls {
+		if service := namespace.Service(call.Service); service != nil && service.Group != nil {
+			byGroup[service.Group].takeCall(service, call)
 		}
 	}
-	return len(d.slept) > 0
-}
-
-// before reports whether it is earlier than a time, and if so has the next decision made by then.
-func (d *decider) before(t time.Time) bool {
-	if !d.now.Before(t) {
-		return false
+	all.advance()
+	var d Decision
+	for _, s := range all {
+		d.Outcomes = append(d.Outcomes, s.finish())
+		c.Before(in.Now.Add(resyncPeriod))
 	}
-	d.lookAgain(t)
-	return true
-}
-
-func (d *decider) lookAgain(t time.Time) {
-	if d.out.Again.IsZero() || t.Before(d.out.Again) {
-		d.out.Again = t
-	}
-}
-
-func (s *service) event(kind string, reason Reason, message string) Event {
-	return Event{Service: s.Name, UID: s.UID, Type: kind, Reason: reason, Message: message}
-}
-
-// installTime is how long a Service may lack its workload before that is worth a Warning. An ordinary
-// install makes the Service first.
-const installTime = time.Minute
-
-// warn does not repeat itself.
-func (d *decider) warn(s *service, reason Reason, cause error) {
-	if s.noTargets != nil && errors.Is(cause, s.noTargets) && s.keptByOperator == nil && d.before(s.memory.noTargetsSince.Add(installTime)) {
-		return
-	}
-	if s.memory.warned[reason] != cause.Error() {
-		s.memory.warned[reason] = cause.Error()
-		d.out.Events = append(d.out.Events, s.event(corev1.EventTypeWarning, reason, cause.Error()))
-	}
+	d.Again = c.Again
+	return d
 }

@@ -1,19 +1,22 @@
 package lifecycle
 
 import (
-	"fmt"
 	"strings"
 	"testing"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 const operated = "is controlled by Cache.example.test/main"
 
 func (b *bench) giveToOperator(workloads ...string) {
 	for _, name := range workloads {
-		b.editWorkload(name, func(w *Workload) { w.Owner = Ref{schema.GroupKind{Group: "example.test", Kind: "Cache"}, "main"} })
+		b.editWorkload(name, func(w *workload.Workload) {
+			w.Owner = ref(schema.GroupKind{Group: "example.test", Kind: "Cache"}, "main")
+		})
 	}
 }
 
@@ -22,20 +25,20 @@ func TestAnOperatorsWorkloadIsNeverScaled(t *testing.T) {
 		"alone, its Service stays awake and names the owner": func(b *bench) {
 			b.giveToOperator("web")
 			b.after(0).did("SleepRefused", "awake: deployment/web "+operated)
-			b.after(time.Hour).command(RequestSleep, "web").has("web=3")
+			b.after(time.Hour).idle("web").has("web=3")
 		},
 		"under a Namespace's defaults too": func(b *bench) {
 			b.underDefaults()
 			b.giveToOperator("web")
 			b.after(time.Hour).did("", "awake: deployment/web "+operated)
-			b.nothingIsWritten()
+			b.inherits("web", "")
 		},
 		"a call does not start what the operator has stopped": func(b *bench) {
 			b.giveToOperator("web")
 			b.after(0).goDown("web").call("web").after(time.Hour).has("web=0")
 		},
 		"a Service that selects another workload too stays awake": func(b *bench) {
-			b.editWorkload("replica", func(w *Workload) { w.Replicas, w.PodLabels = 1, map[string]string{"app": "web"} })
+			b.editWorkload("replica", func(w *workload.Workload) { w.Replicas, w.PodLabels = 1, map[string]string{"app": "web"} })
 			b.giveToOperator("replica")
 			b.after(time.Hour).did("SleepRefused", "awake: deployment/replica "+operated)
 		},
@@ -54,19 +57,9 @@ func TestAnOperatorsWorkloadIsNeverScaled(t *testing.T) {
 		"in a unit it goes on running, and the rest sleeps": func(b *bench) {
 			b.asUnit().giveToOperator("api", "worker", "cron")
 			b.asleep()
-			b.podsFollow().after(time.Hour).has("api=2 cron=1 retired=0 web=0 worker=4").unitSays("asleep")
-			want := "[cronjob/cron OPERATED deployment/api OPERATED deployment/worker OPERATED]"
-			if got := fmt.Sprint(b.described().Unit.KeptRunning); got != strings.ReplaceAll(want, "OPERATED", operated) {
-				b.t.Errorf("the unit keeps running %s", got)
-			}
+			b.podsFollow().after(time.Hour).has("api=2 cron=1 retired=0 web=0 worker=4").says("asleep")
+			b.says(strings.ReplaceAll("asleep: cronjob/cron KEPT; deployment/api KEPT; deployment/worker KEPT", "KEPT", operated+", so it keeps running"))
 			b.call("web").has(unitUp)
 		},
 	})
-}
-
-func TestAnOwnersNameStaysText(t *testing.T) {
-	o := Operated{Ref{deployments, "web"}, Ref{schema.GroupKind{Kind: "Ca\x1b[2Jche"}, "a\nb" + strings.Repeat("c", 1000)}}
-	if got := o.String(); strings.ContainsAny(got, "\x1b\n") || len(got) > 400 {
-		t.Errorf("got %q", got)
-	}
 }

@@ -28,8 +28,8 @@ func TestSchedules(t *testing.T) {
 			b.annotate("web", "awake=Mon-Fri 08:00-19:00 Europe/Berlin") // the bench starts on a Thursday
 			b.asleep()
 			b.runTo(1, 1, 7, 0).did(wakes, "waking")
-			b.podsFollow().runTo(1, 1, 17, 59).did(isWoken, "awake: it is kept awake until Thu 19:00 CET, by the annotation wakeproxy.io/awake")
-			b.command(RequestSleep, "web").after(0).has("web=3")
+			b.podsFollow().runTo(1, 1, 17, 59).did(isWoken, "awake: its window is open until Thu 19:00 CET, by the annotation wakeproxy.io/awake")
+			b.idle("web").after(0).has("web=3")
 			b.after(time.Minute).podsFollow().has("web=0")
 			b.call("web").podsFollow().has("web=3").after(10 * time.Minute).has("web=0")
 		},
@@ -39,7 +39,7 @@ func TestSchedules(t *testing.T) {
 			b.asUnit().annotateNamespace("awake=Thu 08:00-09:00 UTC")
 			b.asleep()
 			b.has(unitAsleep).runTo(1, 1, 8, 0).has(unitUp)
-			if got := b.described().Unit.Window.Closes.Hour(); got != 9 {
+			if got := b.recordOf("web").Status.Window.Closes.Hour(); got != 9 {
 				b.t.Errorf("it closes at %d", got)
 			}
 		},

@@ -1,8 +1,8 @@
 package lifecycle
 
 import (
-	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -10,306 +10,300 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/api/report"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/blocker"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 const (
-	// forcedWait is how long the nodes get to confirm that they hold a Service which is put to sleep by
-	// hand. It then sleeps regardless.
+	// forcedWait is how long the nodes get to confirm a sleep that was asked for by hand. It then goes on regardless.
 	forcedWait = 10 * time.Second
-	// settleTimeout is how long a Service may settle. An idle one also gets the time for the nodes' reports.
+	// settleTimeout is how long a group may settle. An idle one also gets the time for the nodes' reports.
 	settleTimeout = time.Minute
-	// reportsWait is how long one may settle while a controller that has just started reads the reports.
+	// reportsWait is how long a controller that has just started gets to read the reports.
 	reportsWait = 10 * time.Second
 	// countAge is how old the count of a kind that is not watched may be when a sleep begins.
 	countAge = 5 * time.Second
 )
 
-// sleep takes the next step of each Service that is to go to sleep.
-func (d *decider) sleep() {
-	unconfirmed := map[*service]bool{}
-	for _, s := range d.services {
-		confirmed := s.standing == idle && s.stored.Phase == annotation.Settling && d.held(s)
-		unconfirmed[s] = s.standing != atRest && !confirmed
-	}
-	d.spread(func(s *service) bool { return unconfirmed[s] }, func(s *service, _ error) { unconfirmed[s] = true })
-
-	for _, s := range d.services {
-		wantsToSleep := s.policy.IdleAfter > 0 || len(s.policy.Errors) > 0 || s.unknown != nil
-		if _, refused := errors.AsType[refusal](s.whyAwake); refused && wantsToSleep && s.memory.wake == nil {
-			d.warn(s, SleepRefused, s.whyAwake)
-		}
-		switch {
-		case s.pausedBy != nil && s.stored.Phase == annotation.Requested:
-			d.move(s, s.withoutRequest(), Action{events: []Event{s.event(corev1.EventTypeWarning, SleepRefused, s.whyPaused().Error())}})
-		case s.pausedBy != nil: // what it interrupts is taken up again after it
-		case s.state() == Awake && s.standing == idle && !s.policy.Observe:
-			d.beginSleep(s, annotation.Settling)
-		case s.state() != Settling || s.memory.wake != nil && s.memory.wake.endsSleep:
-		case s.memory.sleepFailure != nil:
-			d.callOff(s, s.memory.sleepFailure)
-		case s.stored.Phase == annotation.Requested || s.stored.Forced():
-			d.force(s)
-		case !s.stored.Own:
-			d.move(s, toPhase(annotation.NoPhase), Action{}) // the rest of the state was stripped
-		case s.memory.wake == nil:
-			d.settle(s, !unconfirmed[s])
-		}
-	}
+// A sleep is what a Machine remembers of the present or the last one.
+type sleep struct {
+	idledAt time.Time
+	// since is when its record was stored, and asleepAt when it reached the phase Asleep.
+	since, asleepAt time.Time
+	// version is the latest resourceVersion of the members, as of when all first showed this sleep, or 0.
+	version report.ServiceVersion
+	// failure is why it cannot be finished.
+	failure error
+	// templates is a digest of the pod templates as it began.
+	templates uint64
+	// wasAtZero is set once all of its workloads have been seen at zero.
+	wasAtZero bool
 }
 
-// settle scales an idle Service down once every node holds it, and has still seen no use.
-func (d *decider) settle(s *service, confirmed bool) {
-	inTime := d.before(s.memory.since.Add(settleTimeout + d.fleet.Patience))
-	switch {
-	case confirmed && inTime:
-		d.scaleDown(s, fmt.Sprintf("it was unused for %v", s.policy.IdleAfter))
-	case confirmed:
-		d.callOff(s, errors.New("its placeholder and its workloads could not be written in time"))
-	case d.fleet.Err != nil && d.before(s.memory.since.Add(reportsWait)):
-	case s.standing == needed:
-		d.putOff(s)
-	case !inTime:
-		d.callOff(s, errors.New("the nodes did not confirm in time that they hold its connections"))
-	}
+func (s *step) newSleep() sleep {
+	return sleep{idledAt: s.spec.IdledAt, since: s.clock.Now, templates: s.templates()}
 }
 
-// putOff ends a sleep because the Service is needed after all. Use restarts the idle time by itself. Any
-// other reason, such as a node that is slow to report, must not: it may come more often than idle-after.
-func (d *decider) putOff(s *service) {
-	settling := slices.DeleteFunc(d.wakesWith(s), func(other *service) bool {
-		return other.memory.wake != nil || other.stored.Phase != annotation.Settling
-	})
-	d.startWake(s, fmt.Sprint("its sleep was called off: ", s.whyAwake))
-	for _, other := range settling {
-		if w := other.memory.wake; w != nil {
-			w.onlyPutsOff = true
+func (s *step) templates() (digest uint64) {
+	for _, r := range s.Sleepers {
+		if w := s.Workloads[r]; w != nil {
+			digest += w.Template
 		}
 	}
-	d.lookAgain(d.now)
+	return digest
 }
 
-// cannotBeForced says why a request by hand must fail, or returns nil.
-func (d *decider) cannotBeForced(s *service) error {
-	if s.policy.Observe {
-		return fmt.Errorf("it is only observed, by the annotation %s", annotation.Observe)
+// stayAwake is the step in the phases Awake and Down. It leaves a group that stays awake with a blocker.
+func (s *step) stayAwake() {
+	s.finishRestore()
+	s.spec.Phase = record.Awake
+	if len(s.Members) > 0 && !slices.ContainsFunc(s.Members, func(m *group.Service) bool { return !s.allAtZero(m.Targets) || m.Ready }) {
+		s.spec.Phase = record.Down
 	}
-	return d.cannotSleep(s)
-}
-
-// force carries out a request by hand. Services that share a workload go with it.
-func (d *decider) force(s *service) {
-	group := append(slices.DeleteFunc(slices.Clone(s.siblings), func(other *service) bool { return other.passive }), s)
-	for _, member := range group {
-		if err := d.cannotBeForced(member); err != nil {
-			d.callOff(s, fmt.Errorf("Service %s: %w", member.Name, err))
-			return
-		}
-	}
-	if s.stored.Forced() && !d.before(s.memory.since.Add(settleTimeout)) {
-		d.callOff(s, fmt.Errorf("it could not be put to sleep within %v", settleTimeout))
+	s.observe()
+	if s.facts.Spec.Phase != record.Awake || s.spec.Phase != record.Awake || len(s.blockers) > 1 || len(s.blockers) == 1 && s.blockers[0].Reason != blocker.RequestFailed {
 		return
 	}
-	held := true
-	for _, member := range group {
-		if member != s && d.staysDownBeside(member, s) {
+	counts, known := s.countsToRecord(s.clock.Now.Add(-countAge))
+	switch {
+	case len(s.blockers) > 0:
+	case len(s.writes) > 0:
+		s.block("the nodes are being told its settings")
+	case !known:
+		s.block("the counts of its workloads are being read")
+	case len(counts) == 0:
+		s.block("none of its workloads has replicas")
+	default:
+		s.beginSleep(counts, false)
+	}
+}
+
+func (s *step) block(message string) {
+	s.blockers = []blocker.Blocker{{Blocker: record.Blocker{Reason: blocker.Preparing, Message: message}}}
+}
+
+// takeSleepRequest begins a sleep whether or not the group is in use.
+func (s *step) takeSleepRequest() {
+	if s.spec.Phase == record.Asleep && len(s.wakeRequests) == 0 || s.spec.Forced {
+		s.sleepRequested = false
+		return
+	}
+	if blockers := blocker.Find(&s.facts, blocker.Absolute); len(blockers) > 0 {
+		s.refuseSleep(s.explain(blockers[0]))
+		return
+	}
+	if !slices.ContainsFunc(s.Members, func(m *group.Service) bool { return !s.isDown(m) }) {
+		s.addToRestore(s.scaledDownByOthers)
+	}
+	if counts, known := s.countsToRecord(s.clock.Now.Add(-countAge)); known {
+		s.wake, s.wakeRequests = nil, nil
+		s.beginSleep(counts, true)
+	} else if err := s.failure(); err != nil {
+		s.refuseSleep(err.Error())
+	}
+}
+
+func (s *step) refuseSleep(why string) {
+	s.sleepRequested = false
+	s.status.LastRefusal = record.Refusal{At: record.Time(s.clock.Now), Message: record.Line(why)}
+	var told *group.Service
+	for _, service := range s.Services {
+		if told == nil || service.State.Phase == annotation.Requested {
+			told = service
+		}
+	}
+	s.event(told, corev1.EventTypeWarning, SleepRefused, why)
+}
+
+// beginSleep records the counts. Once that is stored, the Services' annotations have the nodes hold new connections.
+func (s *step) beginSleep(counts workload.Counts, forced bool) {
+	// The nodes tell one sleep from the next by this time.
+	at := record.Time(s.clock.Now)
+	if at.Sub(s.sleep.idledAt).Abs() < time.Minute {
+		at = clock.Later(at, s.sleep.idledAt.Add(time.Second))
+	}
+	for _, m := range s.Members {
+		if !m.Ready && !s.allAtZero(m.Targets) && !m.State.Idled() {
+			s.memoryOf(m).lastWakeFailed = true
+		}
+	}
+	s.spec = record.Spec{Phase: record.Settling, IdledAt: at, Forced: forced, Stopping: s.spec.Stopping}
+	s.restore, s.sleep, s.sleepRequested, s.status.LastRefusal = counts, s.newSleep(), false, record.Refusal{}
+}
+
+// countsToRecord adds the present counts to those that are recorded, which stand for the workloads at zero. A kind
+// that is not watched must have been read since a time.
+func (s *step) countsToRecord(since time.Time) (counts workload.Counts, known bool) {
+	counts, known = maps.Clone(s.restore), true
+	for _, r := range s.Sleepers {
+		if c := s.count(r); c.outdated || !c.cached && c.repliedAt.Before(since) {
+			s.want(request.ReadScale{Workload: r})
+			known = false
+		} else if c.Replicas > 0 {
+			counts[r] = c.Replicas
+		}
+	}
+	return counts, known
+}
+
+// settle is the step in the phase Settling. It scales down once every node holds the members, and has still seen no use.
+func (s *step) settle() {
+	if !s.store.has(s.spec.IdledAt) {
+		s.sleep.since = s.clock.Now // in a crowd, the record waits for its turn
+	}
+	timeout := settleTimeout + s.in.Fleet.Patience
+	absolute := blocker.First(s.blockers, blocker.Absolute)
+	switch {
+	case s.in.ByHand:
+	case s.sleep.failure != nil:
+		s.abortSleep(s.sleep.failure.Error())
+	case s.spec.Forced && absolute != nil:
+		s.abortSleep(s.explain(*absolute))
+	case !s.spec.Forced && s.in.Fleet.Err != nil && s.clock.Within(reportsWait, s.store.since):
+	case !s.spec.Forced && len(s.blockers) > 0:
+		// Use restarts the idle time by itself. Any other blocker must not: it may come more often than idle-after.
+		s.requestWake(wakeRequest{cause: "its sleep was called off: " + s.explain(s.blockers[0]), keepsIdleTime: true})
+	case !s.clock.Within(timeout, s.sleep.since):
+		s.abortSleep(fmt.Sprintf("within %v, the nodes did not confirm that they hold its connections, or its objects could not be written", timeout))
+	case s.spec.Forced && s.isHeld() && s.in.Fleet.Obstacle() != nil:
+		// Only now are the reports fresh: a node writes none while it follows no Service.
+		s.abortSleep(s.in.Fleet.Obstacle().Error())
+	case s.isHeld() && (s.spec.Forced || s.dependentsAreHeld(map[*step]bool{s: true})):
+		s.stopWorkloads()
+	}
+}
+
+// abortSleep ends a sleep that cannot be finished. Whatever it has scaled down is woken.
+func (s *step) abortSleep(why string) {
+	s.refuseSleep(why)
+	s.requestWake(wakeRequest{cause: "its sleep was called off"})
+}
+
+// sleepsWithGroup leaves out a member that is down, unless that leaves none.
+func (s *step) sleepsWithGroup(service *group.Service) bool {
+	return len(s.restore) == 0 || !s.isDown(service)
+}
+
+// isHeld reports whether every node has had this sleep of every member in its rules for a whole scan.
+func (s *step) isHeld() bool {
+	var latest report.ServiceVersion
+	for _, m := range s.Members {
+		if !s.sleepsWithGroup(m) {
 			continue
 		}
-		if member.state() != Asleep && !member.stored.Forced() {
-			held = false
-			d.forceMember(s, member)
+		if !m.State.IdledAt.Equal(s.spec.IdledAt) || m.State.Phase != s.annotatedPhase() {
+			s.sleep.version = 0
+			return false
+		}
+		latest = max(latest, report.ServiceVersionOf(m.ResourceVersion))
+	}
+	if s.sleep.version == 0 {
+		s.sleep.version = latest
+	}
+	return s.in.Fleet.Holds(s.spec.IdledAt, s.sleep.version) || s.spec.Forced && !s.clock.Within(forcedWait, s.sleep.since)
+}
+
+// dependentsAreHeld reports whether no client could reach a group that depends on this one, however indirectly.
+func (s *step) dependentsAreHeld(seen map[*step]bool) bool {
+	for _, dependent := range s.dependents {
+		other := s.others[dependent.Group]
+		if seen[other] || other.spec.Phase == record.Asleep || other.spec.Phase == record.Down || other.isDown(dependent) {
 			continue
 		}
-		if member.stored.Forced() && !d.held(member) && d.before(member.memory.since.Add(forcedWait)) {
-			held = false
+		seen[other] = true
+		// A sleep by hand is confirmed by nodes that still see it in use.
+		if other.spec.Phase != record.Settling || other.spec.Forced || !other.isHeld() || !other.dependentsAreHeld(seen) {
+			return false
 		}
 	}
-	if !held {
-		return
-	}
-	// Only now are the reports fresh: a node writes none while it follows no Service.
-	if err := d.fleet.Obstacle(); err != nil {
-		d.callOff(s, err)
-		return
-	}
-	d.scaleDown(s, "it was asked to sleep")
+	return true
 }
 
-// forceMember begins the sleep of one of a group. If that cannot be, the request of s is called off.
-func (d *decider) forceMember(s, member *service) {
-	calledOff := member.memory.wake != nil && member.memory.wake.endsSleep
-	switch {
-	case member == s:
-	case member.sleepFailure != nil:
-		d.callOff(s, fmt.Errorf("Service %s: %w", member.Name, member.sleepFailure))
-		return
-	case d.mayBeStale(member):
-		return
-	case calledOff || member.state() == Waking && s.stored.Forced():
-		d.callOff(s, fmt.Errorf("%s is waking", s.callsSibling(member)))
+// stopWorkloads scales each workload at the resourceVersion whose count is stored, and which was found fit to sleep.
+// So neither an autoscaler nor an edit can come between.
+func (s *step) stopWorkloads() {
+	counts, known := s.countsToRecord(s.sleep.since)
+	if !maps.Equal(counts, s.restore) {
+		s.restore = counts
 		return
 	}
-	d.beginSleep(member, annotation.Forced)
-}
-
-// callOff ends a sleep that cannot be finished. Whatever it has scaled down is woken.
-func (d *decider) callOff(s *service, cause error) {
-	event := s.event(corev1.EventTypeWarning, SleepRefused, cause.Error())
-	if !s.stored.Idled() {
-		d.move(s, s.withoutRequest(), Action{events: []Event{event}})
+	left := slices.DeleteFunc(slices.Clone(s.Sleepers), func(r workload.Ref) bool { return s.replicas(r) == 0 })
+	if !known || len(s.writes) > 0 {
 		return
-	}
-	d.out.Events = append(d.out.Events, event)
-	d.startWake(s, "its sleep was called off")
-	s.memory.wake.endsSleep = true
-	d.lookAgain(d.now)
-}
-
-// beginSleep records the counts, and has the nodes hold new connections.
-func (d *decider) beginSleep(s *service, phase annotation.Phase) {
-	if !d.holdIsChosen(s) {
-		return
-	}
-	counts, known := d.countsToRecord(s, d.now.Add(-countAge))
-	if !known || len(counts) == 0 && phase == annotation.Settling {
-		return
-	}
-	// Reports name a sleep by this time, so an earlier one's must not pass for it.
-	at := d.now.Truncate(time.Second)
-	if at.Sub(s.memory.idledAt).Abs() < time.Minute {
-		at = later(at, s.memory.idledAt.Add(time.Second))
-	}
-	s.memory.unwell = s.memory.unwell || !s.ready && !s.atZero && !s.stored.Idled()
-	d.move(s, s.withFailure(toSettling(phase, at, counts)), Action{forSleep: true})
-}
-
-// count returns a target's: from the cache or, for a kind that is not watched, from a read since a time.
-func (d *decider) count(s *service, r Ref, since time.Time) (count Count, known bool) {
-	if w := d.workloads[r]; w != nil {
-		return w.Count(), true
-	}
-	count, known = d.readSince(r, since)
-	if !known {
-		d.do(Action{Request: ReadScale{r}, service: s.Name, forSleep: true})
-	}
-	return count, known
-}
-
-// countsToRecord returns the counts of the targets. For one at zero, a count stands that it has recorded
-// itself, or a sleep has.
-func (d *decider) countsToRecord(s *service, since time.Time) (counts []annotation.Target, known bool) {
-	sleepers := s.sleepers()
-	for _, r := range sleepers {
-		count, known := d.count(s, r, since)
-		if !known {
-			return nil, false
-		}
-		if count.Replicas > d.MaxWakeReplicas {
-			d.failSleep(s, d.tooMany(r, count.Replicas))
-			return nil, false
-		}
-		if count.Replicas == 0 && (slices.Contains(s.recorded, r) || d.isOwed(r)) {
-			count.Replicas = d.recordedCount(r)
-		}
-		if count.Replicas > 0 {
-			counts = append(counts, r.withCount(count.Replicas))
-		}
-	}
-	// A count that an earlier step recorded is not lost because the targets have changed.
-	for _, r := range s.recorded {
-		if !slices.Contains(sleepers, r) && (d.knownAtZero(r) || !r.Watched()) {
-			counts = append(counts, d.recordedOf(s, []Ref{r})...)
-		}
-	}
-	return counts, true
-}
-
-// failSleep has a sleep called off if it has begun, and otherwise says why it does not begin.
-func (d *decider) failSleep(s *service, cause error) {
-	if s.state() != Settling {
-		s.sleepFailure = cause
-		d.warn(s, SleepRefused, cause)
-		return
-	}
-	s.memory.sleepFailure = cause
-	d.lookAgain(d.now)
-}
-
-// scaleDown is the last step of a sleep. Each target is scaled at the version whose count is recorded, and
-// which was found fit to sleep. So neither an autoscaler nor an edit can come between.
-func (d *decider) scaleDown(s *service, cause string) {
-	if !d.holdIsChosen(s) || !d.placeholdersAreCurrent(s) {
-		return
-	}
-	counts, known := d.countsToRecord(s, s.memory.since)
-	if !known || !d.recordEverywhere(s, counts) {
-		return
-	}
-	left := slices.DeleteFunc(s.sleepers(), func(r Ref) bool {
-		live, read := d.readSince(r, s.memory.since)
-		return read && live.Replicas == 0
-	})
-	for _, r := range firstToSleep(left) {
-		var request Request = ReadScale{r}
-		_, read := d.readSince(r, s.memory.since)
-		if count, _ := d.count(s, r, s.memory.since); count.Replicas > 0 {
-			request = Scale{Workload: r, To: Count{0, count.Version}, Service: s.Name, ServiceVersion: s.ResourceVersion}
-		} else if read && d.before(d.readings[r].at.Add(recheckPeriod)) {
-			continue // the cache is behind
-		}
-		d.do(Action{Request: request, service: s.Name, forSleep: true})
 	}
 	if len(left) == 0 {
-		d.move(s, toPhase(annotation.NoPhase).withSavings(s.savings().Begin(d.now)), Action{forSleep: true, events: d.sleepEvents(s, cause)})
+		s.fallAsleep()
+		return
 	}
-}
-
-// firstToSleep returns the next to be scaled down. CronJobs go first, as that stops no pod if it fails. KEDA goes
-// before its workloads, which it would scale up again.
-func firstToSleep(refs []Ref) []Ref {
-	for _, isFirst := range []func(Ref) bool{Ref.IsCronJob, Ref.IsScaledObject} {
-		if slices.ContainsFunc(refs, isFirst) {
-			return slices.DeleteFunc(slices.Clone(refs), func(r Ref) bool { return !isFirst(r) })
+	if s.spec.Stopping = true; !s.store.hasSpec(s.wholeSpec()) {
+		return
+	}
+	order := func(r workload.Ref) int {
+		kind, _ := r.Adapter()
+		return kind.StopOrder
+	}
+	first := order(slices.MinFunc(left, func(a, b workload.Ref) int { return order(a) - order(b) }))
+	for _, r := range left {
+		// A reply can be ahead of the cache, and it is the cache's workload that was found fit.
+		if c, w := s.count(r), s.Workloads[r]; order(r) == first && (w == nil || w.ResourceVersion == c.Version) {
+			s.want(request.Scale{Workload: r, To: workload.Count{Version: c.Version}, Sleep: s.spec.IdledAt, Record: s.Name})
 		}
 	}
-	return refs
 }
 
-// recordEverywhere reports whether a Service has recorded these counts, and no other has a different one
-// for the same workload. Any of them may be the one that wakes it.
-func (d *decider) recordEverywhere(s *service, counts []annotation.Target) (agreed bool) {
-	agreed = d.move(s, transition{}.withCounts(counts), Action{forSleep: true})
-	for _, other := range s.siblings {
-		theirs := slices.Clone(other.stored.Targets)
-		for i, t := range theirs {
-			for _, ours := range counts {
-				if t.Kind == ours.Kind && t.Name == ours.Name {
-					theirs[i].Replicas = ours.Replicas
-				}
+func (s *step) fallAsleep() {
+	for _, m := range s.Members {
+		if s.sleepsWithGroup(m) {
+			s.announceSleep(m)
+		}
+	}
+	if s.spec.Forced {
+		s.sleep.asleepAt = s.clock.Now
+	}
+	s.spec = record.Spec{Phase: record.Asleep, IdledAt: s.spec.IdledAt}
+	s.status.Savings = s.status.Savings.Begin(s.clock.Now)
+}
+
+func (s *step) announceSleep(service *group.Service) {
+	cause := fmt.Sprintf("it was unused for %v", service.Policy.IdleAfter)
+	if s.spec.Forced {
+		cause = "it was asked to sleep"
+	}
+	if s.IsUnit {
+		cause += "; the rest of its unit sleeps with it"
+	}
+	s.event(service, corev1.EventTypeNormal, FellAsleep, fmt.Sprintf("Scaled %s to zero, because %s", strings.Join(namesOf(service.Targets), " and "), cause))
+	for _, r := range service.Targets {
+		for _, other := range s.Users(r) {
+			if other.Headless && !s.IsUnit {
+				s.event(service, corev1.EventTypeWarning, HeadlessSibling, fmt.Sprintf("clients of the headless Service %s will not wake %s", other.Name, r))
 			}
 		}
-		if !slices.Equal(theirs, other.stored.Targets) {
-			d.move(other, transition{}.withCounts(theirs), Action{forSleep: true})
-			agreed = false
-		}
 	}
-	return agreed
 }
 
-func (d *decider) sleepEvents(s *service, cause string) []Event {
-	var names []string
-	var warnings []Event
-	for _, r := range s.targets {
-		names = append(names, r.String())
-		for _, other := range d.users[r] {
-			if other.headless && !s.inUnit() {
-				message := fmt.Sprintf("clients of the headless Service %s will not wake %s", other.Name, r)
-				warnings = append(warnings, s.event(corev1.EventTypeWarning, HeadlessSibling, message))
-			}
-		}
+// isObserved reports whether the group's sleeps are only recorded.
+func (s *step) isObserved() bool {
+	observes := func(service *group.Service) bool { return service.Policy.Observe }
+	return s.spec.IdledAt.IsZero() && (slices.ContainsFunc(s.Members, observes) || slices.ContainsFunc(s.Bystanders, observes))
+}
+
+func (s *step) wouldBeAsleep() bool {
+	return s.status.Savings.Observed && !s.status.Savings.AsleepSince.IsZero()
+}
+
+// observe counts an observed group as asleep while nothing else keeps it awake.
+func (s *step) observe() {
+	switch savings := &s.status.Savings; {
+	case savings.Observed && s.facts.Spec.Phase == record.Awake && len(s.blockers) == 1 && s.blockers[0].Reason == blocker.Observed:
+		*savings = savings.Begin(s.clock.Now)
+	case !savings.AsleepSince.IsZero():
+		*savings = savings.End(s.clock.Now)
+		s.idle.Restart(s.clock.Now)
 	}
-	message := fmt.Sprintf("Scaled %s to zero, because %s", strings.Join(names, " and "), cause)
-	if s.inUnit() {
-		message += "; the rest of its unit sleeps with it"
-	}
-	return append([]Event{s.event(corev1.EventTypeNormal, FellAsleep, message)}, warnings...)
 }

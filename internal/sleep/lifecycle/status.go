@@ -1,167 +1,187 @@
 package lifecycle
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
-	"unicode"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/blocker"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// A PastEvent is one that a controller has written. A request that failed leaves no other trace.
-type PastEvent struct {
-	Event
-	At time.Time
+const (
+	notReadyYet = "no endpoint is ready yet"
+	// slowWake is how long a wake may take before the pods are asked why.
+	slowWake = 3 * time.Second
+	// troubleAge is how old the word of the pods of a Service that is awake may be.
+	troubleAge = time.Minute
+)
+
+// describe brings the status up to date, and warns of what a person must mend.
+func (s *step) describe() {
+	status := &s.status
+	status.Conditions = slices.Clone(status.Conditions)
+	for _, phase := range []record.Phase{record.Awake, record.Asleep} {
+		condition := metav1.Condition{Type: string(phase), Status: metav1.ConditionFalse, Reason: string(s.spec.Phase), LastTransitionTime: metav1.NewTime(record.Time(s.clock.Now))}
+		if phase == s.spec.Phase {
+			condition.Status = metav1.ConditionTrue
+		}
+		meta.SetStatusCondition(&status.Conditions, condition)
+	}
+	status.Blockers = nil
+	for _, b := range s.blockers {
+		status.Blockers = append(status.Blockers, b.Blocker)
+	}
+	reasons := slices.DeleteFunc(s.reasons(), func(reason string) bool { return reason == "" })
+	status.Reason = record.Line(strings.Join(reasons, "; "))
+	s.describeServices()
+	s.warnOfBlockers()
+	s.out.Saving = s.spec.Phase == record.Asleep && s.sleep.wasAtZero || s.wouldBeAsleep()
 }
 
-// recall gives each Service the last failures that a controller has told of.
-func (d *decider) recall(events []PastEvent) {
-	for _, e := range slices.SortedFunc(slices.Values(events), func(a, b PastEvent) int { return a.At.Compare(b.At) }) {
-		s := d.byName[e.Service]
-		if s == nil || s.UID != e.UID {
-			continue
-		}
-		switch e.Reason {
-		case WakeFailed, WakeRefused:
-			if !e.At.Before(s.stored.IdledAt) {
-				s.lastWakeFailure = oneLine(e.Message)
-			}
-		case SleepRefused, FrontEndCannotWake:
-			s.lastSleepFailure = oneLine(e.Message)
-		default:
-		}
+// explain names a blocker's Service, unless the group has no other.
+func (s *step) explain(b blocker.Blocker) string { return s.about(b.Service) + b.String() }
+
+func (s *step) about(service string) string {
+	if service == "" || len(s.Members)+len(s.Bystanders) < 2 && !s.IsUnit {
+		return ""
 	}
+	return "Service " + service + ": "
 }
 
-// oneLine makes text safe for a terminal. Anyone in the namespace can write an Event, and any node a report.
-func oneLine(text string) string {
-	return strings.Join(strings.FieldsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }), " ")
-}
-
-// failedToWake reports whether a Service is asleep although it was called for.
-func (s *service) failedToWake() bool { return s.state() == Asleep && s.lastWakeFailure != "" }
-
-// A Status describes one Service.
-type Status struct {
-	Name, Version string
-	State         State
-	// Reason says why it is still awake, settling or waking, or why it could not be woken. Only the command
-	// Describe gives it.
-	Reason string
-	// Held is set if its connections are held whenever it has no endpoints.
-	Held bool
-	// Paused is set if its workloads are to be left as they are, and Requested if a sleep by hand waits for the controller.
-	Paused, Requested bool
-	// NeedsWake is set if some workload of it is down, or is about to be, or it still has a placeholder.
-	NeedsWake bool
-	IdledAt   time.Time
-	LastUse   reports.Use
-	Targets   []Ref
-	// KeptRunning has, for a whole unit, the workloads that its sleep leaves to their operators.
-	KeptRunning []Operated
-	// InUnit is set for a member of one, and Observed if its sleeps are only recorded.
-	InUnit, Observed bool
-	// Window is the one that is open, or else the next. It is zero if there is no schedule.
-	Window annotation.Window
-	// Frees is what does not run while it sleeps. A workload counts for one of its Services.
-	Frees Resources
-	// Saving is set while that is so or, if it is observed, would be.
-	Saving bool
-	// TimeAsleep and Wakes are those of all its sleeps, real or observed.
-	TimeAsleep time.Duration
-	Wakes      int64
-	// Progress is that of the command Wake.
-	Progress Progress
-}
-
-func (d *decider) describe() {
-	counted := map[Ref]bool{}
-	for _, s := range d.services {
-		// A Service inherits nothing if it has only an operator's workload, and its owner should learn why.
-		leftOut := d.command == Describe && s.keptByOperator != nil && annotation.ParseWith(nil, d.defaults).TakesPart()
-		if !s.annotated() && s.progress == NotAsked && !leftOut {
-			continue
-		}
-		awaitsPods := len(s.placeholders) > 0 && !s.policy.NoTargets
-		status := Status{
-			Name: s.Name, Version: s.ResourceVersion, State: s.state(), Held: s.policy.Holds(),
-			Paused: s.pausedBy != nil, Requested: s.stored.Phase == annotation.Requested,
-			NeedsWake: s.hasSleepState() || awaitsPods || s.policy.OptedIn && s.atZero && !s.inUnit(),
-			IdledAt:   s.stored.IdledAt, LastUse: d.evidence(s).Last, Targets: s.targets, Progress: s.progress,
-			InUnit: s.inUnit(), Observed: s.savings().Observed, Window: s.policy.Awake.Next(d.now),
-			Saving: s.state() == Asleep && s.memory.wasAtZero || s.wouldSleep(), TimeAsleep: d.timeAsleep(s), Wakes: s.savings().Wakes,
-		}
-		if s.policy.Holds() || s.policy.Observe {
-			status.Frees = d.frees(s, counted)
-		}
-		if d.command == Describe {
-			status.Reason = oneLine(d.reason(s))
-		}
-		s.status = status
-		d.out.Services = append(d.out.Services, status)
+// reasons returns the parts of the line that says why the group is in its phase.
+func (s *step) reasons() (parts []string) {
+	first := ""
+	if len(s.blockers) > 0 {
+		first = s.explain(s.blockers[0])
 	}
-	if d.command == Describe {
-		d.out.Unit = d.describeUnit()
-	}
-}
-
-func (d *decider) reason(s *service) string {
-	if s.pausedBy != nil {
-		return s.whyPaused().Error()
-	}
-	switch s.state() {
-	case Awake:
-		reason := "idle, and waiting for the controller"
-		if s.whyAwake != nil {
-			reason = s.whyAwake.Error()
-		} else if s.wouldSleep() {
-			reason = "it is only observed, and would have been asleep since " + s.savings().AsleepSince.Format(time.RFC3339)
-		} else if s.lastSleepFailure != "" {
-			reason += ", whose last refusal was: " + s.lastSleepFailure
-		}
-		if !s.ready && len(s.targets) > 0 {
-			pods, _ := d.podsOf(s)
-			return pods.withTrouble("no endpoint is ready") + "; " + reason
-		}
-		return reason
-	case Settling:
-		if s.stored.Phase == annotation.Requested {
-			return "it was asked to sleep, and is waiting for the controller"
-		}
-		return "waiting for every node to hold its connections"
-	case Waking:
-		pods, _ := d.podsOf(s)
-		return pods.withTrouble(d.whyWaking(s).Error())
-	case Asleep, Down:
-	}
-	if s.failedToWake() {
-		return "its last wake failed: " + s.lastWakeFailure
-	}
-	if s.stored.WakeFailed {
-		return "it had no ready pod when it was last up, so its probes get 503"
-	}
-	if err := s.behindFrontEnd(); err != nil {
-		return err.Error()
-	}
-	return ""
-}
-
-func (d *decider) whyWaking(s *service) error {
-	goals, refused := d.goals(s)
-	for _, g := range goals {
-		if d.knownAtZero(g.Ref) {
-			return fmt.Errorf("%s has not been scaled up to %d", g.Ref, g.replicas)
-		}
-	}
+	unrestored := s.facts.Unrestored
 	switch {
-	case refused != nil:
-		return refused
-	case !s.ready:
-		return errors.New("no endpoint is ready yet")
+	case s.isPaused():
+		parts = []string{first}
+	case s.wouldBeAsleep():
+		parts = []string{"it is only observed, and would have been asleep since " + s.status.Savings.AsleepSince.Format(time.RFC3339)}
+	case s.spec.Phase == record.Awake:
+		parts = []string{s.whyNotReady("no endpoint is ready", troubleAge), first, s.status.LastWake.Shortfall}
+		if refusal := s.status.LastRefusal.Message; refusal != "" && blocker.First(s.blockers, blocker.Absolute) == nil {
+			parts = append(parts, "its last sleep was refused: "+refusal)
+		}
+	case s.spec.Phase == record.Settling:
+		parts = []string{"waiting for every node to hold its connections"}
+		if s.spec.Stopping {
+			parts = []string{"scaling its workloads to zero"}
+		}
+	case unrestored != nil:
+		parts = []string{unrestored.Error()}
+	case s.spec.Phase == record.Waking:
+		parts = []string{cmp.Or(s.whyNotReady(notReadyYet, resyncPeriod), notReadyYet)}
+	case slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.State.WakeFailed }):
+		parts = []string{"it had no ready pod when it was last up, so its probes get 503"}
+	default:
+		parts = []string{first}
 	}
-	return errors.New("it is waking")
+	for _, w := range s.KeptRunning() {
+		parts = append(parts, w.ControlledBy()+", so it keeps running")
+	}
+	return parts
+}
+
+// whyNotReady speaks of the first member that has no ready endpoint, or returns "".
+func (s *step) whyNotReady(message string, maxAge time.Duration) string {
+	i := slices.IndexFunc(s.Members, func(m *group.Service) bool { return !m.Ready && len(m.Targets) > 0 && !s.isDown(m) })
+	switch {
+	case i < 0:
+		return ""
+	case s.wake != nil && s.clock.Within(slowWake, s.wake.began):
+		return message
+	}
+	pods, _ := s.podsOf(s.Members[i], maxAge)
+	return s.about(s.Members[i].Name) + withTrouble(message, pods)
+}
+
+func withTrouble(message string, pods workload.Pods) string {
+	return strings.TrimSuffix(message+": "+pods.Trouble, ": ")
+}
+
+func (s *step) describeServices() {
+	status := &s.status
+	status.Services, status.Frees, status.Window, status.Together = nil, record.Resources{}, record.Window{}, s.IsUnit
+	status.OtherWorkloads = namesOf(s.Unserved[:min(len(s.Unserved), annotation.MaxListLength)])
+	counted, unserved := map[workload.Ref]bool{}, s.Unserved
+	for _, service := range s.Services {
+		if !s.IsMember(service) && !service.HasSettings() {
+			continue
+		}
+		described := record.Service{Name: service.Name, Targets: namesOf(service.Targets), Down: s.isDown(service) && s.spec.Phase != record.Settling && !service.State.Idled()}
+		if s.IsMember(service) && (service.Policy.Holds() || service.Policy.Observe) {
+			described.Frees = s.frees(slices.Concat(service.Targets, unserved), counted)
+			unserved = nil
+		}
+		status.Services = append(status.Services, described)
+		status.Frees = status.Frees.Plus(described.Frees, 1)
+		if use := s.in.Fleet.Services[service.Key()].Last; use.At.After(status.LastUse.At.Add(time.Second)) {
+			status.LastUse = record.Use{At: record.Time(use.At), Node: use.Node, Client: use.Client.WithZone("")}
+		}
+		if next := service.Policy.Awake.Next(s.clock.Now); !next.Opens.IsZero() && (status.Window.Opens.IsZero() || next.Opens.Before(status.Window.Opens)) {
+			status.Window = record.Window{Window: next, Zone: next.Opens.Location().String()}
+		}
+	}
+}
+
+// frees returns what stopping some workloads does or would free. It leaves out those that are counted already.
+func (s *step) frees(refs []workload.Ref, counted map[workload.Ref]bool) (freed record.Resources) {
+	for _, r := range refs {
+		if counted[r] {
+			continue
+		}
+		counted[r] = true
+		each := record.Resources{Pods: 1} // nothing else is known of a kind that is not watched
+		if w := s.Workloads[r]; w != nil {
+			each = w.Requests
+		}
+		freed = freed.Plus(each, max(s.restore[r], s.replicas(r)))
+	}
+	return freed
+}
+
+func (s *step) warnOfBlockers() {
+	meantToSleep := slices.ContainsFunc(s.Members, func(m *group.Service) bool {
+		return m.Policy.IdleAfter > 0 || len(m.Policy.Errors) > 0 || m.Unknown != nil || m.Headless && m.HasSettings()
+	})
+	warnOf := func(b blocker.Blocker, reason Reason) {
+		if service := s.Service(b.Service); service != nil && s.IsMember(service) {
+			s.warn(service, reason, b.String())
+		} else {
+			s.warn(nil, reason, s.explain(b))
+		}
+	}
+	if b := blocker.First(s.blockers, blocker.Warns); b != nil && meantToSleep && s.spec.Phase == record.Awake {
+		warnOf(*b, SleepRefused)
+	}
+	for _, b := range s.blockers {
+		if b.Reason == blocker.WritesUndone {
+			warnOf(b, WritesUndone)
+		} else if b.Reason == blocker.FrontEnd && slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.Policy.OptedIn }) {
+			warnOf(b, FrontEndCannotWake)
+		}
+	}
+	for _, service := range s.Members {
+		if err := s.LacksRelay(service); err != nil {
+			s.warn(service, NeedsRelay, err.Error())
+		}
+		if m := s.memoryOf(service); m.timeoutUntold {
+			if pods, fresh := s.podsOf(service, slowWake); fresh {
+				m.timeoutUntold = false
+				s.warn(service, WakeTimedOut, withTrouble(fmt.Sprintf("no endpoint became ready within %v of a wake", service.Policy.HoldTimeout), pods))
+			}
+		}
+	}
 }

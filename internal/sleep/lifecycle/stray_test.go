@@ -8,6 +8,9 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 // addPrimary makes a Service that selects some of a workload's pods, by a label that they are given as they run.
@@ -36,31 +39,31 @@ func TestAServiceOfNoKnownWorkload(t *testing.T) {
 		},
 		"or has other labels": func(b *bench) {
 			b.addPrimary("web")
-			b.editWorkload("web", func(w *Workload) { w.PodLabels = map[string]string{"app": "web", "role": "front"} })
+			b.editWorkload("web", func(w *workload.Workload) { w.PodLabels = map[string]string{"app": "web", "role": "front"} })
 			b.after(time.Hour).has("web=0")
 		},
 		"keeps a unit up": func(b *bench) {
 			b.asUnit().addPrimary("worker")
-			b.after(time.Hour).has(unitUp).unitSays("awake: Service api: Service primary may lead to the pods of deployment/worker")
+			b.after(time.Hour).has(unitUp).says("awake: Service primary may lead to the pods of deployment/worker")
 		},
 		"also with no selector, if its endpoint is a pod of the unit": func(b *bench) {
 			b.asUnit().addService("manual", "")
 			b.editService("manual", func(s *corev1.ServiceSpec) { s.Selector = nil })
-			b.otherSlices = []*Slice{{Service: "manual", ready: true, firstEndpoint: netip.MustParseAddr("10.244.1.5")}}
+			b.otherSlices = []*group.Slice{{Service: "manual", Ready: true, FirstEndpoint: netip.MustParseAddr("10.244.1.5")}}
 			b.after(time.Hour).has(unitUp)
 			if reason := b.events[0].Message; !strings.HasPrefix(reason, "Service manual may lead to the pods of deployment/worker") {
 				b.t.Errorf("the reason is %q", reason)
 			}
-			b.otherSlices[0].firstEndpoint = netip.MustParseAddr("198.51.100.1")
+			b.otherSlices[0].FirstEndpoint = netip.MustParseAddr("198.51.100.1")
 			b.after(time.Hour).has(unitAsleep)
 		},
 		"is in the workload's group": func(b *bench) {
 			b.addPrimary("web")
-			index := NewIndex(limits)
-			index.SetService(ServiceRef("primary"), b.services["primary"])
-			index.SetWorkload(b.workloads["web"].Ref(), b.workloads["web"])
-			if group, _ := index.Group(b.workloads["web"].Ref()); !slices.Contains(group, ServiceRef("primary")) {
-				b.t.Errorf("the group is %v", group)
+			index := group.NewIndex(limits)
+			index.Set(group.ServiceRef("primary"), b.services["primary"])
+			index.Set(b.workloads["web"].Ref(), b.workloads["web"])
+			if refs, _ := index.Component(b.workloads["web"].Ref()); !slices.Contains(refs, group.ServiceRef("primary")) {
+				b.t.Errorf("the component is %v", refs)
 			}
 		},
 	})

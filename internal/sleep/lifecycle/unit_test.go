@@ -9,6 +9,11 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 const (
@@ -22,17 +27,9 @@ func (b *bench) asUnit() *bench {
 	b.addApp("api", 2, "idle-after=", "hold=")
 	b.scale("worker", 4)
 	b.ready["worker"] = true
-	b.add(cronJobs, "cron", 1)
-	b.add(cronJobs, "retired", 0)
+	b.add(workload.CronJob, "cron", 1)
+	b.add(workload.CronJob, "retired", 0)
 	return b
-}
-
-func (b *bench) unitSays(want string) {
-	b.t.Helper()
-	unit := b.described().Unit
-	if got := fmt.Sprint(unit.State, ": ", unit.Reason); !strings.HasPrefix(got, want) {
-		b.t.Errorf("at %v the unit's status is %q, want %q", b.now.Sub(start), got, want)
-	}
 }
 
 func (b *bench) lists(want string) {
@@ -52,31 +49,31 @@ func TestUnits(t *testing.T) {
 	runOnBench(t, map[string]func(*bench){
 		"all sleeps, and one call brings all back as it was": func(b *bench) {
 			b.asUnit().asleep()
-			b.has(unitAsleep).unitSays("asleep")
-			b.call("api").has(unitUp).unitSays("waking")
-			b.podsFollow().unitSays("awake")
+			b.has(unitAsleep).says("asleep")
+			b.call("api").has(unitUp).says("waking")
+			b.podsFollow().says("awake")
 		},
 		"use of one member keeps all up": func(b *bench) {
 			b.asUnit().used["api"] = true
-			b.after(time.Hour).has(unitUp).did("", "awake: Service api keeps the unit up: used on node node1")
-			b.unitSays("awake: Service api: used on node node1")
+			b.after(time.Hour).has(unitUp).did("", "awake: Service api: used on node node1")
+			b.says("awake: Service api: used on node node1")
 		},
 		"so does one that must not sleep": func(b *bench) {
-			b.asUnit().editWorkload("worker", func(w *Workload) { w.DeletesVolumes = true })
-			b.after(time.Hour).has(unitUp).unitSays("awake: Service api: scaling deployment/worker to zero would delete its volumes")
+			b.asUnit().editWorkload("worker", func(w *workload.Workload) { w.Hazard = deletesVolumes })
+			b.after(time.Hour).has(unitUp).says("awake: scaling deployment/worker to zero would delete its volumes")
 		},
 		"and a Service with never": func(b *bench) {
 			b.asUnit().annotate("api", "idle-after=never")
-			b.after(time.Hour).has(unitUp).did("", "awake: Service api, of the same unit, has wakeproxy.io/idle-after: never")
+			b.after(time.Hour).has(unitUp).did("", "awake: Service api: it has wakeproxy.io/idle-after: never")
 		},
 		"a workload with never is left out, with its Service, and its pods are clients": func(b *bench) {
 			b.asUnit()
 			for _, name := range []string{"api", "cron"} {
-				b.editWorkload(name, func(w *Workload) { w.NeverSleeps = true })
+				b.editWorkload(name, func(w *workload.Workload) { w.NeverSleeps = true })
 			}
-			b.add(jobs, "job", 1)
-			b.editWorkload("job", func(w *Workload) { w.Owner = Ref{cronJobs, "cron"} })
-			b.otherPods = []*Pod{podOf(Ref{jobs, "job"}, "10.244.2.1"), podOf(Ref{}, "10.244.2.2")}
+			b.add(workload.Job, "job", 1)
+			b.editWorkload("job", func(w *workload.Workload) { w.Owner = ref(workload.CronJob, "cron") })
+			b.otherPods = []*group.Pod{podOf(ref(workload.Job, "job"), "10.244.2.1"), podOf(workload.Ref{}, "10.244.2.2")}
 			b.after(0).has("api=2 cron=1 job=1 retired=0 web=0 worker=0").inherits("api", "")
 			b.lists("10.244.1.5 10.244.1.6")
 		},
@@ -90,23 +87,23 @@ func TestUnits(t *testing.T) {
 			b.asleep()
 			b.has(unitAsleep).after(8 * time.Hour).podsFollow().after(time.Hour).has(unitUp)
 			b.after(10*time.Hour).podsFollow().has(unitAsleep).annotate("peers", "awake=by day")
-			b.after(0).podsFollow().after(time.Hour).has(unitUp).unitSays("awake: Service api: the windows of Service peers cannot be read")
+			b.after(0).podsFollow().after(time.Hour).has(unitUp).says("awake: Service peers: its windows cannot be read")
 		},
 		"a running Job keeps it up, and its pod is the unit's for a while after": func(b *bench) {
-			b.asUnit().add(jobs, "job", 1)
-			b.otherPods = []*Pod{podOf(Ref{jobs, "job"}, "10.244.2.1")}
-			b.after(time.Hour).unitSays("awake: Service api: job/job is running")
+			b.asUnit().add(workload.Job, "job", 1)
+			b.otherPods = []*group.Pod{podOf(ref(workload.Job, "job"), "10.244.2.1")}
+			b.after(time.Hour).says("awake: job/job is running")
 			b.log = nil
-			b.command(RequestSleep, "web").did("Service shop/web cannot sleep: job/job is running", "awake")
+			b.idle("web").did("SleepRefused, web: -phase", "awake: job/job is running")
 			b.scale("job", 0)
-			b.otherPods[0].ended = true
-			b.otherPods[0].endedAt = b.now
-			b.after(jobLinger - time.Second).has("api=2 cron=1 job=0 retired=0 web=3 worker=4").lists("10.244.1.1 10.244.1.5 10.244.1.6 10.244.2.1")
+			b.otherPods[0].Ended = true
+			b.otherPods[0].EndedAt = b.now
+			b.after(14 * time.Second).has("api=2 cron=1 job=0 retired=0 web=3 worker=4").lists("10.244.1.1 10.244.1.5 10.244.1.6 10.244.2.1")
 			b.after(time.Second).has("api=0 cron=0 job=0 retired=0 web=0 worker=0").podsFollow().lists("")
 		},
 		"a Job that starts wakes it": func(b *bench) {
 			b.asUnit().asleep()
-			b.add(jobs, "job", 1)
+			b.add(workload.Job, "job", 1)
 			b.after(0).has("api=2 cron=1 job=1 retired=0 web=3 worker=4")
 		},
 		"so does a new workload": func(b *bench) {
@@ -125,13 +122,13 @@ func TestUnits(t *testing.T) {
 			clear(b.used)
 			b.podsFollow().after(10 * time.Minute).podsFollow().has(unitAsleep)
 			b.call("web").podsFollow().has("api=0 cron=1 retired=0 web=3 worker=4")
-			b.command(RequestSleep, "web", "api").after(0).podsFollow().has(unitAsleep)
+			b.idle("web").podsFollow().has(unitAsleep)
 			b.call("api").has(unitUp)
 		},
 		"one member's sleep by hand is the whole unit's, and so is its wake with no controller": func(b *bench) {
 			b.asUnit().used["api"] = true
-			b.command(RequestSleep, "web").after(0).podsFollow().has(unitAsleep)
-			b.run(Memory{}, Wake, "api")
+			b.idle("web").after(0).podsFollow().has(unitAsleep)
+			b.wakeByHand("api")
 			b.has(unitUp)
 		},
 		"without together all wakes, and the worker stays up": func(b *bench) {
@@ -144,27 +141,17 @@ func TestUnits(t *testing.T) {
 			b.defaults = nil
 			b.after(0).podsFollow().after(time.Minute).has(unitUp).nothingIsWritten()
 		},
-		"nor after the command Leave": func(b *bench) {
-			b.asUnit().used["web"] = true
-			b.after(0).command(Leave).nothingIsWritten()
-		},
 		"the counts outlast any one Service": func(b *bench) {
 			b.asUnit().asleep()
 			delete(b.services, "api")
-			b.memory = Memory{}
+			b.restart()
 			b.call("web").has(unitUp)
 		},
 		"and one that is replaced": func(b *bench) {
 			b.asUnit().asleep()
 			b.addService("api", "api")
-			b.memory = Memory{}
+			b.restart()
 			b.after(time.Hour).has(unitAsleep).call("web").has(unitUp)
-		},
-		"if all are replaced, it wakes": func(b *bench) {
-			b.asUnit().asleep()
-			b.addService("api", "api")
-			b.addService("web", "web")
-			b.after(0).has(unitUp)
 		},
 		"a CronJob that cannot be suspended costs no pod": func(b *bench) {
 			b.asUnit().denied["cron"] = true
@@ -176,7 +163,7 @@ func TestUnits(t *testing.T) {
 		"a CronJob that is deleted meanwhile is not waited for": func(b *bench) {
 			b.asUnit().asleep()
 			delete(b.workloads, "cron")
-			b.after(time.Hour).call("web").podsFollow().has("api=2 retired=0 web=3 worker=4").unitSays("awake")
+			b.after(time.Hour).call("web").podsFollow().has("api=2 retired=0 web=3 worker=4").says("awake")
 			if b.stored("web").Phase != "" {
 				b.t.Errorf("it still has %+v", b.stored("web"))
 			}
@@ -204,13 +191,13 @@ func TestTheNodesAreToldWhatAHeadlessServiceLeadsTo(t *testing.T) {
 	b.setPorts("peers", "sql", "metrics")
 	b.addHeadless("grpc", "api")
 	o := b.objects()
-	o.Slices = append(o.Slices, OfSlice(&discoveryv1.EndpointSlice{
+	o.Slices = append(o.Slices, group.OfSlice(&discoveryv1.EndpointSlice{
 		ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: "peers", corev1.IsHeadlessService: ""}},
 		Ports:      []discoveryv1.EndpointPort{{Name: new("sql"), Port: new(int32(5432))}, {Name: new("metrics"), Port: new(int32(9187))}},
 	}))
 	var got []string
-	for _, a := range Decide(Input{Objects: o, Limits: limits, Now: b.now}).Actions {
-		if write, ok := a.Request.(WritePlaceholder); ok {
+	for _, a := range Decide(Input{Objects: o, Limits: limits, Now: b.now}, Machines{}).Outcomes[0].Actions {
+		if write, ok := a.Request.(request.WriteSlice); ok {
 			for _, p := range write.Slice.Ports {
 				got = append(got, *p.Name)
 			}
@@ -224,18 +211,18 @@ func TestTheNodesAreToldWhatAHeadlessServiceLeadsTo(t *testing.T) {
 	}
 }
 
-// BenchmarkDecidingForAUnit has 50 Services, and 50 workloads with none, that sleep and have just been called for.
+// BenchmarkDecidingForAUnit has 200 Services, and 50 workloads with none, that sleep.
 func BenchmarkDecidingForAUnit(b *testing.B) {
 	unit := newBench(b).asUnit()
-	for i := range 48 {
+	for i := range 198 {
 		unit.addApp(fmt.Sprint("app", i), 1, "idle-after=")
-		unit.scale(fmt.Sprint("worker", i), 1)
+		unit.scale(fmt.Sprint("worker", i%47), 1)
 	}
 	unit.asleep()
-	in := Input{Objects: unit.objects(), Limits: limits, Fleet: unit.fleet(), Now: unit.now, Memory: unit.memory, Calls: []Call{{Service: "web"}}}
+	in := Input{Objects: unit.objects(), Limits: limits, Fleet: unit.fleet(), Now: unit.now}
 	for b.Loop() {
-		if d := Decide(in); len(d.Actions) < 100 {
-			b.Fatalf("only %d actions", len(d.Actions))
+		if spec := Decide(in, unit.machines).Outcomes[0].Record.Spec; spec.Phase != record.Asleep || len(spec.Restore) < 240 {
+			b.Fatalf("it is %s, with %d counts", spec.Phase, len(spec.Restore))
 		}
 	}
 }

@@ -3,13 +3,17 @@ package lifecycle
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
 )
 
 const (
@@ -19,263 +23,249 @@ const (
 	// oldEndpointsDoubt is how long after the scaling to zero a wake does not end on endpoints that have
 	// not gone. A kube-controller-manager that lags may still remove them.
 	oldEndpointsDoubt = 15 * time.Second
-	// recheckPeriod is the least time between two reads of a workload that is waking or asleep.
-	recheckPeriod = time.Second
+	// writeWait bounds each wait of a wake for a write of its own, which may hang.
+	writeWait = 4 * time.Second
 )
 
-// A Call is a NeedPods Event. It is only a hint: anyone in the namespace can write one.
-type Call struct {
-	Service string
-	// Listed is set for an Event that was there before the controller started, and At is its time.
-	Listed bool
-	At     time.Time
-}
-
-// counts reports whether a call is for the Service's present sleep.
-func (c Call) counts(s *service, now time.Time) bool {
-	if !c.Listed {
-		return s.policy.Holds()
-	}
-	// Whatever still waits will call again, so a doubtful one can be left.
-	return s.stored.Idled() && !c.At.Before(s.stored.IdledAt.Truncate(time.Second)) && c.At.Before(now.Add(time.Minute))
+// A wakeRequest is one reason to wake.
+type wakeRequest struct {
+	// cause completes "because".
+	cause string
+	// service is the one whose pods are asked for, or "" if the request is for the group as it was.
+	service string
+	client  netip.Addr
+	// urgent is set if a client or a person waits.
+	urgent bool
+	// isCall is set for a held connection. It waits for a sleep that was asked for by hand, which a busy Service would otherwise never get.
+	isCall bool
+	// awaitsAll is set if it is not known which members have lost their pods.
+	awaitsAll bool
+	// keepsIdleTime is set if it calls off a sleep for a reason that may pass with no use.
+	keepsIdleTime  bool
+	byOthers       bool
+	keepAwakeUntil time.Time
 }
 
 // A wake is one that is under way.
 type wake struct {
-	cause string
-	began time.Time
+	wakeRequest
+	priority request.Priority
+	began    time.Time
 	// lastScaled is when it last scaled a workload up, or else when it began. The time-out counts from it.
-	lastScaled time.Time
-	// checkFrom is how fresh a reading must be, to show that a workload is up. Each call renews it, so a
-	// workload that someone scales down again stays down until the next.
-	checkFrom time.Time
-	// scaled has the workloads that it has scaled, until an Event has told of them.
-	scaled   []goal
-	timedOut bool
-
-	// byOthers is set if something else scaled the Service up.
-	byOthers bool
-	// endsSleep is set if it takes the place of a sleep that cannot be finished.
-	endsSleep bool
-	// interruptsSleep is set if it began before a sleep was known to have taken the pods away.
+	lastScaled, lastRelease time.Time
+	// interruptsSleep is set if it began before a sleep had been finished.
 	interruptsSleep bool
-	// onlyPutsOff is set if it has scaled nothing, and calls off a sleep for a reason that may pass with no use.
-	onlyPutsOff bool
+	// awaited has the members that need a ready endpoint, and released those whose connections may go on.
+	awaited, released map[string]bool
 }
 
-func (w *wake) restart(now time.Time) {
-	w.began = now
-	w.lastScaled = now
-	w.checkFrom = now
-	w.timedOut = false
+func (s *step) takeCall(service *group.Service, call Call) {
+	// Whatever still waits will call again, so a doubtful Event can be left.
+	idledAt := service.State.IdledAt
+	ofThisSleep := !idledAt.IsZero() && !call.At.Before(idledAt.Truncate(time.Second)) && call.At.Before(s.clock.Now.Add(time.Minute))
+	if !service.CanBeCalled() || call.Listed && !ofThisSleep {
+		return
+	}
+	r := wakeRequest{cause: "a connection is waiting", service: service.Name, client: call.Client, urgent: true, isCall: !s.in.ByHand}
+	if s.in.ByHand {
+		r.cause = "it was asked to wake"
+	}
+	s.requestWake(r)
 }
 
-// hasItsPods reports whether there is no endpoint to wait for. A sleep that is put off before it has taken
-// any pod away leaves the Service as it found it, which may be with none that is ready.
-func (w *wake) hasItsPods(s *service) bool { return s.ready || w.onlyPutsOff }
-
-func (w *wake) noteScaled(g goal, now time.Time) {
-	w.scaled = append(w.scaled, g)
-	w.onlyPutsOff = false
-	w.lastScaled = now
-	w.timedOut = false
+// requestWake has the next round begin a wake, or join the one that is under way.
+func (s *step) requestWake(r wakeRequest) {
+	if !slices.ContainsFunc(s.wakeRequests, func(other wakeRequest) bool { return other.service == r.service && other.isCall == r.isCall }) {
+		s.wakeRequests = append(s.wakeRequests, r)
+	}
 }
 
-func (d *decider) startWakes(calls []Call) {
-	for _, c := range calls {
-		if s := d.byName[c.Service]; s != nil && c.counts(s, d.now) {
-			d.startWake(s, "a connection is waiting")
+func (s *step) hasWakeRequestDue() bool {
+	// wakeproxy idle must get to see that the Services sleep.
+	forcedSleepComesFirst := s.spec.Forced || s.spec.Phase == record.Asleep && s.clock.Within(writeWait, s.sleep.asleepAt) &&
+		slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.State.AwaitsNodes() })
+	return !s.isPaused() && slices.ContainsFunc(s.wakeRequests, func(r wakeRequest) bool { return !r.isCall || !forcedSleepComesFirst })
+}
+
+func (s *step) takeWakeRequests() {
+	for s.hasWakeRequestDue() {
+		requests := s.wakeRequests
+		s.wakeRequests = nil
+		for _, r := range requests {
+			s.takeWakeRequest(r)
 		}
 	}
-	for _, s := range d.services {
-		switch {
-		case s.memory.wake != nil || s.pausedBy != nil:
-		case s.owesReplicas():
-			d.startOneWake(s, "its last wake was not finished")
-		case s.stored.Phase == annotation.Waking:
-			d.startWake(s, "it was asked to wake")
-		case s.stored.Own && !s.policy.OptedIn:
-			d.startWake(s, "it is no longer opted in")
-		case s.stored.Own && s.policy.Observe:
-			d.startWake(s, "it is now only observed")
-		case s.leavesUnit():
-			d.startWake(s, "its namespace is no longer a unit")
+}
+
+func (s *step) takeWakeRequest(r wakeRequest) {
+	service := s.Service(r.service)
+	if service != nil && service.Group != s.Group {
+		service = nil
+	}
+	needed := r.service == "" || !s.spec.IdledAt.IsZero()
+	if service != nil {
+		err := s.restoreOwnWorkloads(service)
+		if err != nil && !s.facts.IsInstalling(service) {
+			s.warn(service, WakeRefused, err.Error())
+		}
+		needed = needed || err == nil && (!service.Ready || s.allAtZero(service.Targets) || len(s.restore) > 0)
+	}
+	if !r.keepsIdleTime {
+		s.idle.Restart(s.clock.Now)
+	}
+	if r.urgent { // whatever has scaled it up meanwhile may have been that person's command
+		s.undone = 0
+	}
+	if needed && s.wake == nil {
+		s.beginWake(r)
+	}
+	if w := s.wake; w != nil {
+		w.keepsIdleTime = w.keepsIdleTime && r.keepsIdleTime
+		if r.urgent {
+			w.priority = request.ForClient
+		}
+		for _, m := range s.Members {
+			w.awaited[m.Name] = w.awaited[m.Name] || m == service && needed || r.awaitsAll && m.State.Idled()
 		}
 	}
-	d.noticeOthersScaling()
-	for _, s := range d.services {
-		if s.state() != Asleep || s.memory.wake != nil {
+	s.wakeDependencies(r, service)
+}
+
+func (s *step) wakeDependencies(r wakeRequest, called *group.Service) {
+	for _, m := range s.Members {
+		if len(m.Dependencies) == 0 || s.requested[m] || m != called && s.isDown(m) {
 			continue
 		}
-		if cause := d.whyNotStayAsleep(s); cause != "" {
-			d.startWake(s, cause)
+		s.requested[m] = true
+		for _, dependency := range m.Dependencies {
+			other := s.others[dependency.Group]
+			if other != nil && dependency.CanBeCalled() && (!r.keepsIdleTime || other.spec.Phase == record.Asleep) {
+				other.requestWake(wakeRequest{cause: "it wakes with Service " + m.Name, service: dependency.Name, client: r.client, urgent: r.urgent, isCall: true})
+			}
 		}
 	}
 }
 
-// whyNotStayAsleep returns what wakes a Service though no connection waits, or "".
-func (d *decider) whyNotStayAsleep(s *service) string {
-	if err := cmp.Or(d.toldNever(s), s.behindFrontEnd()); err != nil && s.stored.Own {
-		return err.Error()
+func (s *step) beginWake(r wakeRequest) {
+	now := s.clock.Now
+	s.wake = &wake{
+		wakeRequest: r, priority: request.ForWake, began: now, lastScaled: now, interruptsSleep: s.spec.Phase == record.Settling,
+		awaited: map[string]bool{}, released: map[string]bool{},
 	}
-	if d.inWindow(s) != nil {
-		return "its window is open"
+	if !r.byOthers && s.spec.Phase == record.Asleep {
+		s.undone = 0
 	}
-	if slices.ContainsFunc(s.withPassiveSiblings(), func(other *service) bool { return other.policy.BadSchedule }) {
-		return "its windows cannot be read"
+	if !r.awaitsAll || s.status.LastWake.At.Before(s.spec.IdledAt) {
+		s.status.LastWake = record.Wake{At: record.Time(now), Cause: record.Line(r.cause), Client: r.client.WithZone("")}
 	}
-	return d.whyUnitWakes(s)
+	if s.spec.Phase == record.Settling && !s.spec.Stopping {
+		// Nothing has been stopped. A workload that is at zero all the same is restored.
+		for r := range s.restore {
+			s.count(r).restored = s.replicas(r) > 0
+		}
+	} else {
+		s.forgetRestored()
+	}
+	s.spec.Phase, s.spec.Forced, s.restoreBegan = record.Waking, false, now
+	if !s.status.Savings.Observed {
+		s.status.Savings = s.status.Savings.End(now)
+	}
 }
 
-// startWake wakes a Service, and those that wake with it.
-func (d *decider) startWake(first *service, cause string) {
-	if first.pausedBy != nil {
-		return
-	}
-	d.startOneWake(first, cause)
-	for _, s := range d.wakesWith(first)[1:] {
-		if !s.ready || s.stored.Idled() {
-			d.startOneWake(s, "it wakes with Service "+first.Name)
+// recordComesFirst reports whether a wake must wait until the stored record has left the phase Settling. Until then,
+// another leader that is still at work could scale down what this one has found up.
+func (s *step) recordComesFirst() bool {
+	return s.spec.Phase == record.Waking && s.store.record != nil && s.store.record.Spec.Phase == record.Settling && s.clock.Within(writeWait, s.restoreBegan)
+}
+
+// continueWake is the step in the phase Waking. It releases each member once all workloads are scaled up and that
+// member has a ready endpoint. A workload that cannot be scaled does not keep the connections from those that are ready.
+func (s *step) continueWake() {
+	w := s.wake
+	for _, m := range s.Members {
+		if slices.ContainsFunc(m.Uses, s.awaitsScaling) && !w.released[m.Name] {
+			w.awaited[m.Name] = true
 		}
 	}
-}
-
-func (d *decider) startOneWake(s *service, cause string) {
-	w := s.memory.wake
-	switch {
-	case w == nil:
-		s.memory.wake = &wake{cause: cause, interruptsSleep: s.state() == Settling || s.state() == Waking && s.ready}
-		s.memory.wake.restart(d.now)
-	case w.timedOut && s.state() == Asleep:
-		w.restart(d.now)
-	case d.now.Sub(w.checkFrom) >= recheckPeriod:
-		w.checkFrom = d.now
+	if called := s.caller(); called != nil && called.Group == s.Group && s.isDown(called) && !w.released[called.Name] {
+		_ = s.restoreOwnWorkloads(called) // what was recorded has turned out to be gone; the call has told of a refusal
 	}
-}
-
-func (d *decider) continueWakes() {
-	for _, s := range d.services {
-		w := s.memory.wake
+	pending := s.restoreWorkloads()
+	waiting := pending && !s.in.GiveUp && s.clock.Within(annotation.Default.HoldTimeout, w.lastScaled)
+	for _, m := range s.Members {
 		switch {
-		case w == nil:
-		case d.forcedSleepComesFirst(s):
-			w.restart(d.now)
+		case w.released[m.Name] || !w.awaited[m.Name] && !m.State.Idled():
+		case !pending && (!w.awaited[m.Name] || s.serves(m)):
+			s.release(m)
+		case !s.in.GiveUp && s.clock.Within(m.Policy.HoldTimeout, w.lastScaled):
+			waiting = true
 		default:
-			d.continueWake(s, w)
+			s.timeOut(m)
 		}
 	}
-}
-
-// forcedSleepComesFirst reports whether a wake must wait for a sleep that was asked for by hand, and that
-// a busy Service would otherwise never get.
-func (d *decider) forcedSleepComesFirst(s *service) bool {
-	return d.command == NoCommand && slices.ContainsFunc(append(s.siblings, s), func(other *service) bool {
-		calledOff := other.memory.wake != nil && other.memory.wake.endsSleep
-		return (other.stored.Phase == annotation.Requested || other.stored.Forced()) && !calledOff && other.pausedBy == nil
-	})
-}
-
-func (d *decider) continueWake(s *service, w *wake) {
-	sleepMayStillLand := d.allowForSleep(w)
-	scaling := d.scaleUp(s, w)
-	if !scaling.pending && len(w.scaled) > 0 {
-		var names []string
-		for _, g := range w.scaled {
-			names = append(names, fmt.Sprintf("%s to %d", g.Ref, g.replicas))
-		}
-		w.scaled = nil
-		message := fmt.Sprintf("Scaled %s, because %s", strings.Join(names, " and "), w.cause)
-		d.out.Events = append(d.out.Events, s.event(corev1.EventTypeNormal, ScaledUp, message))
-	}
-	ready := w.hasItsPods(s) && !d.mayHaveOldEndpoints(s, w, s.memory.scaledDown.Add(oldEndpointsDoubt))
-	// A workload that cannot be scaled does not keep the connections from those that are ready.
-	serves := ready && !scaling.pending && (scaling.someUp || scaling.goals == 0) && !sleepMayStillLand
-	switch {
-	case w.byOthers && s.state() == Asleep && !scaling.pending:
-		d.yield(s, scaling)
-	case serves && s.stored.Idled():
-		d.release(s, scaling, Action{
-			events:    []Event{s.event(corev1.EventTypeNormal, WokeUp, "Awake, because "+w.cause)},
-			wakeBegan: w.began,
-		})
-	case (serves || w.byOthers) && !s.stored.Idled() && scaling.finished():
-		d.release(s, scaling, Action{})
-	case d.command != NoCommand || d.before(w.lastScaled.Add(s.policy.HoldTimeout)):
-		d.showWaking(s, w)
-	default:
-		d.timeOut(s, w, scaling)
-	}
-}
-
-// mayHaveOldEndpoints reports whether, until a time, the ready endpoints may be those of pods that are ending.
-func (d *decider) mayHaveOldEndpoints(s *service, w *wake, until time.Time) bool {
-	return s.ready && s.stored.Idled() && !w.byOthers && d.before(until)
-}
-
-// allowForSleep reports whether a person's wake still has to wait for a controller that may just be scaling
-// the Service down. After that wait the counts are read again. The controller itself knows what it has begun.
-func (d *decider) allowForSleep(w *wake) (waiting bool) {
-	if d.command == NoCommand || !w.interruptsSleep {
-		return false
-	}
-	landed := w.began.Add(oldEndpointsWait)
-	if d.before(landed) {
-		return true
-	}
-	w.checkFrom = later(w.checkFrom, landed)
-	return false
-}
-
-// showWaking stores the phase, so that no controller takes our scaling for someone else's. A Service that
-// still has its pods is about to be released, and is spared that write.
-func (d *decider) showWaking(s *service, w *wake) {
-	soonReleased := w.hasItsPods(s) && d.command == NoCommand && d.before(w.began.Add(oldEndpointsWait))
-	if s.stored.Idled() && !w.byOthers && !soonReleased {
-		d.move(s, toPhase(annotation.Waking), Action{ForWake: true})
-	}
-}
-
-// release removes the state, so that the nodes let the connections go. The wake ends once that shows,
-// and every workload is up.
-func (d *decider) release(s *service, scaling scaling, a Action) {
-	a.ForWake = true
-	if s.stored.Idled() && !s.memory.wake.byOthers {
-		s.memory.undone = 0
-	}
-	if s.hasSleepState() && !d.move(s, d.toAwake(s, scaling.owed), a) || !scaling.finished() {
+	// The record has the counts for as long as a Service shows the sleep.
+	stillIdled := slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.State.Idled() })
+	if waiting || stillIdled && s.clock.Within(writeWait, w.lastRelease) {
 		return
 	}
-	if !s.memory.wake.onlyPutsOff {
-		s.memory.idleSince = d.now
+	if !w.keepsIdleTime {
+		s.idle.Restart(s.clock.Now)
 	}
-	s.memory.wake = nil
-	if s.ready {
-		clear(s.memory.warned)
+	s.spec, s.wake = record.Spec{Phase: record.Awake, Stopping: s.spec.Stopping}, nil
+	s.forgetWhatIsRestored()
+}
+
+// serves reports whether a Service's ready endpoints are those of pods that will stay.
+func (s *step) serves(service *group.Service) bool {
+	stopped, old := s.mayHaveOldEndpoints(service)
+	return service.Ready && !s.allAtZero(service.Targets) && !(old && s.clock.Within(oldEndpointsDoubt, stopped))
+}
+
+// mayHaveOldEndpoints reports whether a Service has been ready ever since a sleep took its pods away, and when that was.
+func (s *step) mayHaveOldEndpoints(service *group.Service) (stopped time.Time, old bool) {
+	for _, r := range s.WithScalers(service.Uses) { // KEDA takes the pods away as it is paused
+		if s.isToBeRestored(r) {
+			stopped = clock.Later(stopped, s.count(r).stoppedAt)
+		}
+	}
+	notReadyAt := s.memoryOf(service).notReadyAt
+	return stopped, service.Ready && service.State.Idled() && !s.wake.byOthers && (notReadyAt.IsZero() || notReadyAt.Before(stopped))
+}
+
+func (s *step) release(service *group.Service) {
+	w := s.wake
+	w.released[service.Name], w.lastRelease = true, s.clock.Now
+	if service.Ready {
+		s.memoryOf(service).lastWakeFailed = false
+		if s.unrestored() == nil {
+			clear(s.warned)
+		}
+	}
+	if !service.State.Idled() || !w.keepAwakeUntil.IsZero() {
+		return
+	}
+	s.event(service, corev1.EventTypeNormal, WokeUp, "Awake, because "+w.cause)
+	if w.byOthers {
+		return
+	}
+	took := s.clock.Now.Sub(w.began)
+	s.out.WakeTimes = append(s.out.WakeTimes, took)
+	if service.Ready && !w.interruptsSleep && service.Name == cmp.Or(w.service, service.Name) {
+		s.status.Savings = s.status.Savings.WithWake(took)
 	}
 }
 
 // timeOut ends the wait for a ready endpoint. Whatever could not be scaled is tried again all the same.
-func (d *decider) timeOut(s *service, w *wake, scaling scaling) {
-	if !w.timedOut {
-		w.timedOut = true
-		if !s.ready {
-			d.out.WakeTimeouts++
-			s.memory.unwell = true
-		}
-		switch {
-		case len(scaling.down) > 0:
-			d.warn(s, WakeTimedOut, fmt.Errorf("%s could not be scaled up within %v of a wake", scaling.down[0], s.policy.HoldTimeout))
-		case !s.ready:
-			s.memory.timeoutUntold = true
-		}
+func (s *step) timeOut(service *group.Service) {
+	s.wake.released[service.Name], s.wake.lastRelease = true, s.clock.Now
+	m := s.memoryOf(service)
+	if !service.Ready {
+		s.out.WakeTimeouts++
+		m.lastWakeFailed = true
 	}
-	optedOut := s.stored.Own && !s.policy.OptedIn
-	if scaling.someUp || s.ready || !s.stored.Idled() || optedOut {
-		d.release(s, scaling, Action{})
-		return
-	}
-	// Nothing runs, so it is still asleep, and the counts are still needed.
-	if d.move(s, s.withFailure(toPhase(annotation.NoPhase)), Action{ForWake: true}) && len(scaling.down) == 0 {
-		s.memory.wake = nil
+	if i := slices.IndexFunc(service.Targets, s.awaitsScaling); i >= 0 {
+		s.warn(service, WakeTimedOut, fmt.Sprintf("%s could not be scaled up within %v of a wake", service.Targets[i], service.Policy.HoldTimeout))
+	} else {
+		m.timeoutUntold = !service.Ready
 	}
 }

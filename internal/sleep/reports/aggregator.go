@@ -50,6 +50,7 @@ func (a *Aggregator) SetNode(name string, n *Node, now time.Time) {
 	a.nodesChanged = a.nodesChanged || old == nil || n == nil || old.mustReport != n.mustReport || old.balanced != n.balanced
 	delete(a.nodes, name)
 	if n != nil {
+		n = n.seenAt(now, old)
 		a.nodes[name] = n
 	}
 	a.summary.add(n, a.reports[name], now)

@@ -41,7 +41,7 @@ func (f fixture) addTo(t *Aggregator, name string) {
 		r = ReportIn(&coordinationv1.Lease{ObjectMeta: meta}, false, now.Add(-f.lastReport))
 	}
 	t.SetReport(name, r, now)
-	t.SetNode(name, NodeOf(n, labels.SelectorFromSet(labels.Set{"type": "virtual-kubelet"})), now)
+	t.SetNode(name, NodeOf(n, labels.SelectorFromSet(labels.Set{"type": "virtual-kubelet"})), now.Add(max(0, -f.made)))
 }
 
 func aggregatorOfOne() *Aggregator {

@@ -24,7 +24,8 @@ type Node struct {
 	metav1.ObjectMeta
 	// mustReport is set if it can have clients, and runs an agent if it is set up right.
 	mustReport bool
-	readySince time.Time
+	// claimedReady is when it became ready, by its own clock. readySince is the same, but never later than that was seen.
+	claimedReady, readySince time.Time
 	// balanced is set unless load balancers are told to leave it out.
 	balanced bool
 }
@@ -32,8 +33,8 @@ type Node struct {
 // NodeOf converts a Node. withoutAgent selects those that cannot run an agent, and may be nil.
 func NodeOf(n *corev1.Node, withoutAgent labels.Selector) *Node {
 	out := &Node{
-		ObjectMeta: metav1.ObjectMeta{Name: n.Name, ResourceVersion: n.ResourceVersion, CreationTimestamp: n.CreationTimestamp},
-		readySince: n.CreationTimestamp.Time,
+		ObjectMeta:   metav1.ObjectMeta{Name: n.Name, ResourceVersion: n.ResourceVersion, CreationTimestamp: n.CreationTimestamp},
+		claimedReady: n.CreationTimestamp.Time,
 	}
 	os, labelled := n.Labels[corev1.LabelOSStable]
 	hasAgent := (!labelled || os == "linux") && (withoutAgent == nil || !withoutAgent.Matches(labels.Set(n.Labels)))
@@ -46,12 +47,26 @@ func NodeOf(n *corev1.Node, withoutAgent labels.Selector) *Node {
 			out.balanced = false
 		case c.Type == corev1.NodeReady:
 			out.mustReport = hasAgent
-			if c.LastTransitionTime.After(out.readySince) {
-				out.readySince = c.LastTransitionTime.Time
+			if c.LastTransitionTime.After(out.claimedReady) {
+				out.claimedReady = c.LastTransitionTime.Time
 			}
 		}
 	}
 	return out
+}
+
+// seenAt returns the node with its readySince. A clock that is ahead must not give it more time for its first report.
+func (n *Node) seenAt(now time.Time, before *Node) *Node {
+	seen := *n
+	switch {
+	case before != nil && before.claimedReady.Equal(n.claimedReady):
+		seen.readySince = before.readySince
+	case n.claimedReady.After(now):
+		seen.readySince = now
+	default:
+		seen.readySince = n.claimedReady
+	}
+	return &seen
 }
 
 // A Report is a node's latest, and when it came by this machine's clock.

@@ -188,6 +188,7 @@ func (c *Cluster) Kubectl(t T, stdin string, args ...string) string {
 // Deploy applies deploy/, and from then on gives agents the token of its service account.
 func (c *Cluster) Deploy(t T) {
 	c.Kubectl(t, "", "apply", "-k", filepath.Join(Root(), "deploy"))
+	c.Kubectl(t, "", "wait", "--for=condition=Established", "crd/sleepgroups.wakeproxy.io")
 	c.Token = c.AccountToken(t, "wakeproxy")
 }
 

@@ -1,0 +1,56 @@
+package blocker
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+)
+
+// behindFrontEnd finds a load balancer that sends only to pods. It passes by both the nodes' rules and the
+// placeholder, so its clients could not wake the Service.
+func behindFrontEnd(_ *Facts, s *group.Service) *finding {
+	frontEnd, remedy := frontEndOf(s)
+	if frontEnd == "" {
+		return nil
+	}
+	return found("it is behind %s, whose clients could not wake it", frontEnd).withRemedy("%s", remedy)
+}
+
+func frontEndOf(s *group.Service) (frontEnd, remedy string) {
+	const (
+		awsPrefix = "service.beta.kubernetes.io/aws-load-balancer-"
+		awsRemedy = "use the target type instance, or put an ingress controller between"
+	)
+	a := s.Annotations
+	toPods, toNodes := gkeEndpointGroups(a["cloud.google.com/neg-status"])
+	switch {
+	case len(s.PodBindings) > 0:
+		return fmt.Sprintf("an AWS load balancer with IP targets (TargetGroupBinding %s)", slices.Min(s.PodBindings)), awsRemedy
+	case a[awsPrefix+"nlb-target-type"] == "ip" || a[awsPrefix+"type"] == "nlb-ip" || a["alb.ingress.kubernetes.io/target-type"] == "ip":
+		return "an AWS load balancer with IP targets", awsRemedy
+	case toPods:
+		return "a GKE network endpoint group", "put an ingress controller between"
+	case toNodes && s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal:
+		return "a GKE load balancer that sends only to the nodes with its pods", "set externalTrafficPolicy to Cluster"
+	}
+	return "", ""
+}
+
+// gkeEndpointGroups reads the annotation in which GKE lists a Service's groups by port. The group of an L4 load
+// balancer has nodes, and stands under the port 0. A value that cannot be read may hide a group of pods.
+func gkeEndpointGroups(annotation string) (toPods, toNodes bool) {
+	if annotation == "" {
+		return false, false
+	}
+	var status struct {
+		Groups map[uint16]string `json:"network_endpoint_groups"`
+	}
+	err := json.Unmarshal([]byte(annotation), &status)
+	_, toNodes = status.Groups[0]
+	delete(status.Groups, 0)
+	return err != nil || len(status.Groups) > 0, toNodes
+}

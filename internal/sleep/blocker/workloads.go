@@ -1,0 +1,130 @@
+package blocker
+
+import (
+	"slices"
+	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
+)
+
+// initTime is how long an init container keeps a group awake. It is a Deployment's default deadline.
+const initTime = 10 * time.Minute
+
+func isOperated(_ *Facts, s *group.Service) *finding {
+	if s.Operated == nil {
+		return nil
+	}
+	return found("%s, whose operator would undo a sleep", s.Operated.ControlledBy()).withRemedy("to scale it all the same, name it in %s", annotation.Targets)
+}
+
+// workloadHasLeft finds a workload that was stopped, and that the group would no longer stop. Its Service may have
+// gone, or its namespace may have ceased to be a unit. One that does not exist may be on its way back from a backup.
+func workloadHasLeft(f *Facts) *finding {
+	if f.Spec.IdledAt.IsZero() || f.Spec.IdledByOthers {
+		return nil
+	}
+	for _, r := range f.Restore {
+		if !f.Sleeps(r) && (f.Workloads[r] != nil || !r.Watched() && f.Allows(r) == nil) {
+			return found("%s no longer sleeps with it", r)
+		}
+	}
+	return nil
+}
+
+func tooManyWorkloads(f *Facts) *finding {
+	if len(f.Sleepers) <= annotation.MaxListLength {
+		return nil
+	}
+	return found("%d workloads would sleep together, and at most %d can", len(f.Sleepers), annotation.MaxListLength).
+		withRemedy("leave some out with %s: %s", annotation.IdleAfter, annotation.Never)
+}
+
+func hasTooManyReplicas(f *Facts, r workload.Ref) *finding {
+	if f.Replicas(r) <= f.MaxWakeReplicas {
+		return nil
+	}
+	return found("%s has %d replicas, and would wake with only %d", r, f.Replicas(r), f.MaxWakeReplicas).withRemedy("raise the controller's --max-wake-replicas")
+}
+
+func hasHazard(f *Facts, r workload.Ref) *finding {
+	for _, w := range append(slices.Clip(f.Owned[r]), f.Workloads[r]) {
+		if w != nil && w.Hazard != nil {
+			return found("scaling %s to zero would %s", w.Ref(), w.Hazard.Loss).withRemedy("%s", w.Hazard.Remedy)
+		}
+	}
+	return nil
+}
+
+func mayBeBehindUnresolved(f *Facts, r workload.Ref) *finding {
+	for _, s := range f.Unresolved {
+		if w := f.Workloads[r]; w != nil && w.MayBeSelectedBy(s.Spec.Selector) {
+			return cannotWake(s, r)
+		}
+	}
+	return nil
+}
+
+func cannotWake(s *group.Service, r workload.Ref) *finding {
+	return found("Service %s may lead to the pods of %s, and could not wake them", s.Name, r).
+		withRemedy("on that Service, set %s to its workloads or to none", annotation.Targets)
+}
+
+func isUnfitForKEDA(f *Facts, r workload.Ref) *finding {
+	switch scaler := f.Scalers[r]; {
+	case scaler == nil:
+	case scaler.Scaler.Pinned:
+		return found("%s is paused by its owner", scaler.Ref()).withRemedy("resume it")
+	case scaler.Scaler.GoesToZero && !slices.Contains(f.Unserved, r):
+		return found("%s scales %s to zero by itself, and would do so right after a wake", scaler.Ref(), r).
+			withRemedy("give it a minReplicaCount of 1 and no idleReplicaCount, or set %s to none", annotation.Targets)
+	}
+	return nil
+}
+
+// rolloutOf returns how far a workload that runs has got. A kind that is not watched shows that in what it owns.
+func (f *Facts) rolloutOf(r workload.Ref) (worst workload.Rollout) {
+	activeSets := 0
+	for _, w := range append(slices.Clip(f.Owned[r]), f.Workloads[r]) {
+		if w == nil || w.Replicas == 0 {
+			continue
+		}
+		worst = workload.Rollout{Phase: max(worst.Phase, w.Rollout.Phase), Ended: clock.Later(worst.Ended, w.Rollout.Ended)}
+		if w.Kind == workload.ReplicaSet {
+			activeSets++
+		}
+	}
+	if activeSets > 1 {
+		worst.Phase = max(worst.Phase, workload.RollingOut)
+	}
+	return worst
+}
+
+func inRollout(phase workload.RolloutPhase) func(*Facts) *finding {
+	return anyWorkload(func(f *Facts, r workload.Ref) *finding {
+		switch {
+		case f.rolloutOf(r).Phase != phase:
+			return nil
+		case phase == workload.Stuck:
+			return found("the rollout of %s has failed while its old pods serve, and a wake would start only new ones", r).withRemedy("undo it or mend it")
+		case phase == workload.RollingOut:
+			return found("%s is in mid-rollout", r)
+		}
+		return found("%s has changed, and its status does not show that yet", r)
+	})
+}
+
+// isInitializing is for an init container that was deployed during a sleep. It runs at the next wake, when its
+// rollout has long counted as ended.
+func isInitializing(f *Facts, s *group.Service) *finding {
+	if f.Spec.Phase != record.Awake {
+		return nil
+	}
+	if pods, known := f.Pods(s); known && !f.Clock.Within(initTime, pods.InitSince) {
+		return nil
+	}
+	return found("its pods get %v for an init container", initTime)
+}

@@ -1,0 +1,156 @@
+// Package client is the commands that a person runs against a cluster: status, idle, wake and leave. It never scales
+// down: only the controller does, so that a sleep and a wake cannot cross.
+package client
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/rest"
+
+	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/election"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
+	"github.com/wakeproxy/wakeproxy/rules"
+)
+
+const pollPeriod = 200 * time.Millisecond
+
+// A Client carries out a person's commands, with that person's rights.
+type Client struct {
+	api    *cluster.API
+	limits workload.Limits
+}
+
+// New returns a Client.
+func New(config *rest.Config, limits workload.Limits) (*Client, error) {
+	api, err := cluster.Connect(config)
+	return &Client{api, limits}, err
+}
+
+// Leader returns the name of the controller that is at work, or "".
+func (c *Client) Leader(ctx context.Context) (string, error) {
+	return election.FindLeader(ctx, c.api.CoordinationV1())
+}
+
+// list returns the objects of one namespace or, for "", of each that has any. It goes on without the kinds that the
+// user may not list, apart from Services and slices: a Service's annotations say enough to wake it.
+func (c *Client) list(ctx context.Context, namespace string) (map[string]*group.Objects, error) {
+	all := map[string]*group.Objects{}
+	add := func(namespace string, object metav1.Object) {
+		if all[namespace] == nil {
+			all[namespace] = &group.Objects{}
+		}
+		all[namespace].Add(object)
+	}
+	namespaces := cluster.Namespaces
+	if namespace != metav1.NamespaceAll {
+		add(namespace, nil)
+		namespaces = namespaces.Where(fields.Set{"metadata.name": namespace})
+	}
+	_, err := c.api.List(ctx, namespaces, metav1.NamespaceAll, func(o metav1.Object) { add(o.GetName(), o) })
+	if err != nil && !apierrors.IsForbidden(err) {
+		return nil, err
+	}
+	const required = 2
+	sources := []cluster.Source{cluster.Services, cluster.Slices, cluster.Records}
+	for _, kind := range workload.Kinds {
+		sources = append(sources, cluster.Workloads(kind))
+	}
+	for i, source := range sources {
+		_, err := c.api.List(ctx, source, namespace, func(o metav1.Object) { add(o.GetNamespace(), o) })
+		if err != nil && (i < required || !apierrors.IsForbidden(err)) {
+			return nil, err
+		}
+	}
+	return all, nil
+}
+
+// resolve returns the groups of one namespace.
+func (c *Client) resolve(ctx context.Context, namespace string) (*group.Namespace, error) {
+	all, err := c.list(ctx, namespace)
+	if err != nil {
+		return nil, err
+	}
+	resolved, _ := group.Resolve(*all[namespace], c.limits)
+	return resolved, nil
+}
+
+// eachGroup goes through those of one namespace or, for "", of all, in order.
+func (c *Client) eachGroup(ctx context.Context, namespace string, do func(namespace string, g *group.Group)) error {
+	all, err := c.list(ctx, namespace)
+	for _, namespace := range slices.Sorted(maps.Keys(all)) {
+		_, groups := group.Resolve(*all[namespace], c.limits)
+		for _, g := range groups {
+			do(namespace, g)
+		}
+	}
+	return err
+}
+
+// A Choice says which Services Find returns.
+type Choice struct {
+	// Asleep is for those with something to wake, and Held for all that have opted in.
+	Asleep, Held bool
+	// Paused admits those that are paused.
+	Paused bool
+}
+
+// Find returns some Services of one namespace or, for "", of all. For Asleep it also returns the name of each
+// group that has outlasted its Services.
+func (c *Client) Find(ctx context.Context, namespace string, choice Choice) (names []rules.Name, err error) {
+	err = c.eachGroup(ctx, namespace, func(namespace string, g *group.Group) {
+		if choice.Asleep && len(g.Members) == 0 {
+			names = append(names, rules.Name{Namespace: namespace, Name: g.Name})
+		}
+		for _, s := range g.Members {
+			// In a unit, a Service that its owner has scaled to zero is to stay so.
+			asleep := s.Stopped != nil || len(s.Placeholders) > 0 && !s.Policy.NoTargets && !isDownInUnit(s) || s.Policy.OptedIn && isAtZero(s) && !s.InUnit()
+			if (choice.Asleep && asleep || choice.Held && s.Policy.Holds()) && (choice.Paused || g.PausedBy() == nil) {
+				names = append(names, rules.Name{Namespace: namespace, Name: s.Name})
+			}
+		}
+	})
+	return names, err
+}
+
+func isAtZero(s *group.Service) bool {
+	isUp := func(r workload.Ref) bool { return s.Group.Workloads[r] == nil || s.Group.Workloads[r].Replicas > 0 }
+	return len(s.Targets) > 0 && !slices.ContainsFunc(s.Targets, isUp)
+}
+
+func isDownInUnit(s *group.Service) bool { return s.InUnit() && s.Stopped == nil && isAtZero(s) }
+
+// inEachNamespace does something for the Services of each namespace, all at once.
+func inEachNamespace(names []rules.Name, do func(namespace string, names []string) error) error {
+	grouped := map[string][]string{}
+	for _, n := range names {
+		grouped[n.Namespace] = append(grouped[n.Namespace], n.Name)
+	}
+	failures := make([]error, len(grouped))
+	var wg sync.WaitGroup
+	for i, namespace := range slices.Sorted(maps.Keys(grouped)) {
+		wg.Go(func() { failures[i] = do(namespace, grouped[namespace]) })
+	}
+	wg.Wait()
+	return errors.Join(failures...)
+}
+
+// errGaveUp stands for whatever a request says when a command is interrupted or runs out of time.
+var errGaveUp = errors.New("stopped waiting")
+
+func unlessEnded(ctx context.Context, err error) error {
+	// The rate limiter refuses a request that could not begin before the deadline.
+	if deadline, set := ctx.Deadline(); ctx.Err() != nil || set && time.Until(deadline) < pollPeriod {
+		return errGaveUp
+	}
+	return err
+}

@@ -1,0 +1,111 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/process/pause"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
+)
+
+const deploymentName = "wakeproxy-controller"
+
+// StopController scales the controller's Deployment to zero, if there is one. It returns once no controller
+// leads, and none is left that could take over.
+func (c *Client) StopController(ctx context.Context) error {
+	deployments := c.api.AppsV1().Deployments(metav1.NamespaceSystem)
+	_, err := deployments.Patch(ctx, deploymentName, types.MergePatchType, []byte(`{"spec":{"replicas":0}}`), metav1.PatchOptions{}, "scale")
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	for err == nil {
+		var stopped bool
+		stopped, err = c.controllerHasStopped(ctx)
+		if stopped {
+			return nil
+		}
+		if !pause.For(ctx, pollPeriod) {
+			err = errGaveUp
+		}
+	}
+	return fmt.Errorf("stopping the controller: %w", unlessEnded(ctx, err))
+}
+
+// controllerHasStopped does not wait for the pods to go, which on a node that is down they never do. One that is
+// ending has been told to, and does not try to lead.
+func (c *Client) controllerHasStopped(ctx context.Context) (bool, error) {
+	scale, err := c.api.AppsV1().Deployments(metav1.NamespaceSystem).GetScale(ctx, deploymentName, metav1.GetOptions{})
+	if err != nil || scale.Status.Replicas > 0 {
+		return false, err
+	}
+	leader, err := c.Leader(ctx)
+	return err == nil && leader == "", err
+}
+
+// RemoveState removes all that a controller has written, in every namespace. lost names each count that went with it.
+func (c *Client) RemoveState(ctx context.Context) (lost, failed error) {
+	err := c.eachGroup(ctx, metav1.NamespaceAll, func(namespace string, g *group.Group) {
+		lost = errors.Join(lost, c.lostCounts(ctx, namespace, g))
+		var requests []request.Request
+		if g.OwnsUnitSlices {
+			requests = request.ForSlices(g.UnitSlices(), nil)
+		}
+		for _, s := range g.Services {
+			requests = append(requests, request.ForSlices(s.Placeholders, nil)...)
+			removal := map[string]string{}
+			for _, key := range annotation.StateKeys {
+				if _, has := s.Annotations[key]; has {
+					removal[key] = ""
+				}
+			}
+			if len(removal) > 0 {
+				_, err := c.api.Annotate(ctx, namespace, s.Name, "", removal)
+				failed = errors.Join(failed, err)
+			}
+		}
+		for _, r := range g.Records {
+			requests = append(requests, request.DeleteRecord{Record: r})
+		}
+		sender := &cluster.Sender{Namespace: namespace}
+		for _, r := range requests {
+			failed = errors.Join(failed, sender.Send(ctx, c.api, request.Action{Request: r}).Err)
+		}
+	})
+	return lost, errors.Join(err, failed)
+}
+
+// lostCounts names each workload that has a stored count, and is not seen to be up or gone.
+func (c *Client) lostCounts(ctx context.Context, namespace string, g *group.Group) (lost error) {
+	counts := workload.Counts{}
+	for _, r := range g.Records {
+		maps.Copy(counts, g.CountsOf(slices.Concat(r.Spec.Restore, r.Spec.ScaledDownByOthers)))
+	}
+	for _, s := range g.Services {
+		maps.Copy(counts, g.CountsOf(s.State.Targets))
+	}
+	for _, r := range counts.Refs() {
+		if g.Allows(r) == nil {
+			live := (&cluster.Sender{Namespace: namespace}).Send(ctx, c.api, request.Action{Request: request.ReadScale{Workload: r}})
+			if live.Count.Replicas > 0 || apierrors.IsNotFound(live.Err) {
+				continue
+			}
+		}
+		if kind, _ := r.Adapter(); kind.Switch != nil {
+			lost = errors.Join(lost, fmt.Errorf("%s %s/%s is still paused, so resume it yourself", r.Kind.Kind, namespace, r.Name))
+		} else {
+			lost = errors.Join(lost, fmt.Errorf("%s %s/%s may not be up; it had %d replicas, so scale it to that yourself", r.Kind.Kind, namespace, r.Name, counts[r]))
+		}
+	}
+	return lost
+}

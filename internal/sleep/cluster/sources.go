@@ -1,0 +1,163 @@
+package cluster
+
+import (
+	"context"
+	"encoding/json"
+	"net/http"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/pager"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/api/report"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
+)
+
+const (
+	// pageSize is how many objects are in memory in the API's form, while a kind is listed.
+	pageSize = 250
+	// uninstalledPollPeriod is the least time between two lists of a kind that is not installed. An informer backs off further.
+	uninstalledPollPeriod = 5 * time.Second
+)
+
+// A Source is one kind of object, and what is kept of each. A cluster may lack one whose Example is unstructured.
+type Source struct {
+	Resource schema.GroupVersionResource
+	Example  runtime.Object
+	Keep     func(runtime.Object) metav1.Object
+	// Selector selects by fields, and may be "".
+	Selector string
+}
+
+func sourceOf[T any, P interface {
+	*T
+	runtime.Object
+}, Kept metav1.Object](version schema.GroupVersion, resource string, keep func(P) Kept) Source {
+	return Source{Resource: version.WithResource(resource), Example: P(new(T)), Keep: func(o runtime.Object) metav1.Object {
+		o.(metav1.Object).SetManagedFields(nil)
+		return keep(o.(P))
+	}}
+}
+
+func whole[T metav1.Object](object T) T { return object }
+
+// Where returns the objects of a source that have some fields.
+func (s Source) Where(set fields.Set) Source {
+	s.Selector = set.String()
+	return s
+}
+
+// The sources.
+var (
+	Namespaces = sourceOf(corev1.SchemeGroupVersion, "namespaces", group.OfNamespace)
+	Services   = sourceOf(corev1.SchemeGroupVersion, "services", whole[*corev1.Service])
+	Pods       = sourceOf(corev1.SchemeGroupVersion, "pods", group.OfPod)
+	Slices     = sourceOf(discoveryv1.SchemeGroupVersion, "endpointslices", group.OfSlice)
+	Policies   = sourceOf(networkingv1.SchemeGroupVersion, "networkpolicies", whole[*networkingv1.NetworkPolicy])
+	Leases     = sourceOf(coordinationv1.SchemeGroupVersion, "leases", whole[*coordinationv1.Lease])
+	Records    = sourceOf(record.Resource.GroupVersion(), record.Resource.Resource, readRecord)
+	// Calls are the Events that call for pods.
+	Calls    = sourceOf(corev1.SchemeGroupVersion, "events", whole[*corev1.Event]).Where(fields.Set{"reason": report.NeedPods, "involvedObject.kind": "Service"})
+	Bindings = []Source{
+		sourceOf(schema.GroupVersion{Group: "elbv2.k8s.aws", Version: "v1beta1"}, "targetgroupbindings", group.OfTargetGroupBinding),
+		sourceOf(schema.GroupVersion{Group: "eks.amazonaws.com", Version: "v1"}, "targetgroupbindings", group.OfTargetGroupBinding),
+	}
+)
+
+// Nodes takes the selector of those that cannot run an agent, which may be nil.
+func Nodes(withoutAgent labels.Selector) Source {
+	return sourceOf(corev1.SchemeGroupVersion, "nodes", func(n *corev1.Node) *reports.Node { return reports.NodeOf(n, withoutAgent) })
+}
+
+// Workloads returns the source of a kind.
+func Workloads(kind workload.Kind) Source {
+	return Source{Resource: kind.Location(), Example: kind.Example, Keep: func(o runtime.Object) metav1.Object { return kind.Read(o) }}
+}
+
+// readRecord reads each part by itself, so that a value which the schema admits and Go does not costs no count.
+func readRecord(o *unstructured.Unstructured) *record.SleepGroup {
+	r := &record.SleepGroup{}
+	for name, part := range map[string]any{"metadata": &r.ObjectMeta, "spec": &r.Spec, "status": &r.Status} {
+		text, _ := json.Marshal(o.Object[name]) // it has come from JSON
+		_ = json.Unmarshal(text, part)          // the Services' annotations make up for what is lost
+	}
+	return r
+}
+
+func (a *API) listWatch(s Source, namespace string) *cache.ListWatch {
+	if _, custom := s.Example.(*unstructured.Unstructured); custom {
+		return a.listWatchCustom(s.Resource, namespace)
+	}
+	get := func(options metav1.ListOptions) *rest.Request {
+		options.FieldSelector = s.Selector
+		return a.request(http.MethodGet, s.Resource, namespace).VersionedParams(&options, scheme.ParameterCodec)
+	}
+	return &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			return get(options).Do(ctx).Get()
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			options.Watch = true
+			return get(options).Watch(ctx)
+		},
+	}
+}
+
+// listWatchCustom has no objects until its kind is installed.
+func (a *API) listWatchCustom(resource schema.GroupVersionResource, namespace string) *cache.ListWatch {
+	client := a.dynamic.Resource(resource).Namespace(namespace)
+	return &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			list, err := client.List(ctx, options)
+			if apierrors.IsNotFound(err) {
+				return &metav1.List{}, nil
+			}
+			return list, err
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			changes, err := client.Watch(ctx, options)
+			// A watch that stands for a list has to fail, so that the informer lists.
+			if !apierrors.IsNotFound(err) || options.SendInitialEvents != nil {
+				return changes, err
+			}
+			// An error would be logged each time. An expired watch only has the informer list again.
+			nothing := watch.NewRaceFreeFake()
+			time.AfterFunc(uninstalledPollPeriod, func() { nothing.Error(&apierrors.NewResourceExpired(err.Error()).ErrStatus) })
+			return nothing, nil
+		},
+	}
+}
+
+// List gives add what is kept of each object, page by page, and returns the list's resourceVersion. A whole list of
+// 5,000 Nodes would take more memory than all else. Only a list of the latest version is sure to come in pages.
+func (a *API) List(ctx context.Context, s Source, namespace string, add func(metav1.Object)) (version string, err error) {
+	pages := pager.ListPager{PageSize: pageSize, PageFn: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		page, err := a.listWatch(s, namespace).ListWithContext(ctx, options)
+		if err == nil {
+			version = page.(metav1.ListInterface).GetResourceVersion()
+		}
+		return page, err
+	}}
+	err = pages.EachListItemWithAlloc(ctx, metav1.ListOptions{}, func(item runtime.Object) error {
+		add(s.Keep(item))
+		return nil
+	})
+	return version, err
+}

@@ -1,0 +1,132 @@
+package group
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
+)
+
+// Settings is what is kept of a Namespace.
+type Settings struct {
+	metav1.ObjectMeta
+	Defaults annotation.Defaults
+	// Refused is set if it has annotations of ours, and may not.
+	Refused bool
+}
+
+// OfNamespace converts a Namespace. kube-system has no defaults: they would put the cluster's DNS to sleep, and
+// the controller itself.
+func OfNamespace(o *corev1.Namespace) *Settings {
+	s := &Settings{ObjectMeta: metav1.ObjectMeta{Name: o.Name, ResourceVersion: o.ResourceVersion}}
+	defaults := annotation.NamespaceDefaults(o.Annotations)
+	switch {
+	case len(defaults) == 0:
+	case o.Name == metav1.NamespaceSystem:
+		s.Refused = true
+	default:
+		s.Defaults = defaults
+	}
+	return s
+}
+
+// inherit gives each Service its defaults, and the policy that follows.
+func (n *Namespace) inherit() {
+	leaders := map[workload.Ref]*Service{}
+	for _, s := range n.Services {
+		for _, r := range s.Targets {
+			if leaders[r] == nil && s.ownPolicy.TakesPart() && !s.Headless {
+				leaders[r] = s
+			}
+		}
+	}
+	for _, s := range n.Services {
+		if settings := n.objects.Settings; settings != nil {
+			s.take(n.offeredTo(s, settings.Defaults, leaders))
+		} else {
+			s.take(annotation.InheritedBy(s.Annotations))
+		}
+		s.Policy = annotation.ParseWith(s.Annotations, s.inherited)
+		s.State = s.Policy.State
+		s.Unknown = annotation.Unknown(s.Annotations, s.inherited)
+	}
+	if settings := n.objects.Settings; settings != nil && annotation.ParseWith(nil, settings.Defaults).TakesPart() {
+		for _, s := range n.Services {
+			onlyWay := slices.ContainsFunc(s.Targets, func(r workload.Ref) bool { return !n.isServed(r) && n.maySleep(r) })
+			s.leftOut = s.Operated != nil || s.Headless && onlyWay
+		}
+	}
+}
+
+// offeredTo returns the Namespace's defaults and, for a Service that has not opted in, over them the annotations of
+// one that has, for the same workload.
+func (n *Namespace) offeredTo(s *Service, defaults annotation.Defaults, leaders map[workload.Ref]*Service) annotation.Defaults {
+	if !slices.ContainsFunc(s.Uses, n.maySleep) {
+		// No default could make it sleep, and one might have its connections held in vain.
+		if !s.ownPolicy.TakesPart() {
+			return nil
+		}
+		defaults = maps.Clone(defaults)
+		delete(defaults, annotation.Together)
+	}
+	at := slices.IndexFunc(s.Targets, func(r workload.Ref) bool { return leaders[r] != nil })
+	if s.ownPolicy.TakesPart() || at < 0 {
+		return defaults
+	}
+	leader := leaders[s.Targets[at]]
+	following := defaults.With(leader.owners)
+	if _, chosen := following[annotation.IgnorePorts]; !chosen && leader.hasOnlyPortsIgnoredBy(leader.ownPolicy) {
+		following[annotation.IgnorePorts] = "none" // ports with such names are what this workload is for
+	}
+	if _, chosen := leader.owners[annotation.IgnorePorts]; chosen && len(leader.ownPolicy.Errors) == 0 {
+		following[annotation.IgnorePorts] = s.portsIgnoredAfter(leader)
+	}
+	// To follow must not put a workload to sleep that nobody has opted in.
+	covered := !slices.ContainsFunc(s.Targets, func(r workload.Ref) bool { return leaders[r] == nil })
+	if covered || annotation.ParseWith(nil, defaults).TakesPart() || s.hasOnlyPortsIgnoredBy(annotation.ParseWith(s.owners, following)) {
+		return following
+	}
+	return defaults
+}
+
+// portsIgnoredAfter returns ignore-ports for a Service that follows another. A name means the same on both. The
+// number of one of the leader's ports stands for where that leads: port 80 may be for admins there, and for all here.
+func (s *Service) portsIgnoredAfter(leader *Service) string {
+	ignores := leader.ownPolicy.Ignores
+	var ignored []string
+	for _, port := range s.Spec.Ports {
+		alike := slices.DeleteFunc(slices.Clone(leader.Spec.Ports), func(p corev1.ServicePort) bool {
+			return p.TargetPort != port.TargetPort || p.Protocol != port.Protocol
+		})
+		byTarget := len(alike) > 0 && !slices.ContainsFunc(alike, func(p corev1.ServicePort) bool { return !ignores(p) })
+		leaderHasNumber := slices.ContainsFunc(leader.Spec.Ports, func(p corev1.ServicePort) bool { return p.Port == port.Port })
+		if byTarget || ignores(corev1.ServicePort{Name: port.Name}) || ignores(port) && !leaderHasNumber {
+			ignored = append(ignored, cmp.Or(port.Name, fmt.Sprint(port.Port)))
+		}
+	}
+	return cmp.Or(strings.Join(ignored, ","), "none")
+}
+
+func (s *Service) hasOnlyPortsIgnoredBy(policy *annotation.Policy) bool {
+	return len(s.Spec.Ports) > 0 && !slices.ContainsFunc(s.Spec.Ports, func(p corev1.ServicePort) bool { return !policy.Ignores(p) })
+}
+
+// take makes the defaults a Service's own, unless they would mean nothing to it.
+func (s *Service) take(offered annotation.Defaults) {
+	policy := s.ownPolicy
+	if len(offered) > 0 {
+		policy = annotation.ParseWith(s.owners, offered)
+	}
+	s.Passive = s.Headless || !s.ownPolicy.TakesPart() && s.hasOnlyPortsIgnoredBy(policy)
+	faulty := len(policy.Errors) > 0 || annotation.Unknown(nil, offered) != nil
+	if !s.Passive && (policy.TakesPart() || policy.Together || faulty) {
+		s.inherited = offered
+	}
+}

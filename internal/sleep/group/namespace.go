@@ -1,0 +1,179 @@
+package group
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
+)
+
+// Objects are those of one namespace, or of whole components of its Index.
+type Objects struct {
+	Services  []*corev1.Service
+	Slices    []*Slice
+	Workloads []*workload.Workload
+	Records   []*record.SleepGroup
+	Policies  []*networkingv1.NetworkPolicy
+	Bindings  []*TargetGroupBinding
+	// Settings is nil if the Namespace could not be read. Each Service then keeps the defaults that it has stored.
+	Settings *Settings
+	// Pods has all of the namespace, if it is a unit and PodsListed is set.
+	Pods       []*Pod
+	PodsListed bool
+}
+
+// Add takes an object of any of those types, and ignores others.
+func (o *Objects) Add(object metav1.Object) {
+	switch object := object.(type) {
+	case *corev1.Service:
+		o.Services = append(o.Services, object)
+	case *Slice:
+		o.Slices = append(o.Slices, object)
+	case *workload.Workload:
+		o.Workloads = append(o.Workloads, object)
+	case *record.SleepGroup:
+		o.Records = append(o.Records, object)
+	case *networkingv1.NetworkPolicy:
+		o.Policies = append(o.Policies, object)
+	case *TargetGroupBinding:
+		o.Bindings = append(o.Bindings, object)
+	case *Settings:
+		o.Settings = object
+	}
+}
+
+// A Namespace is some Objects, with the ties between them worked out.
+type Namespace struct {
+	workload.Limits
+	// Services are in order of name.
+	Services  []*Service
+	Workloads map[workload.Ref]*workload.Workload
+	// Scalers has the ScaledObject of each workload that has one.
+	Scalers map[workload.Ref]*workload.Workload
+	// Owned has the workloads that speak for each owner.
+	Owned map[workload.Ref][]*workload.Workload
+	// Operated has the workloads that are left to their owners. An operator would put the replicas back, so to
+	// scale one would only kill its pods.
+	Operated map[workload.Ref]*workload.Workload
+	// Unresolved are the Services that have endpoints of no known workload. If that workload slept, their clients could not wake it.
+	Unresolved []*Service
+	// RunningJob is the first by name in a unit, or nil.
+	RunningJob *workload.Workload
+
+	objects Objects
+	byName  map[string]*Service
+	// users has the Services that select or target each workload.
+	users map[workload.Ref][]*Service
+	// unserved has, in order, a unit's CronJobs and the workloads that none of its members serves.
+	unserved []workload.Ref
+}
+
+func newNamespace(o Objects, limits workload.Limits) *Namespace {
+	n := &Namespace{
+		Limits: limits, objects: o, byName: map[string]*Service{}, users: map[workload.Ref][]*Service{},
+		Workloads: map[workload.Ref]*workload.Workload{}, Scalers: map[workload.Ref]*workload.Workload{},
+		Owned: map[workload.Ref][]*workload.Workload{}, Operated: map[workload.Ref]*workload.Workload{},
+	}
+	for _, w := range o.Workloads {
+		n.addWorkload(w)
+	}
+	for _, object := range o.Services {
+		n.addService(object)
+	}
+	n.Services = slices.SortedFunc(maps.Values(n.byName), func(a, b *Service) int { return strings.Compare(a.Name, b.Name) })
+	index := newLabelIndex(o.Workloads)
+	for _, s := range n.Services {
+		n.findTargets(s, index.candidates(s.Spec.Selector))
+	}
+	n.inherit()
+	n.findUnserved()
+	for _, slice := range o.Slices {
+		if s := n.byName[slice.Service]; s != nil {
+			s.addSlice(slice)
+		}
+	}
+	for _, binding := range o.Bindings {
+		if s := n.byName[binding.Service]; s != nil && binding.SendsToPods {
+			s.PodBindings = append(s.PodBindings, binding.Name)
+		}
+	}
+	for _, s := range n.Services {
+		n.finish(s)
+	}
+	return n
+}
+
+func (n *Namespace) addWorkload(w *workload.Workload) {
+	n.Workloads[w.Ref()] = w
+	if w.SpeaksForOwner() {
+		n.Owned[w.Owner] = append(n.Owned[w.Owner], w)
+	}
+	// A Deployment's ReplicaSets, Jobs and ScaledObjects have no pod labels, and are never found by themselves.
+	if w.Owner != (workload.Ref{}) && (w.PodLabels != nil || w.Kind == workload.CronJob) {
+		n.Operated[w.Ref()] = w
+	}
+	// KEDA admits only one for a workload.
+	if w.Scaler != nil && (n.Scalers[w.Scaler.Target] == nil || w.Name < n.Scalers[w.Scaler.Target].Name) {
+		n.Scalers[w.Scaler.Target] = w
+	}
+}
+
+func (n *Namespace) addService(object *corev1.Service) {
+	s := &Service{Service: object, owners: annotation.OwnersOf(object.Annotations)}
+	s.ownPolicy = annotation.ParseWith(s.owners, nil)
+	_, labelled := s.Labels[corev1.IsHeadlessService]
+	s.Headless = labelled || s.Spec.ClusterIP == "" || s.Spec.ClusterIP == corev1.ClusterIPNone
+	n.byName[s.Name] = s
+	for _, t := range s.ownPolicy.Targets {
+		if r, err := n.RefOf(t); err == nil {
+			delete(n.Operated, r) // whoever names a workload vouches for its operator
+		}
+	}
+}
+
+// finish works out what depends on a Service's policy and its slices.
+func (n *Namespace) finish(s *Service) {
+	slices.Sort(s.Nodes)
+	s.Nodes = slices.Compact(s.Nodes)
+	if s.State.Idled() || s.State.Phase == annotation.Waking {
+		s.Stopped = n.CountsOf(s.State.Targets)
+	}
+	for _, name := range s.Policy.DependsOn {
+		if dependency := n.byName[name]; dependency != nil && dependency != s {
+			s.Dependencies = append(s.Dependencies, dependency)
+		}
+	}
+	unexplained := len(s.selects) == 0 && len(s.Policy.Targets) == 0 && !s.Policy.NoTargets
+	if unexplained && (s.Ready || len(s.Nodes) > 0) && (!s.Passive || s.Policy.NeverSleeps) {
+		n.Unresolved = append(n.Unresolved, s)
+	}
+}
+
+// Service returns nil if there is none of that name.
+func (n *Namespace) Service(name string) *Service { return n.byName[name] }
+
+// Users returns the Services that select or target a workload.
+func (n *Namespace) Users(r workload.Ref) []*Service { return n.users[r] }
+
+// WithScalers returns some workloads, and after them their ScaledObjects.
+func (n *Namespace) WithScalers(refs []workload.Ref) []workload.Ref {
+	all := slices.Clip(refs)
+	for _, r := range refs {
+		if scaler := n.Scalers[r]; scaler != nil {
+			all = append(all, scaler.Ref())
+		}
+	}
+	return all
+}
+
+// maySleep reports false for a workload that is left to its operator, or that has idle-after: never.
+func (n *Namespace) maySleep(r workload.Ref) bool {
+	return n.Operated[r] == nil && (n.Workloads[r] == nil || !n.Workloads[r].NeverSleeps)
+}

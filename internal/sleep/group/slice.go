@@ -1,0 +1,62 @@
+package group
+
+import (
+	"net/netip"
+	"slices"
+	"unique"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/apiaddr"
+)
+
+// A Slice is what is kept of an EndpointSlice.
+type Slice struct {
+	metav1.ObjectMeta
+	Service string
+	// Placeholder is the whole slice if it is one of ours. The fields below are then empty.
+	Placeholder *discoveryv1.EndpointSlice
+	// Ready is set if some endpoint is, and nodes has those with an endpoint that can be in use.
+	Ready bool
+	nodes []unique.Handle[string]
+	// FirstEndpoint stands for them all, which would take too much memory.
+	FirstEndpoint netip.Addr
+	// targetPorts is kept only for a headless Service.
+	targetPorts []targetPort
+}
+
+// OfSlice converts an EndpointSlice.
+func OfSlice(o *discoveryv1.EndpointSlice) *Slice {
+	s := &Slice{
+		ObjectMeta: metav1.ObjectMeta{Namespace: o.Namespace, Name: o.Name, ResourceVersion: o.ResourceVersion},
+		Service:    o.Labels[discoveryv1.LabelServiceName],
+	}
+	if o.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager {
+		s.Placeholder = o
+		return s
+	}
+	if len(o.Ports) == 0 { // Kubernetes puts here the pods that have none of the named target ports
+		return s
+	}
+	if _, headless := o.Labels[corev1.IsHeadlessService]; headless {
+		s.targetPorts = targetPortsOf(o)
+	}
+	if len(o.Endpoints) > 0 && len(o.Endpoints[0].Addresses) > 0 {
+		s.FirstEndpoint, _ = apiaddr.ParseIP(o.Endpoints[0].Addresses[0])
+	}
+	for _, e := range o.Endpoints {
+		ready := ptr.Deref(e.Conditions.Ready, true)
+		s.Ready = s.Ready || ready && !ptr.Deref(e.Conditions.Terminating, false)
+		if e.NodeName == nil || !ready && !ptr.Deref(e.Conditions.Serving, true) {
+			continue
+		}
+		if node := unique.Make(*e.NodeName); !slices.Contains(s.nodes, node) {
+			s.nodes = append(s.nodes, node)
+		}
+	}
+	return s
+}

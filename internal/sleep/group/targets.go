@@ -1,0 +1,110 @@
+package group
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	appsv1 "k8s.io/api/apps/v1"
+
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
+)
+
+// ErrLeftToOthers is NoTargets of a Service with targets: none.
+var ErrLeftToOthers = errors.New("its targets are none, so scaling is left to others")
+
+func (n *Namespace) findTargets(s *Service, candidates []*workload.Workload) {
+	selected, lacksPort := s.selected(candidates)
+	for _, w := range selected {
+		s.selects = append(s.selects, w.Ref())
+	}
+	switch {
+	case s.ownPolicy.NoTargets:
+		s.NoTargets = ErrLeftToOthers
+	case len(s.ownPolicy.Targets) > 0:
+		s.Targets, s.NoTargets = n.namedTargets(s)
+	default:
+		s.LacksPort = lacksPort
+		for _, w := range selected {
+			if n.Operated[w.Ref()] != nil {
+				s.Operated = w
+			} else {
+				s.Targets = append(s.Targets, w.Ref())
+			}
+		}
+		if len(s.Targets) == 0 {
+			s.NoTargets = errors.New("its selector matches no Deployment, StatefulSet or ReplicaSet that may be scaled")
+		}
+	}
+	s.Uses = workload.Distinct(slices.Concat(s.selects, s.Targets))
+	for _, r := range s.Uses {
+		n.users[r] = append(n.users[r], s)
+	}
+}
+
+// selected returns the workloads whose pods are a Service's endpoints. A pod with none of the named target
+// ports is not, as a worker that has the web pods' labels. lacksPort may be such a worker all the same.
+func (s *Service) selected(candidates []*workload.Workload) (selected []*workload.Workload, lacksPort *workload.Workload) {
+	matched := slices.DeleteFunc(slices.Clone(candidates), func(w *workload.Workload) bool { return !w.SelectedBy(s.Spec.Selector) })
+	slices.SortFunc(matched, func(a, b *workload.Workload) int { return workload.CompareRefs(a.Ref(), b.Ref()) })
+	most := 0
+	for _, w := range matched {
+		most = max(most, w.PortsServed(s.Spec.Ports))
+	}
+	for _, w := range matched {
+		served := w.PortsServed(s.Spec.Ports)
+		// If none has a port, it may be that of a sidecar which is added to each pod.
+		if served == 0 && most > 0 {
+			continue
+		}
+		selected = append(selected, w)
+		if served < most || served == 0 && len(s.Spec.Ports) > 0 {
+			lacksPort = w
+		}
+	}
+	return selected, lacksPort
+}
+
+func (n *Namespace) namedTargets(s *Service) (targets []workload.Ref, err error) {
+	for _, t := range s.ownPolicy.Targets {
+		r, err := n.RefOf(t)
+		if err != nil {
+			return nil, err
+		}
+		if r.Watched() && n.Workloads[r] == nil {
+			return nil, fmt.Errorf("its target %s does not exist", r)
+		}
+		targets = append(targets, r)
+	}
+	return targets, nil
+}
+
+type label struct{ key, value string }
+
+// A labelIndex spares matching every Service against every workload.
+type labelIndex struct {
+	all     []*workload.Workload
+	byLabel map[label][]*workload.Workload
+}
+
+func newLabelIndex(all []*workload.Workload) labelIndex {
+	x := labelIndex{all, map[label][]*workload.Workload{}}
+	for _, w := range all {
+		for key, value := range w.PodLabels {
+			x.byLabel[label{key, value}] = append(x.byLabel[label{key, value}], w)
+		}
+	}
+	return x
+}
+
+// candidates returns at least the workloads that a selector matches.
+func (x labelIndex) candidates(selector map[string]string) []*workload.Workload {
+	fewest := x.all
+	for key, value := range selector {
+		with := x.byLabel[label{key, value}]
+		if key != appsv1.PodIndexLabel && key != appsv1.StatefulSetPodNameLabel && len(with) < len(fewest) {
+			fewest = with
+		}
+	}
+	return fewest
+}

@@ -1,0 +1,205 @@
+package workload
+
+import (
+	"cmp"
+	"fmt"
+	"hash/fnv"
+	"slices"
+	"strings"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/utils/ptr"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
+)
+
+// A Ref names an object. It has no namespace, because nothing that sleeps reaches beyond its own.
+type Ref struct {
+	Kind schema.GroupKind
+	Name string
+}
+
+func (r Ref) String() string { return strings.ToLower(r.Kind.Kind) + "/" + r.Name }
+
+// WithCount returns the form in which a count is stored.
+func (r Ref) WithCount(replicas int32) annotation.Target {
+	return annotation.Target{Kind: r.Kind.Kind, Group: r.Kind.Group, Name: r.Name, Replicas: replicas}
+}
+
+// CompareRefs orders by kind, and then by name.
+func CompareRefs(a, b Ref) int {
+	return cmp.Or(strings.Compare(a.Kind.Kind, b.Kind.Kind), strings.Compare(a.Name, b.Name), strings.Compare(a.Kind.Group, b.Kind.Group))
+}
+
+// Distinct sorts refs in place, and returns each of them once.
+func Distinct(refs []Ref) []Ref {
+	slices.SortFunc(refs, CompareRefs)
+	return slices.Compact(refs)
+}
+
+// A Workload is what is kept of a Deployment, StatefulSet or ReplicaSet, or of what counts as one.
+type Workload struct {
+	metav1.ObjectMeta
+	Kind schema.GroupKind
+	// PodLabels is nil for one that no selector is to find, as a ReplicaSet that has an owner.
+	PodLabels labels.Set
+	Replicas  int32
+	// Hazard is nil unless something would be lost if the workload, or its owner, were scaled to zero.
+	Hazard *Hazard
+	// Owner is the workload's controller, if it has one.
+	Owner Ref
+	// Ports are the named ports of its pods.
+	Ports []NamedPort
+	// Probes are those of its pods that a node can make.
+	Probes []annotation.Probe
+	// Template is a digest of its pod template.
+	Template uint64
+	Rollout  Rollout
+	// CannotCreate is why its pods are refused, as by a quota, or "".
+	CannotCreate string
+	// Requests is what one replica takes.
+	Requests record.Resources
+	// NeverSleeps is set if its own annotation leaves it out.
+	NeverSleeps bool
+	// Scaler is set for a ScaledObject.
+	Scaler *Scaler
+}
+
+// A Hazard says why a workload must never be stopped.
+type Hazard struct {
+	// Loss completes "scaling it to zero would".
+	Loss, Remedy string
+}
+
+// A NamedPort is one that a Service can name as its target.
+type NamedPort struct {
+	Name     string
+	Protocol corev1.Protocol
+}
+
+// SpeaksForOwner reports whether the workload says something of its owner that the owner itself does not.
+func (w *Workload) SpeaksForOwner() bool {
+	return w.Owner != Ref{} && (!w.Owner.Watched() || w.Hazard != nil)
+}
+
+// ControlledBy names the workload and its owner. The API server does not check an owner reference's kind or name.
+func (w *Workload) ControlledBy() string {
+	return record.Line(fmt.Sprintf("%s is controlled by %.100s/%.253s", w.Ref(), w.Owner.Kind, w.Owner.Name))
+}
+
+// Ref returns the workload's name.
+func (w *Workload) Ref() Ref { return Ref{w.Kind, w.Name} }
+
+// Count returns the replicas and the resourceVersion.
+func (w *Workload) Count() Count { return Count{w.Replicas, w.ResourceVersion} }
+
+// OwnerOf returns an object's controller, or zero.
+func OwnerOf(m metav1.Object) Ref {
+	owner := metav1.GetControllerOf(m)
+	if owner == nil {
+		return Ref{}
+	}
+	return Ref{schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind(), owner.Name}
+}
+
+func withoutPods(m metav1.Object, kind schema.GroupKind, replicas int32) *Workload {
+	return &Workload{
+		ObjectMeta:  metav1.ObjectMeta{Namespace: m.GetNamespace(), Name: m.GetName(), ResourceVersion: m.GetResourceVersion()},
+		Kind:        kind,
+		Replicas:    replicas,
+		Owner:       OwnerOf(m),
+		NeverSleeps: strings.TrimSpace(m.GetAnnotations()[annotation.IdleAfter]) == annotation.Never,
+	}
+}
+
+func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, template *corev1.PodTemplateSpec, replicas *int32) *Workload {
+	w := withoutPods(m, kind, ptr.Deref(replicas, 1))
+	if kind == ReplicaSet && w.Owner != (Ref{}) {
+		return w
+	}
+	w.PodLabels = template.Labels
+	for _, c := range slices.Concat(template.Spec.InitContainers, template.Spec.Containers) {
+		for _, p := range c.Ports {
+			if p.Name != "" {
+				w.Ports = append(w.Ports, NamedPort{p.Name, cmp.Or(p.Protocol, corev1.ProtocolTCP)})
+			}
+		}
+	}
+	w.Probes = probesOf(&template.Spec)
+	w.Requests = requestsOf(&template.Spec)
+	encoded, _ := template.Marshal() // it has nothing that can fail
+	digest := fnv.New64a()
+	digest.Write(encoded)
+	w.Template = digest.Sum64()
+	return w
+}
+
+// OfDeployment converts a Deployment.
+func OfDeployment(o *appsv1.Deployment) *Workload {
+	w := newWorkload(&o.ObjectMeta, Deployment, &o.Spec.Template, o.Spec.Replicas)
+	w.Rollout = deploymentRollout(o)
+	w.CannotCreate = condition(o, appsv1.DeploymentReplicaFailure).Message
+	return w
+}
+
+// OfStatefulSet converts a StatefulSet.
+func OfStatefulSet(o *appsv1.StatefulSet) *Workload {
+	w := newWorkload(&o.ObjectMeta, StatefulSet, &o.Spec.Template, o.Spec.Replicas)
+	w.Rollout = statefulSetRollout(o)
+	policy := o.Spec.PersistentVolumeClaimRetentionPolicy
+	if len(o.Spec.VolumeClaimTemplates) > 0 && policy != nil && policy.WhenScaled == appsv1.DeletePersistentVolumeClaimRetentionPolicyType {
+		w.Hazard = &Hazard{"delete its volumes", "set its persistentVolumeClaimRetentionPolicy.whenScaled to Retain"}
+	}
+	return w
+}
+
+// OfReplicaSet converts a ReplicaSet.
+func OfReplicaSet(o *appsv1.ReplicaSet) *Workload {
+	return newWorkload(&o.ObjectMeta, ReplicaSet, &o.Spec.Template, o.Spec.Replicas)
+}
+
+// PortsServed returns for how many of a Service's ports the workload's pods would be endpoints.
+func (w *Workload) PortsServed(ports []corev1.ServicePort) (count int) {
+	for _, p := range ports {
+		if p.TargetPort.Type == intstr.Int || slices.Contains(w.Ports, NamedPort{p.TargetPort.StrVal, cmp.Or(p.Protocol, corev1.ProtocolTCP)}) {
+			count++
+		}
+	}
+	return count
+}
+
+// SelectedBy reports whether a Service's selector matches pods of the workload.
+func (w *Workload) SelectedBy(selector map[string]string) bool {
+	if w.PodLabels == nil || len(selector) == 0 {
+		return false
+	}
+	for key, value := range selector {
+		// A StatefulSet's pods have these labels, though its template lacks them.
+		perPod := w.Kind == StatefulSet && (key == appsv1.PodIndexLabel && len(selector) > 1 ||
+			key == appsv1.StatefulSetPodNameLabel && value[:max(0, strings.LastIndex(value, "-"))] == w.Name)
+		if have, ok := w.PodLabels[key]; !perPod && (!ok || have != value) {
+			return false
+		}
+	}
+	return true
+}
+
+// MayBeSelectedBy also accepts a selector that asks for more labels than the template has. A pod may be given
+// them as it runs, as the primary of a database is.
+func (w *Workload) MayBeSelectedBy(selector map[string]string) bool {
+	shared := false
+	for key, value := range selector {
+		have, has := w.PodLabels[key]
+		if has && have != value {
+			return false
+		}
+		shared = shared || has
+	}
+	return shared || w.SelectedBy(selector)
+}

@@ -76,8 +76,10 @@ var recordTests = map[string]func(*tenant){
 	"kubectl shows the record, and waits for it": func(n *tenant) {
 		n.sleepingWeb()
 		n.awaitCondition("web", "Asleep")
+		n.PutSlices(n.t, lab.Service{Name: "web", Namespace: n.namespace})
 		n.kubectl("", "annotate", "--overwrite", "service/web", annotation.IdleAfter+"="+annotation.Never)
 		n.awaitReplicas("web", 2)
+		n.PutSlices(n.t, lab.Service{Name: "web", Namespace: n.namespace}.With("10.244.1.10"))
 		n.awaitCondition("web", "Awake")
 		table := strings.Join(strings.Fields(n.kubectl("", "get", "sleepgroups")), " ")
 		lab.Must(n.t, lab.Has(table, "NAME PHASE LAST USE WAKES BLOCKER REASON web Awake 1 NeverSleeps it has wakeproxy.io/idle-after: never; remove that annotation"))
@@ -242,11 +244,11 @@ func testStalledLeader(t *testing.T, c *cluster) {
 	c.startControllerWith(t, config)
 	stalled.Wait()
 	for _, n := range tenants {
-		n.kubectl("", "annotate", "--overwrite", "namespace", n.namespace, annotation.IdleAfter+"=48h")
+		n.kubectl("", "annotate", "namespace", n.namespace, annotation.Awake+"=Mon-Sun 00:00-24:00 UTC")
 	}
 	c.startController(t)
 	for _, n := range tenants {
-		n.awaitCondition(annotation.UnitName, "Awake")
+		n.awaitStatus("is awake")
 	}
 	close(goOn)
 	answered.Wait()

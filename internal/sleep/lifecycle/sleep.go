@@ -33,8 +33,8 @@ const (
 // A sleep is what a Machine remembers of the present or the last one.
 type sleep struct {
 	idledAt time.Time
-	// since is when its record was stored, and asleepAt when it reached the phase Asleep.
-	since, asleepAt time.Time
+	// since is when it was first known to be in its present phase, and to have its record stored.
+	since time.Time
 	// version is the latest resourceVersion of the members, as of when all first showed this sleep, or 0.
 	version report.ServiceVersion
 	// failure is why it cannot be finished.
@@ -262,10 +262,7 @@ func (s *step) fallAsleep() {
 			s.announceSleep(m)
 		}
 	}
-	if s.spec.Forced {
-		s.sleep.asleepAt = s.clock.Now
-	}
-	s.spec = record.Spec{Phase: record.Asleep, IdledAt: s.spec.IdledAt}
+	s.spec, s.sleep.since = record.Spec{Phase: record.Asleep, IdledAt: s.spec.IdledAt}, s.clock.Now
 	s.status.Savings = s.status.Savings.Begin(s.clock.Now)
 }
 

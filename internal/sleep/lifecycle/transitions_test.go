@@ -365,6 +365,13 @@ var transitions = map[string]func(*bench){
 		b.ready["web"] = false
 		b.after(0).did("web to 3, Waking", "waking")
 	},
+	"idle is answered before a call, though the controller changes": func(b *bench) {
+		b.slow["web: -phase"] = true
+		b.idle("web").did(forces+", web to 0, Asleep", "asleep")
+		b.restart()
+		clear(b.slow)
+		b.call("web").did("web: -phase, web: waking", "waking")
+	},
 	"idle is answered for one that is at zero": func(b *bench) {
 		b.scale("web", 0)
 		b.ready["web"] = false

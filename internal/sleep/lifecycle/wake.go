@@ -81,10 +81,13 @@ func (s *step) requestWake(r wakeRequest) {
 }
 
 func (s *step) hasWakeRequestDue() bool {
+	if len(s.wakeRequests) == 0 || s.isPaused() {
+		return false
+	}
 	// wakeproxy idle must get to see that the Services sleep.
-	forcedSleepComesFirst := s.spec.Forced || s.spec.Phase == record.Asleep && s.clock.Within(writeWait, s.sleep.asleepAt) &&
-		slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.State.AwaitsNodes() })
-	return !s.isPaused() && slices.ContainsFunc(s.wakeRequests, func(r wakeRequest) bool { return !r.isCall || !forcedSleepComesFirst })
+	forcedSleepComesFirst := s.spec.Forced || s.spec.Phase == record.Asleep &&
+		slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.State.Forced() }) && s.clock.Within(writeWait, s.sleep.since)
+	return slices.ContainsFunc(s.wakeRequests, func(r wakeRequest) bool { return !r.isCall || !forcedSleepComesFirst })
 }
 
 func (s *step) takeWakeRequests() {

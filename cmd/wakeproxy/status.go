@@ -49,7 +49,7 @@ func statusCommand() *cobra.Command {
 			return printJSON(cmd.OutOrStdout(), listing.Services)
 		}
 		if len(listing.Folded) == 0 {
-			fmt.Fprintln(cmd.ErrOrStderr(), "There is no SleepGroup here. The controller makes one for each Service that has a wakeproxy.io annotation.")
+			fmt.Fprintln(cmd.ErrOrStderr(), "No Service here has a wakeproxy.io annotation.")
 			return nil
 		}
 		return printStatus(cmd.OutOrStdout(), listing.Folded, *everywhere, *output == wideFormat)

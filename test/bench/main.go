@@ -17,7 +17,7 @@ import (
 
 var (
 	only             = flag.String("only", "compare,shapes,lists,balancing,large,churn,wake,cold,fleets,units,repair,flows,probes", "the parts to run")
-	named            = flag.String("shape", "", "of the other shapes, the clusters that balance, the large Services and the fleets, run only those whose name has this text")
+	named            = flag.String("shape", "", "of the other shapes, the clusters that balance, the large Services, the fleets and the units, run only those whose name has this text")
 	backend          = flag.String("backend", "", "run the large Services only with the back end of this name")
 	chart            = flag.String("chart", "", "write the comparison to this SVG file")
 	controllerBinary = flag.String("controller", "", "measure the controller of this binary in the fleets and the units, such as an earlier release")

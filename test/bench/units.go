@@ -24,6 +24,16 @@ type unitCost struct {
 }
 
 func units(t *lab.Script) {
+	if strings.Contains("sizes", *named) {
+		unitSizes(t)
+	}
+	if strings.Contains("windows", *named) {
+		header("A client's wake, while the windows of 300 units open", "NeedPods to a scaled workload, longest of 5", "until all units are scaled")
+		t.Scope(measureWindows)
+	}
+}
+
+func unitSizes(t *lab.Script) {
 	header("A unit that sleeps and wakes", "Services", "workloads", "controller's CPU", "into etcd", "until all sleep", "until all are awake")
 	var costs []unitCost
 	for _, services := range []int{20, 200} {
@@ -35,8 +45,6 @@ func units(t *lab.Script) {
 		})
 	}
 	row("ten times as many", "", times(costs[1].cpu, costs[0].cpu), times(costs[1].bytes, costs[0].bytes), "", "")
-	header("A client's wake, while the windows of 300 units open", "NeedPods to a scaled workload, longest of 5", "until all units are scaled")
-	t.Scope(measureWindows)
 }
 
 func etcdBytes(t lab.T, etcd string) float64 {

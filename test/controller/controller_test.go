@@ -97,9 +97,10 @@ func TestController(t *testing.T) {
 	c := newCluster(t, bindingDefinition+"\n---"+kedaDefinition)
 	sleeper := c.tenant(t)
 	t.Run("with its role", func(t *testing.T) {
-		c.startController(t)
 		sleeper.deploy("web")
 		sleeper.expose("web", optsIn...)
+		sleeper.in(t).awaitStatus("web is awake: no controller has written its SleepGroup yet")
+		c.startController(t)
 		var all sync.WaitGroup
 		for _, table := range []map[string]func(*tenant){tests, recordTests} {
 			for name, test := range table {

@@ -79,7 +79,6 @@ var mishapTests = map[string]func(*tenant){
 	},
 	"the commands take kubectl's flags": func(n *tenant) {
 		n.service("web", "web", unidle, "true")
-		n.awaitStatus("web")
 		flags := []string{"--server", n.Config.Host, "--token", lab.AdminToken, "--insecure-skip-tls-verify"}
 		for _, command := range [][]string{{"status", "-n", n.namespace}, {"explain", n.namespace + "/web", "--node=node1"}} {
 			args := wakeproxy(append(command, flags...)...)

@@ -37,6 +37,7 @@ type Spec struct {
 	// Forced is set while a sleep that was asked for by hand settles.
 	Forced bool `json:"forced,omitempty"`
 	// Stopping is set while a request to scale down may be on its way to the API server. A wake must outdate it.
+	// The controller that has begun a sleep leaves it out while that settles, so every other reader must assume it then.
 	Stopping bool `json:"stopping,omitempty"`
 	// IdledByOthers is set if OpenShift's tools began the present sleep.
 	IdledByOthers bool `json:"idledByOthers,omitempty"`
@@ -48,7 +49,7 @@ type Spec struct {
 
 // Permits reports whether the workloads may be scaled down for the sleep that began at a time.
 func (s Spec) Permits(idledAt time.Time) bool {
-	return s.Phase == Settling && s.Stopping && s.IdledAt.Equal(idledAt)
+	return s.Phase == Settling && s.IdledAt.Equal(idledAt)
 }
 
 // A Phase is a state of a group.

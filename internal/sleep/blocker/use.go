@@ -127,7 +127,7 @@ func isInUse(f *Facts, s *group.Service) *finding {
 func isUnseen(f *Facts, s *group.Service) *finding {
 	const checkAgent = "look at that node's agent"
 	if f.Fleet.Err != nil {
-		return found("%v", f.Fleet.Err).withRemedy("check the controller's role")
+		return found("%v", f.Fleet.Err).withRemedy("see whether the controller runs, and what it logs")
 	}
 	if err := f.Fleet.Problem(s.Labels[plan.ProxyNameLabel]); err != nil {
 		return found("%v", err)

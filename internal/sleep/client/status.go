@@ -24,7 +24,7 @@ func StateOf(phase record.Phase) State { return State(strings.ToLower(record.Lin
 type Status struct {
 	rules.Name
 	// Group is the name of its record.
-	Group      string    `json:"group"`
+	Group      string    `json:"group,omitempty"`
 	State      State     `json:"state"`
 	IdledAt    time.Time `json:"idledAt,omitzero"`
 	LastUse    time.Time `json:"lastUse,omitzero"`
@@ -60,6 +60,9 @@ func (c *Client) records(ctx context.Context, namespace string) (records []*reco
 // Status reads the records of one namespace or, for "", of all. It decides nothing, and so agrees with the controller.
 func (c *Client) Status(ctx context.Context, namespace string) (Listing, error) {
 	records, err := c.records(ctx, namespace)
+	if err != nil {
+		return Listing{}, err
+	}
 	listing, directory := Listing{Services: []Status{}}, &directory{Client: c}
 	for _, r := range records {
 		whole := rowOf(r)
@@ -84,10 +87,32 @@ func (c *Client) Status(ctx context.Context, namespace string) (Listing, error) 
 			listing.Folded = append(listing.Folded, whole)
 		}
 	}
+	err = c.addUnrecorded(ctx, namespace, &listing)
 	for _, rows := range [][]Status{listing.Services, listing.Folded} {
 		slices.SortFunc(rows, func(a, b Status) int { return a.Compare(b.Name) })
 	}
 	return listing, err
+}
+
+// addUnrecorded adds the Services that have our annotations, and that no controller has looked at.
+func (c *Client) addUnrecorded(ctx context.Context, namespace string, listing *Listing) error {
+	recorded := map[rules.Name]bool{}
+	for _, row := range listing.Services {
+		recorded[row.Name] = true
+	}
+	_, err := c.api.List(ctx, cluster.Services, namespace, func(o metav1.Object) {
+		name := rules.Name{Namespace: o.GetNamespace(), Name: o.GetName()}
+		if recorded[name] || !annotation.Any(o.GetAnnotations()) {
+			return
+		}
+		const reason = "no controller has written its SleepGroup yet"
+		row := Status{Name: name, State: StateOf(record.Awake), Targets: []string{}, Reason: reason, WhyAwake: reason}
+		if state := annotation.Parse(o.GetAnnotations()).State; state.Idled() {
+			row.State, row.IdledAt, row.WhyAwake = StateOf(record.Asleep), state.IdledAt, ""
+		}
+		listing.Services, listing.Folded = append(listing.Services, row), append(listing.Folded, row)
+	})
+	return err
 }
 
 // rowOf describes a whole group. Anyone who may write the record can have put control characters in its text.

@@ -72,7 +72,10 @@ func (s *Sender) Send(ctx context.Context, api *API, action request.Action) requ
 	case request.DeleteSlice:
 		result.Err = api.delete(ctx, Slices.Resource, s.Namespace, r.Slice)
 	case request.WriteRecord:
-		result.Count.Version, result.Err = api.write(ctx, record.Resource, s.Namespace, r.Record)
+		// An empty entry turns managedFields off. They would be half of each write, for an object with one writer.
+		body := *r.Record
+		body.ManagedFields = []metav1.ManagedFieldsEntry{{}}
+		result.Count.Version, result.Err = api.write(ctx, record.Resource, s.Namespace, &body)
 	case request.DeleteRecord:
 		result.Err = api.delete(ctx, record.Resource, s.Namespace, r.Record)
 	}

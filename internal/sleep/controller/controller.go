@@ -153,14 +153,15 @@ func (c *Controller) decide(ctx context.Context, k key) {
 	decision := lifecycle.Decide(in, machines)
 	c.groups.Add(int64(len(machines) - before))
 
-	last := &lastDecision{ended: time.Now(), took: time.Since(began)}
+	last, name := &lastDecision{refs: refs, ended: time.Now(), took: time.Since(began)}, ""
 	for _, outcome := range decision.Outcomes {
-		n.decisions.machines[outcome.Group.Name] = machines[outcome.Group.Name]
+		name = outcome.Group.Name
+		n.decisions.machines[name] = machines[name]
 		last.forClient = last.forClient || outcome.Priority == request.ForClient
 		last.settling = last.settling || outcome.Record.Spec.Phase == record.Settling
 		c.carryOut(ctx, n.name, outcome)
 	}
-	c.queue.end(n, refs, last, decision.Again)
+	c.queue.end(n, last, name, decision.Again)
 	c.metrics.measure(n, refs, &in, decision)
 }
 

@@ -58,10 +58,19 @@ type namespaceState struct {
 
 // A lastDecision is shared by the names of a component.
 type lastDecision struct {
+	refs  []workload.Ref
 	ended time.Time
 	took  time.Duration
 	// forClient is set while a client waits, and settling while the nodes' confirmation is awaited.
 	forClient, settling bool
+}
+
+func (n *namespaceState) forget(d *lastDecision) {
+	for _, r := range d.refs {
+		if n.last[r] == d {
+			delete(n.last, r)
+		}
+	}
 }
 
 func newWorkQueue() *workQueue {
@@ -211,14 +220,19 @@ func (q *workQueue) take(n *namespaceState, refs []workload.Ref) (in lifecycle.I
 	return in
 }
 
-// end takes in a component's decision.
-func (q *workQueue) end(n *namespaceState, refs []workload.Ref, last *lastDecision, again time.Time) {
+// end takes in a component's decision. Unless again is zero, the next is made then, under the name of one of its
+// groups. Any other name may be that of an object which has gone.
+func (q *workQueue) end(n *namespaceState, last *lastDecision, name string, again time.Time) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for _, r := range refs {
-		n.last[r] = last
-		if again.IsZero() {
-			delete(n.last, r)
+	for _, r := range last.refs {
+		if earlier := n.last[r]; earlier != nil {
+			n.forget(earlier)
+		}
+	}
+	for _, r := range last.refs {
+		if !again.IsZero() {
+			n.last[r] = last
 		}
 		// What has come during the decision waits for the rest too.
 		if _, due := n.due[r]; due {
@@ -227,7 +241,7 @@ func (q *workQueue) end(n *namespaceState, refs []workload.Ref, last *lastDecisi
 		}
 	}
 	if !again.IsZero() {
-		q.put(n, refs[0], time.Until(again))
+		q.put(n, group.ServiceRef(name), time.Until(again))
 	}
 	if len(n.due) == 0 {
 		delete(q.namespaces, n.name)

@@ -38,10 +38,10 @@ func work(q *workQueue, queue workqueue.TypedDelayingInterface[key], decide func
 			if _, due := q.begin(n, k.Ref); due {
 				refs := []workload.Ref{k.Ref}
 				last, again := decide(q.take(n, refs)), time.Now().Add(time.Hour)
-				if last.ended = time.Now(); last.took == 0 {
+				if last.refs, last.ended = refs, time.Now(); last.took == 0 {
 					again = time.Time{}
 				}
-				q.end(n, refs, &last, again)
+				q.end(n, &last, k.Name, again)
 				decided = append(decided, k.Name)
 			}
 		}
@@ -116,6 +116,22 @@ func TestAChangeDuringADecisionLeadsToAnother(t *testing.T) {
 		q.take(n, []workload.Ref{web.Ref})
 		if changed, due := q.begin(n, web.Ref); !due || !slices.Equal(changed, []workload.Ref{web.Ref}) {
 			t.Errorf("due is %v, and %v have changed", due, changed)
+		}
+	})
+}
+
+func TestAnObjectThatHasGoneIsForgotten(t *testing.T) {
+	inBubble(t, func(t *testing.T, q *workQueue) {
+		for i := range 100 {
+			job := key{"shop", workload.Ref{Kind: workload.Job, Name: fmt.Sprint(i)}}
+			q.noteChange(job, true)
+			n, refs := q.find("shop"), []workload.Ref{job.Ref, group.UnitRef}
+			q.begin(n, job.Ref)
+			q.take(n, refs)
+			q.end(n, &lastDecision{refs: refs}, group.UnitRef.Name, time.Now().Add(time.Hour))
+		}
+		if n := q.find("shop"); len(n.due) != 1 || len(n.last) != 2 {
+			t.Errorf("%d names are due, and %d have a last decision", len(n.due), len(n.last))
 		}
 	})
 }

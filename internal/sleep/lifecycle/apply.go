@@ -125,10 +125,8 @@ func (s *step) stateAnnotations(service *group.Service, share []workload.Ref) ma
 	wanted, m := map[string]string{}, s.memoryOf(service)
 	isMember := s.IsMember(service)
 	sleeps := (s.spec.Phase == record.Settling || s.spec.Phase == record.Asleep) && isMember && s.sleepsWithGroup(service)
-	// The record has the answer to a request by hand, and must have it before the request goes.
-	unanswered := service.State.Phase == annotation.Requested && (s.sleepRequested || s.store.lacksRefusal(s.status.LastRefusal) && s.clock.Within(writeWait, s.status.LastRefusal.At))
 	switch {
-	case unanswered || sleeps && !s.spec.IdledByOthers && !s.store.hasPhase(s.spec):
+	case s.awaitsAnswer(service) || sleeps && !s.spec.IdledByOthers && !s.store.hasPhase(s.spec):
 		return wanted
 	case sleeps && s.spec.IdledByOthers:
 		wanted[annotation.PhaseKey] = ""
@@ -152,6 +150,14 @@ func (s *step) stateAnnotations(service *group.Service, share []workload.Ref) ma
 	}
 	s.addHealthAndSavings(wanted, service, isMember)
 	return wanted
+}
+
+// awaitsAnswer reports whether a Service's request to sleep must stay as it is. Once that has gone, wakeproxy idle
+// reads the refusal from the record.
+func (s *step) awaitsAnswer(service *group.Service) bool {
+	refusal := s.status.LastRefusal
+	unstored := s.store.lacksRefusal(refusal) && s.clock.Within(writeWait, refusal.At)
+	return service.State.Phase == annotation.Requested && s.sleepRequested || unstored && (service.State.Phase == annotation.Requested || service.State.Forced())
 }
 
 // addAwakeAnnotations removes the state, so that the nodes let the connections go. The counts that are still needed stay.

@@ -506,7 +506,7 @@ func (h *history) runStaleLeader() {
 	switch {
 	case c == nil:
 	case c.exitsAt.IsZero():
-		stopping := slices.ContainsFunc(sortedValues(h.records), func(r *record.SleepGroup) bool { return r.Spec.Stopping })
+		stopping := slices.ContainsFunc(sortedValues(h.records), func(r *record.SleepGroup) bool { return r.Spec.Stopping || r.Spec.Phase == record.Settling })
 		halfWay := slices.ContainsFunc(serviceNames, func(name string) bool { return h.stored(name).Idled() && !h.stored(name).Asleep() })
 		if h.now.Sub(c.stalledAt) < leaseDuration || stopping || halfWay {
 			return

@@ -27,6 +27,8 @@ import (
 const (
 	// resyncPeriod keeps the metrics moving, and finds changes to workloads of kinds that are not watched.
 	resyncPeriod = 15 * time.Second
+	// quietResyncPeriod is for a group that is in use, and of which every change is watched. A report tells when that use ends.
+	quietResyncPeriod = 2 * time.Minute
 	// maxRounds bounds the changes of phase in one decision. The longest chain is Settling, Waking, Awake.
 	maxRounds = 5
 )
@@ -112,6 +114,15 @@ const (
 // Machines has the memory of some groups, by the names of their records.
 type Machines map[string]*Machine
 
+func (s *step) resyncPeriod() time.Duration {
+	unready := slices.ContainsFunc(s.Members, func(m *group.Service) bool { return !m.Ready })
+	unwatched := slices.ContainsFunc(s.Sleepers, func(r workload.Ref) bool { return !r.Watched() })
+	if s.spec.Phase != record.Awake || !isInUse(s.status) || unready || unwatched {
+		return resyncPeriod
+	}
+	return quietResyncPeriod
+}
+
 // Decide changes none of the objects. It leaves in machines one for each group, and no other.
 func Decide(in Input, machines Machines) Decision {
 	// A count that is not stored yet ties its workload to the group all the same.
@@ -140,7 +151,7 @@ func Decide(in Input, machines Machines) Decision {
 	var d Decision
 	for _, s := range all {
 		d.Outcomes = append(d.Outcomes, s.finish())
-		c.Before(in.Now.Add(resyncPeriod))
+		c.Within(s.resyncPeriod(), in.Now)
 	}
 	d.Again = c.Again
 	return d

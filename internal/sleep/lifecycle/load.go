@@ -52,9 +52,14 @@ func (s *step) loadOwnRecord(own *record.SleepGroup) {
 		s.store.record = nil
 	case own == nil:
 	case stored == nil || workload.IsNewer(own.ResourceVersion, stored.ResourceVersion) || own.ResourceVersion != stored.ResourceVersion && age > replyOverrules:
+		gist := s.store.gist
 		s.store.load(own, s.clock.Now, s.in.RefreshPeriod)
-		if len(s.status.Conditions) == 0 {
-			s.status = own.Status
+		// Two controllers that each kept their own totals would go on overwriting each other's.
+		if s.store.gist != gist && len(own.Status.Conditions) > 0 && own.Status.Savings.Wakes >= s.status.Savings.Wakes {
+			refusal := s.status.LastRefusal
+			if s.status = own.Status; refusal.At.After(own.Status.LastRefusal.At) {
+				s.status.LastRefusal = refusal
+			}
 		}
 		if !sameSpec(own.Spec, s.wholeSpec()) && (stored == nil || !sameSpec(own.Spec, stored.Spec)) {
 			s.takeOver(own.Spec)
@@ -75,7 +80,7 @@ func (s *step) takeOver(spec record.Spec) {
 		m.requestVersion = ""
 	}
 	s.forgetRestored()
-	stopping, wasIdled := spec.Stopping || s.spec.Stopping, !s.spec.IdledAt.IsZero()
+	stopping, wasIdled := spec.Stopping || spec.Phase == record.Settling || s.spec.Stopping, !s.spec.IdledAt.IsZero()
 	if s.wake != nil {
 		s.spec.Stopping = stopping
 		return

@@ -61,7 +61,7 @@ func countOf(name string, replicas int32) []annotation.Target {
 func TestTheRecord(t *testing.T) {
 	runOnBench(t, map[string]func(*bench){
 		"it is written at each change, and not while nothing changes": func(b *bench) {
-			b.after(0).wrote("record web: Settling, record web: Settling, record web: Asleep")
+			b.after(0).wrote("record web: Settling, record web: Asleep")
 			b.podsFollow().after(time.Hour).wrote("")
 			b.call("web").podsFollow().wrote("record web: Waking, record web: Awake")
 			b.restart()

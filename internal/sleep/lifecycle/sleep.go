@@ -33,6 +33,8 @@ const (
 // A sleep is what a Machine remembers of the present or the last one.
 type sleep struct {
 	idledAt time.Time
+	// begunHere is set unless it was taken over from a record or a Service.
+	begunHere bool
 	// since is when it was first known to be in its present phase, and to have its record stored.
 	since time.Time
 	// version is the latest resourceVersion of the members, as of when all first showed this sleep, or 0.
@@ -134,6 +136,7 @@ func (s *step) beginSleep(counts workload.Counts, forced bool) {
 	}
 	s.spec = record.Spec{Phase: record.Settling, IdledAt: at, Forced: forced, Stopping: s.spec.Stopping}
 	s.restore, s.sleep, s.sleepRequested, s.status.LastRefusal = counts, s.newSleep(), false, record.Refusal{}
+	s.sleep.begunHere = true
 }
 
 // countsToRecord adds the present counts to those that are recorded, which stand for the workloads at zero. A kind

@@ -76,9 +76,6 @@ func (s *step) reasons() (parts []string) {
 		}
 	case s.spec.Phase == record.Settling:
 		parts = []string{"waiting for every node to hold its connections"}
-		if s.spec.Stopping {
-			parts = []string{"scaling its workloads to zero"}
-		}
 	case unrestored != nil:
 		parts = []string{unrestored.Error()}
 	case s.spec.Phase == record.Waking:

@@ -57,7 +57,7 @@ func (s *step) takeRequests() (changed bool) {
 func (s *step) findBlockers() {
 	f := &s.facts
 	f.Spec, f.Restore, f.Unrestored, f.Failure = s.spec, s.restore.Refs(), s.unrestored(), s.failure()
-	_, f.Fight = s.requests.Review(s.clock)
+	f.Fight = s.requests.Review(s.clock)
 	f.Running = slices.DeleteFunc(slices.Clone(s.Members), func(m *group.Service) bool { return s.isDown(m) && !m.Ready })
 	if s.spec.Phase != record.Awake && s.spec.Phase != record.Settling {
 		s.blockers = blocker.Find(f, blocker.Wakes)

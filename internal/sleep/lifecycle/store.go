@@ -1,7 +1,7 @@
 package lifecycle
 
 import (
-	"bytes"
+	"hash/maphash"
 	"slices"
 	"strings"
 	"time"
@@ -25,7 +25,7 @@ type store struct {
 	// since is when the Machine was made.
 	since, writtenAt time.Time
 	// gist is that of the record's status. A change beside the gist is written after refresh, which doubles each time.
-	gist    []byte
+	gist    uint64
 	refresh time.Duration
 	// merged has the resourceVersion at which each other record of the group was taken in.
 	merged map[string]string
@@ -42,7 +42,7 @@ func (st *store) applyResult(sent request.WriteRecord, result request.Result, no
 	written := *sent.Record
 	written.ResourceVersion = result.Count.Version
 	refresh := 2 * statusPause
-	if st.record != nil && sameSpec(st.record.Spec, written.Spec) && bytes.Equal(st.gist, gistOf(written.Status)) {
+	if st.record != nil && sameSpec(st.record.Spec, written.Spec) && st.gist == gistOf(written.Status) {
 		refresh = min(2*st.refresh, time.Hour)
 	}
 	st.load(&written, now, refresh)
@@ -74,21 +74,28 @@ func sameState(a, b record.Spec) bool {
 	return a.Phase == b.Phase && a.IdledAt.Equal(b.IdledAt) && a.Forced == b.Forced && a.Stopping == b.Stopping && a.IdledByOthers == b.IdledByOthers
 }
 
-// gistOf leaves out of a status what any report can change: when, where and by whom the group was last used.
-func gistOf(status record.Status) []byte {
+func isInUse(status record.Status) bool {
+	return slices.ContainsFunc(status.Blockers, func(b record.Blocker) bool { return b.Reason == blocker.InUse })
+}
+
+var gistSeed = maphash.MakeSeed()
+
+// gistOf is a digest of a status, without what any report can change: when, where and by whom the group was last used.
+func gistOf(status record.Status) uint64 {
 	status.LastUse = record.Use{}
 	status.Blockers = slices.Clone(status.Blockers)
 	for i, b := range status.Blockers {
 		if b.Reason == blocker.InUse || b.Reason == blocker.NotWatched {
-			status.Reason = strings.NewReplacer("Service "+b.Service+": ", "", b.Message, "").Replace(status.Reason)
-			status.Blockers[i] = record.Blocker{Reason: b.Reason}
+			status.Reason = strings.Replace(strings.Replace(status.Reason, "Service "+b.Service+": "+b.Message, "", 1), b.Message, "", 1)
+			status.Blockers[i] = record.Blocker{}
 		}
 	}
-	return record.Encode(&status)
+	return maphash.Bytes(gistSeed, record.Encode(&status))
 }
 
 func (m *Machine) wholeSpec() record.Spec {
 	spec := m.spec
+	spec.Stopping = spec.Stopping && !(spec.Phase == record.Settling && m.sleep.begunHere) // this spares a write
 	spec.Restore = m.restore.Targets(m.restore.Refs())
 	spec.ScaledDownByOthers = m.scaledDownByOthers.Targets(m.scaledDownByOthers.Refs())
 	return spec
@@ -112,7 +119,7 @@ func (s *step) saveRecord() {
 	s.out.Record = next
 	needed := len(s.restore) > 0 || s.spec.Phase != record.Awake && s.spec.Phase != record.Down || slices.ContainsFunc(s.Services, (*group.Service).HasSettings)
 	for _, r := range s.Records {
-		if r.ResourceVersion != "" && (!needed || r.Name != s.Name && s.store.hasSpec(next.Spec)) {
+		if r.ResourceVersion != "" && r.DeletionTimestamp == nil && (!needed || r.Name != s.Name && s.store.hasSpec(next.Spec)) {
 			s.wanted = append(s.wanted, request.Action{Request: request.DeleteRecord{Record: r}, Priority: request.Routine})
 		}
 	}
@@ -127,13 +134,12 @@ func (s *step) saveRecord() {
 	case s.in.Fleet.Err != nil && !s.in.ByHand && s.clock.Within(reportsWait, s.store.since):
 		return // a new leader would otherwise write every record twice
 	case s.store.record == nil:
-	case bytes.Equal(record.Encode(&next.Status), record.Encode(&s.store.record.Status)):
-		return
-	case !bytes.Equal(gistOf(next.Status), s.store.gist):
+	case gistOf(next.Status) != s.store.gist || isInUse(next.Status) && !isInUse(s.store.record.Status):
 		if s.clock.Within(statusPause, s.store.writtenAt) && !s.in.ByHand {
 			return
 		}
-	case s.clock.Within(min(s.store.refresh, s.in.RefreshPeriod), s.store.writtenAt):
+	case next.Status.Reason == s.store.record.Status.Reason && next.Status.LastUse.At.Equal(s.store.record.Status.LastUse.At),
+		s.clock.Within(min(s.store.refresh, s.in.RefreshPeriod), s.store.writtenAt):
 		return
 	}
 	s.wanted = append(s.wanted, write)

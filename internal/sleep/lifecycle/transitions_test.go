@@ -116,7 +116,7 @@ var transitions = map[string]func(*bench){
 		b.restart()
 		b.fleetErr = errors.New("no reports")
 		b.after(9*time.Second).did("", "settling")
-		b.after(time.Second).did(isWoken, "awake")
+		b.after(time.Second).did("web fenced, "+isWoken, "awake")
 	},
 	"settling records what an autoscaler has done": func(b *bench) {
 		b.settling()
@@ -448,5 +448,18 @@ func TestTransitions(t *testing.T) {
 func runOnBench(t *testing.T, tests map[string]func(*bench)) {
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) { test(newBench(t)) })
+	}
+}
+
+// BenchmarkDecidingForAServiceInUse is what each report costs in a large cluster.
+func BenchmarkDecidingForAServiceInUse(b *testing.B) {
+	busy := newBench(b)
+	busy.used["web"] = true
+	busy.after(time.Hour)
+	in := Input{Objects: busy.objects(), Limits: limits, Fleet: busy.fleet(), Now: busy.now, RefreshPeriod: time.Hour}
+	for b.Loop() {
+		if outcome := Decide(in, busy.machines).Outcomes[0]; len(outcome.Actions) > 0 {
+			b.Fatal(outcome.Actions)
+		}
 	}
 }

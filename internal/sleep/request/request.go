@@ -5,6 +5,7 @@ package request
 import (
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"slices"
 	"time"
 
@@ -33,10 +34,16 @@ type identity struct {
 	// version is the precondition.
 	version string
 	// content is the same for two requests that are meant to have the same effect.
-	content string
+	content digest
 	// restorative is set for a write that is only needed again if something has undone it.
 	restorative bool
 }
+
+type digest uint64
+
+var seed = maphash.MakeSeed()
+
+func digestOf(parts ...any) digest { return digest(maphash.String(seed, fmt.Sprint(parts...))) }
 
 // A subject takes one request at a time.
 type subject struct {
@@ -58,7 +65,7 @@ func (r Annotate) identity() identity {
 	for _, value := range r.Changes {
 		sets = sets || value != ""
 	}
-	return identity{subject{Ref: group.ServiceRef(r.Service.Name)}, r.Service.ResourceVersion, fmt.Sprint(r.Service.UID, r.Wanted), sets}
+	return identity{subject{Ref: group.ServiceRef(r.Service.Name)}, r.Service.ResourceVersion, digestOf(r.Service.UID, r.Wanted), sets}
 }
 
 // ReadScale reads a workload's count from the API server, past any cache.
@@ -83,7 +90,7 @@ type Scale struct {
 func (r Scale) String() string { return "scaling " + r.Workload.String() }
 
 func (r Scale) identity() identity {
-	return identity{subject: subject{Ref: r.Workload}, version: r.To.Version, content: fmt.Sprint(r.To.Replicas, r.Sleep.Unix())}
+	return identity{subject: subject{Ref: r.Workload}, version: r.To.Version, content: digestOf(r.To.Replicas, r.Sleep.Unix())}
 }
 
 // RemoveMark takes the annotation PausedForSleep from a ScaledObject.
@@ -115,7 +122,7 @@ func (r WriteSlice) identity() identity {
 	content := *r.Slice
 	content.ResourceVersion = ""
 	encoded, _ := content.Marshal() // it has nothing that can fail
-	return identity{sliceSubject(r.Slice), r.Slice.ResourceVersion, string(encoded), true}
+	return identity{sliceSubject(r.Slice), r.Slice.ResourceVersion, digestOf(string(encoded)), true}
 }
 
 // DeleteSlice deletes a slice, unless it has gone.
@@ -138,7 +145,7 @@ func (r WriteRecord) String() string { return "writing the SleepGroup " + r.Reco
 
 func (r WriteRecord) identity() identity {
 	spec := r.Record.Spec
-	content := fmt.Sprint(spec.Phase, spec.IdledAt.Unix(), spec.Stopping)
+	content := digestOf(spec.Phase, spec.IdledAt.Unix(), spec.Stopping)
 	return identity{subject{Ref: group.RecordRef(r.Record.Name)}, r.Record.ResourceVersion, content, r.Record.ResourceVersion == ""}
 }
 

@@ -34,7 +34,8 @@ type Tracker struct{ attempts map[subject]*attempt }
 
 // An attempt is the last request about a subject that has ended.
 type attempt struct {
-	identity
+	version  string
+	content  digest
 	priority Priority
 	running  bool
 	ended    time.Time
@@ -43,7 +44,7 @@ type attempt struct {
 	failingSince time.Time
 	err          error
 	// written is the content of the last write that succeeded, and repeats counts how often that was written in a row.
-	written   string
+	written   digest
 	writtenAt time.Time
 	repeats   int
 	// truce is the length of the last pause in a fight, and fight says which write was undone.
@@ -115,7 +116,7 @@ func (t *Tracker) Ended(r Result, now time.Time) {
 	if errors.Is(r.Err, ErrWithdrawn) {
 		return
 	}
-	a.identity, a.priority, a.ended, a.err = id, r.Priority, now, nil
+	a.version, a.content, a.priority, a.ended, a.err = id.version, id.content, r.Priority, now, nil
 	if r.Failed() {
 		a.err = r.Err
 	}
@@ -149,16 +150,19 @@ func (t *Tracker) Running(r Request) bool {
 	return a != nil && a.running
 }
 
-// Review forgets old attempts. It reports whether any request has yet to end, and which write is being left undone.
-func (t *Tracker) Review(c *clock.Clock) (running bool, fight error) {
+// Review forgets old attempts. It says which write is being left undone, or returns nil.
+func (t *Tracker) Review(c *clock.Clock) (fight error) {
 	for about, a := range t.attempts {
-		running = running || a.running
 		if c.Before(a.truceEnds) && (fight == nil || a.fight.Error() < fight.Error()) {
 			fight = a.fight
 		}
-		if !a.running && c.Now.Sub(clock.Later(a.ended, a.truceEnds)) > 2*longestRetry+a.truce {
+		keep := undoTime
+		if a.failures > 0 || a.truce > 0 {
+			keep = 2*longestRetry + a.truce
+		}
+		if !a.running && c.Now.Sub(clock.Later(a.ended, a.truceEnds)) > keep {
 			delete(t.attempts, about)
 		}
 	}
-	return running, fight
+	return fight
 }

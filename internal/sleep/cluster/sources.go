@@ -71,7 +71,7 @@ var (
 	Pods       = sourceOf(corev1.SchemeGroupVersion, "pods", group.OfPod)
 	Slices     = sourceOf(discoveryv1.SchemeGroupVersion, "endpointslices", group.OfSlice)
 	Policies   = sourceOf(networkingv1.SchemeGroupVersion, "networkpolicies", whole[*networkingv1.NetworkPolicy])
-	Leases     = sourceOf(coordinationv1.SchemeGroupVersion, "leases", whole[*coordinationv1.Lease])
+	Leases     = sourceOf(coordinationv1.SchemeGroupVersion, "leases", reports.LeaseOf)
 	Records    = sourceOf(record.Resource.GroupVersion(), record.Resource.Resource, readRecord)
 	// Calls are the Events that call for pods.
 	Calls    = sourceOf(corev1.SchemeGroupVersion, "events", whole[*corev1.Event]).Where(fields.Set{"reason": report.NeedPods, "involvedObject.kind": "Service"})

@@ -54,7 +54,7 @@ type Controller struct {
 	// Leads is asked before each request, unless it is nil.
 	Leads    func() bool
 	settings Settings
-	// What a client waits for has a connection to itself, so that it never waits at the rate limit behind other work.
+	// What a client waits for is sent at once, and has a rate limit in place of the dispatcher's bounds.
 	forClients, api *cluster.API
 	metrics         *metrics
 	events          eventrecord.EventRecorder
@@ -82,6 +82,9 @@ func New(config *rest.Config, settings Settings, registerer prometheus.Registere
 	if err != nil {
 		return nil, err
 	}
+	// The dispatcher bounds the other requests, by how fast the API server answers them.
+	config = rest.CopyConfig(config)
+	config.QPS = -1
 	api, err := cluster.Connect(config)
 	if err != nil {
 		return nil, err

@@ -7,7 +7,7 @@ import (
 )
 
 // These bound the requests that run at a time, in a namespace and in all. Those for a client are not counted.
-const maxRequestsInNamespace, maxRequests = 32, 128
+const maxRequestsInNamespace, maxRequests = 32, 64
 
 // A job is an action, and what sends it.
 type job struct {

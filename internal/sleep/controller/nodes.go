@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -54,7 +53,7 @@ func (n *nodes) leaseChanged(object metav1.Object, how cluster.Change) {
 	now := time.Now()
 	var r *reports.Report
 	if how != cluster.Deleted {
-		r = reports.ReportIn(object.(*coordinationv1.Lease), how == cluster.Listed, now)
+		r = reports.ReportIn(object.(*reports.Lease), how == cluster.Listed, now)
 	}
 	n.mu.Lock()
 	names := n.aggregator.SetReport(object.GetName(), r, now)

@@ -378,7 +378,7 @@ func node(name string, joined time.Time) *reports.Node {
 // received returns a report as it comes to the controller, from a node that first reported at a time.
 func received(text string, first, now time.Time) *reports.Report {
 	meta := metav1.ObjectMeta{CreationTimestamp: metav1.NewTime(first), Annotations: map[string]string{report.Annotation: text}}
-	return reports.ReportIn(&coordinationv1.Lease{ObjectMeta: meta}, false, now)
+	return reports.ReportIn(reports.LeaseOf(&coordinationv1.Lease{ObjectMeta: meta}), false, now)
 }
 
 func (a *api) viewOf(aggregator *reports.Aggregator, now time.Time) reports.View {

@@ -51,7 +51,9 @@ func (s *step) loadOwnRecord(own *record.SleepGroup) {
 	case own == nil && stored != nil && (wasCached || !s.clock.Within(creationLag, s.store.writtenAt)):
 		s.store.record = nil
 	case own == nil:
-	case stored == nil || workload.IsNewer(own.ResourceVersion, stored.ResourceVersion) || own.ResourceVersion != stored.ResourceVersion && age > replyOverrules:
+	case stored != nil && own.ResourceVersion == stored.ResourceVersion:
+		s.store.record = own // one copy is enough
+	case stored == nil || workload.IsNewer(own.ResourceVersion, stored.ResourceVersion) || age > replyOverrules:
 		gist := s.store.gist
 		s.store.load(own, s.clock.Now, s.in.RefreshPeriod)
 		// Two controllers that each kept their own totals would go on overwriting each other's.

@@ -44,13 +44,13 @@ func NewAggregator() *Aggregator {
 	}
 }
 
-// SetNode takes nil for a Node that has gone.
+// SetNode takes nil for a Node that has gone. The Node is the Aggregator's from then on.
 func (a *Aggregator) SetNode(name string, n *Node, now time.Time) {
 	old := a.nodes[name]
 	a.nodesChanged = a.nodesChanged || old == nil || n == nil || old.mustReport != n.mustReport || old.balanced != n.balanced
 	delete(a.nodes, name)
 	if n != nil {
-		n = n.seenAt(now, old)
+		n.seenAt(now, old)
 		a.nodes[name] = n
 	}
 	a.summary.add(n, a.reports[name], now)

@@ -38,7 +38,7 @@ func (f fixture) addTo(t *Aggregator, name string) {
 	var r *Report
 	if f.report != "" {
 		meta := metav1.ObjectMeta{CreationTimestamp: metav1.NewTime(now.Add(-f.firstReport)), Annotations: map[string]string{report.Annotation: f.report}}
-		r = ReportIn(&coordinationv1.Lease{ObjectMeta: meta}, false, now.Add(-f.lastReport))
+		r = ReportIn(LeaseOf(&coordinationv1.Lease{ObjectMeta: meta}), false, now.Add(-f.lastReport))
 	}
 	t.SetReport(name, r, now)
 	t.SetNode(name, NodeOf(n, labels.SelectorFromSet(labels.Set{"type": "virtual-kubelet"})), now.Add(max(0, -f.made)))

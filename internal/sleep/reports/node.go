@@ -55,18 +55,16 @@ func NodeOf(n *corev1.Node, withoutAgent labels.Selector) *Node {
 	return out
 }
 
-// seenAt returns the node with its readySince. A clock that is ahead must not give it more time for its first report.
-func (n *Node) seenAt(now time.Time, before *Node) *Node {
-	seen := *n
+// seenAt sets readySince. A clock that is ahead must not give a node more time for its first report.
+func (n *Node) seenAt(now time.Time, before *Node) {
 	switch {
 	case before != nil && before.claimedReady.Equal(n.claimedReady):
-		seen.readySince = before.readySince
+		n.readySince = before.readySince
 	case n.claimedReady.After(now):
-		seen.readySince = now
+		n.readySince = now
 	default:
-		seen.readySince = n.claimedReady
+		n.readySince = n.claimedReady
 	}
-	return &seen
 }
 
 // A Report is a node's latest, and when it came by this machine's clock.
@@ -78,13 +76,30 @@ type Report struct {
 	first time.Time
 }
 
-// ReportIn reads a Lease. One that was listed, and not seen to change, is as old as it says.
-func ReportIn(lease *coordinationv1.Lease, listed bool, now time.Time) *Report {
-	r := &Report{at: now, first: lease.CreationTimestamp.Time}
-	if renewed := lease.Spec.RenewTime; listed && renewed != nil && renewed.Time.Before(now) {
-		r.at = renewed.Time
+// A Lease is what is kept of a node's.
+type Lease struct {
+	metav1.ObjectMeta
+	renewed time.Time
+	report  string
+}
+
+// LeaseOf converts a Lease.
+func LeaseOf(o *coordinationv1.Lease) *Lease {
+	l := &Lease{report: o.Annotations[report.Annotation]}
+	l.Namespace, l.Name, l.ResourceVersion, l.CreationTimestamp = o.Namespace, o.Name, o.ResourceVersion, o.CreationTimestamp
+	if o.Spec.RenewTime != nil {
+		l.renewed = o.Spec.RenewTime.Time
 	}
-	r.Report, r.err = report.Decode(lease.Annotations[report.Annotation])
+	return l
+}
+
+// ReportIn reads a Lease. One that was listed, and not seen to change, is as old as it says.
+func ReportIn(lease *Lease, listed bool, now time.Time) *Report {
+	r := &Report{at: now, first: lease.CreationTimestamp.Time}
+	if listed && !lease.renewed.IsZero() && lease.renewed.Before(now) {
+		r.at = lease.renewed
+	}
+	r.Report, r.err = report.Decode(lease.report)
 	return r
 }
 

@@ -27,7 +27,7 @@ func inBubble(t *testing.T, test func(*testing.T, *workQueue)) {
 	})
 }
 
-func service(namespace, name string) key { return key{namespace, group.ServiceRef(name)} }
+func webIn(namespace string) key { return key{namespace, group.ServiceRef("web")} }
 
 // work does as a queue's workers do, until the queue is empty. It returns the Services that were decided. Each is
 // to be decided again in an hour, unless its decision took no time.
@@ -63,8 +63,8 @@ func expect(t *testing.T, got []string, want ...string) {
 
 func TestAComponentIsDecidedAgainOnTimeAndThenForgotten(t *testing.T) {
 	inBubble(t, func(t *testing.T, q *workQueue) {
-		q.noteChange(service("plain", "web"), false)
-		q.noteChange(service("shop", "web"), true)
+		q.noteChange(webIn("plain"), false)
+		q.noteChange(webIn("shop"), true)
 		expect(t, work(q, q.routine, taking(1)), "web")
 		time.Sleep(time.Hour - time.Millisecond)
 		expect(t, work(q, q.routine, taking(1)))
@@ -78,7 +78,7 @@ func TestAComponentIsDecidedAgainOnTimeAndThenForgotten(t *testing.T) {
 
 func TestReportsAreGathered(t *testing.T) {
 	inBubble(t, func(t *testing.T, q *workQueue) {
-		web := service("shop", "web")
+		web := webIn("shop")
 		q.noteChange(web, true)
 		expect(t, work(q, q.routine, taking(1)), "web")
 		for range 50 {
@@ -93,7 +93,7 @@ func TestReportsAreGathered(t *testing.T) {
 
 func TestALargeComponentRestsButNotForACall(t *testing.T) {
 	inBubble(t, func(t *testing.T, q *workQueue) {
-		web := service("shop", "web")
+		web := webIn("shop")
 		var decided []string
 		for range 1000 {
 			q.noteChange(web, true)
@@ -108,7 +108,7 @@ func TestALargeComponentRestsButNotForACall(t *testing.T) {
 
 func TestAChangeDuringADecisionLeadsToAnother(t *testing.T) {
 	inBubble(t, func(t *testing.T, q *workQueue) {
-		web := service("shop", "web")
+		web := webIn("shop")
 		q.noteChange(web, true)
 		n := q.find("shop")
 		q.begin(n, web.Ref)

@@ -161,18 +161,16 @@ func (b *bench) after(d time.Duration) *bench {
 	return b
 }
 
-// idle writes what wakeproxy idle does, and runs the controller.
-func (b *bench) idle(name string) *bench {
-	b.annotate(name, "phase=requested")
+// idle writes what wakeproxy idle web does, and runs the controller.
+func (b *bench) idle() *bench {
+	b.annotate("web", "phase=requested")
 	return b.after(0)
 }
 
-// wakeByHand does what wakeproxy wake does at first, and returns its memory.
-func (b *bench) wakeByHand(name string) Machines {
-	machines := Machines{}
+// wakeByHand does what wakeproxy wake does at first.
+func (b *bench) wakeByHand(name string) {
 	b.calls = []Call{{Service: name}}
-	b.run(machines, true)
-	return machines
+	b.run(Machines{}, true)
 }
 
 func (b *bench) call(name string) *bench {

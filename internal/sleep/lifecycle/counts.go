@@ -133,6 +133,12 @@ func (s *step) isDown(service *group.Service) bool {
 
 // noteScaledDownByOthers keeps the count that each workload of a Service which is down last had.
 func (s *step) noteScaledDownByOthers() {
+	// The counts wait a while for a Service that has gone, since it may be being replaced.
+	if len(s.Members) > 0 || s.Service(s.Name) != nil {
+		s.hadService = s.clock.Now
+	} else if s.clock.Within(keepMissing, s.hadService) {
+		return
+	}
 	was := s.scaledDownByOthers
 	s.scaledDownByOthers = workload.Counts{}
 	for _, service := range s.Members {

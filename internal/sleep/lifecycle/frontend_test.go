@@ -79,7 +79,7 @@ func TestFrontEnds(t *testing.T) {
 		},
 		"idle is refused": func(b *bench) {
 			b.bind(toPods)
-			b.idle("web").did("SleepRefused, FrontEndCannotWake, web: -phase", "awake: it is behind an AWS load balancer with IP targets (TargetGroupBinding tg), "+
+			b.idle().did("SleepRefused, FrontEndCannotWake, web: -phase", "awake: it is behind an AWS load balancer with IP targets (TargetGroupBinding tg), "+
 				"whose clients could not wake it; use the target type instance, or put an ingress controller between")
 		},
 		"one for a headless Service keeps the workload up": func(b *bench) {

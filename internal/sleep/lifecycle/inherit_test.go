@@ -158,7 +158,7 @@ func TestServicesFollow(t *testing.T) {
 			b.retireCanary()
 			b.after(11 * time.Minute).podsFollow().has("canary=0 web=0")
 			b.call("web").podsFollow().has("canary=0 web=3")
-			b.idle("web").after(0).podsFollow().has("canary=0 web=0")
+			b.idle().after(0).podsFollow().has("canary=0 web=0")
 			b.wakeByHand("web")
 			b.has("canary=0 web=3").podsFollow().call("canary").has("canary=2 web=3")
 		},
@@ -171,7 +171,7 @@ func TestServicesFollow(t *testing.T) {
 		"a sleep by hand takes the followers along": func(b *bench) {
 			b.annotate("web", "idle-after=", "unidle=true")
 			b.addService("external", "web")
-			b.idle("web").after(0).has("web=0")
+			b.idle().after(0).has("web=0")
 		},
 		"ignored ports are not in the placeholder": func(b *bench) {
 			b.setPorts("web", "http", "metrics", "admin")

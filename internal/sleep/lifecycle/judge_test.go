@@ -184,7 +184,7 @@ func TestPaused(t *testing.T) {
 	runOnBench(t, map[string]func(*bench){
 		"it does not sleep, and then gets a whole period": func(b *bench) {
 			b.annotate("web", "paused=true")
-			b.after(time.Hour).idle("web").did("SleepRefused, web: -phase", "awake: "+paused)
+			b.after(time.Hour).idle().did("SleepRefused, web: -phase", "awake: "+paused)
 			b.annotate("web", "paused=")
 			b.after(9*time.Minute).did("", "awake")
 			b.after(time.Minute).did(goesToSleep, "asleep")

@@ -8,6 +8,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
@@ -74,7 +75,7 @@ func (s *step) takeOver(spec record.Spec) {
 	needed := s.restore
 	s.restore, s.scaledDownByOthers = s.CountsOf(spec.Restore), s.CountsOf(spec.ScaledDownByOthers)
 	for r, replicas := range needed {
-		if s.replicas(r) == 0 && !s.isToBeRestored(r) {
+		if (s.replicas(r) == 0 || s.spec.Stopping) && !s.isToBeRestored(r) {
 			s.restore[r] = replicas
 		}
 	}
@@ -86,6 +87,9 @@ func (s *step) takeOver(spec record.Spec) {
 	if s.wake != nil {
 		s.spec.Stopping = stopping
 		return
+	}
+	if spec.Phase == record.Settling && !wasIdled && spec.IdledAt.Equal(s.sleep.idledAt) {
+		spec.Phase = record.Waking // this Machine has called that sleep off, and had not heard that it was stored
 	}
 	s.spec = record.Spec{Phase: record.Awake, Stopping: stopping}
 	if spec.Phase == record.Settling || spec.Phase == record.Asleep || !spec.IdledAt.IsZero() {
@@ -140,9 +144,17 @@ func (s *step) loadAnnotations() {
 			s.addToRestore(service.Stopped)
 		}
 	}
+	recorded := s.spec.IdledAt
 	for _, service := range s.Services {
+		// The record may be that of an earlier sleep, as after a return to an earlier release.
+		isLater := service.State.IdledAt.After(recorded)
+		if isLater && s.spec.Phase == record.Asleep {
+			s.spec.IdledAt = clock.Later(s.spec.IdledAt, record.Time(service.State.IdledAt))
+		}
 		for r, replicas := range service.Stopped {
-			if s.replicas(r) == 0 {
+			if s.replicas(r) == 0 && isLater && s.isToBeRestored(r) {
+				s.restore[r] = replicas
+			} else if s.replicas(r) == 0 {
 				s.addToRestore(workload.Counts{r: replicas})
 			}
 		}

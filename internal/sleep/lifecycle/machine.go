@@ -27,6 +27,8 @@ type Machine struct {
 	counts   map[workload.Ref]*count
 	memories map[types.UID]*serviceMemory
 	idle     blocker.IdleTimer
+	// hadService is when the group was last known to have one.
+	hadService time.Time
 
 	sleep sleep
 	// sleepRequested is set from a request by hand until that is taken up or refused.
@@ -65,6 +67,11 @@ type serviceMemory struct {
 	podsReadAt    time.Time
 }
 
+type dependentsWake struct {
+	service *group.Service
+	urgent  bool
+}
+
 // A step is one group in one decision.
 type step struct {
 	*Machine
@@ -74,8 +81,8 @@ type step struct {
 	// others has the step of every group, and dependents the members of other groups that depend on this one.
 	others     map[*group.Group]*step
 	dependents []*group.Service
-	// requested has the Services for which a wake has been requested in this decision, so that a cycle ends.
-	requested map[*group.Service]bool
+	// requested has the members whose dependencies have been woken in this decision, so that a cycle ends.
+	requested map[dependentsWake]bool
 
 	// The rest is worked out again in each round.
 	facts    blocker.Facts
@@ -89,10 +96,10 @@ func newStep(m *Machine, g *group.Group, in *Input, c *clock.Clock, others map[*
 	if m == nil {
 		m = &Machine{
 			spec: record.Spec{Phase: record.Awake}, restore: workload.Counts{}, scaledDownByOthers: workload.Counts{}, scaledUp: workload.Counts{},
-			warned: map[warning]string{}, store: store{since: c.Now},
+			warned: map[warning]string{}, store: store{since: c.Now}, hadService: c.Now,
 		}
 	}
-	s := &step{Machine: m, Group: g, in: in, clock: c, others: others, requested: map[*group.Service]bool{}}
+	s := &step{Machine: m, Group: g, in: in, clock: c, others: others, requested: map[dependentsWake]bool{}}
 	s.facts = blocker.Facts{Group: g, Clock: c, Fleet: in.Fleet, Idle: &m.idle, Unit: g.UnitPods(c), Replicas: s.replicas}
 	s.facts.Pods = func(service *group.Service) (workload.Pods, bool) { return s.podsOf(service, resyncPeriod) }
 	s.rememberServices()

@@ -25,7 +25,7 @@ func TestAnOperatorsWorkloadIsNeverScaled(t *testing.T) {
 		"alone, its Service stays awake and names the owner": func(b *bench) {
 			b.giveToOperator("web")
 			b.after(0).did("SleepRefused", "awake: deployment/web "+operated)
-			b.after(time.Hour).idle("web").has("web=3")
+			b.after(time.Hour).idle().has("web=3")
 		},
 		"under a Namespace's defaults too": func(b *bench) {
 			b.underDefaults()

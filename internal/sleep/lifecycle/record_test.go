@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -19,6 +20,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
@@ -191,6 +193,32 @@ func TestNoCountIsLost(t *testing.T) {
 			clear(b.placeholders)
 			b.after(keepMissing + time.Minute).nothingIsWritten()
 		},
+		"a record of an earlier sleep does not overrule the Service": func(b *bench) {
+			b.asleep()
+			b.editRecord("web", func(s *record.Spec) { s.IdledAt, s.Restore = longAgo, countOf("web", 2) })
+			b.after(time.Minute).call("web").has("web=3")
+		},
+		"a record that is emptied while the scaling down is on its way": func(b *bench) {
+			b.asUnit().slow["worker to 0"] = true
+			b.after(0).editRecord(annotation.UnitName, func(s *record.Spec) { *s = record.Spec{Phase: record.Awake} })
+			b.used["web"] = true
+			b.after(time.Second).land().podsFollow().after(time.Minute).has(unitUp)
+		},
+		"a Service that others have scaled down is deleted and made again": func(b *bench) {
+			b.annotate("web", "idle-after=", "unidle=true")
+			b.goDown("web")
+			delete(b.services, "web")
+			b.after(time.Minute).addService("web", "web", "unidle=true")
+			b.call("web").has("web=3")
+		},
+		"the count of a kind that may not be scaled goes in the end with its Service": func(b *bench) {
+			b.asleep()
+			b.annotate("web", withRefusedKind)
+			b.after(0)
+			delete(b.services, "web")
+			clear(b.placeholders)
+			b.after(keepMissing + time.Minute).has("web=3").nothingIsWritten()
+		},
 		"a replaced Service still has its windows": func(b *bench) {
 			b.asleep()
 			b.addService("web", "web", "idle-after=10m", "awake=Thu 08:00-19:00 UTC")
@@ -282,6 +310,47 @@ func TestFaults(t *testing.T) {
 			b.machines, b.hanging = stalled, late
 			b.land().after(time.Minute).has(unitUp)
 		},
+		"a sleep by hand that was refused does not come back with its record": func(b *bench) {
+			b.used["web"] = true
+			b.after(time.Minute).slow["record web: Settling"] = true
+			write := b.idle().hanging["web"][0]
+			clear(b.hanging)
+			b.landed = map[string][]request.Result{"web": {{Action: write, Err: errors.New("the reply was lost")}}}
+			b.slow["record web: Awake"] = true
+			b.after(5 * time.Second).says("awake")
+			b.do(write)
+			b.land().after(time.Minute)
+			if log := fmt.Sprint(b.log); strings.Contains(log, "web to 0") {
+				b.t.Error(log)
+			}
+		},
+		"a recorded workload that has gone does not call off each sleep": func(b *bench) {
+			b.scale("rollout", 4)
+			b.annotate("web", "idle-after=1m", "targets=rollout/rollout")
+			b.asleep()
+			delete(b.workloads, "rollout")
+			b.annotate("web", "targets=")
+			b.podsFollow().after(2 * time.Minute).has("web=0").says("asleep")
+		},
+		"a kind that may no longer be scaled is left to its owner": func(b *bench) {
+			b.addService("web", "web", "unidle=true", "targets=other/other", "idled-at="+start.Format(time.RFC3339), `unidle-targets=[{"kind":"Other","name":"other","replicas":2}]`)
+			b.ready["web"] = false
+			b.call("web").after(time.Hour).says("awake: kind other may not be scaled")
+			b.ready["web"] = true
+			if b.after(time.Second); b.stored("web").Phase != annotation.NoPhase || len(b.records["web"].Spec.Restore) > 0 {
+				b.t.Errorf("it still has %+v", b.records["web"].Spec)
+			}
+		},
+		"a client's wake of a dependency goes first, though a new leader has just asked for it too": func(b *bench) {
+			b.addApp("db", 1)
+			b.annotate("web", "depends-on=db")
+			b.asleep()
+			b.editRecord("web", func(s *record.Spec) { s.Phase = record.Waking }).restart()
+			b.slow["db to 1"] = true
+			if got := b.call("web").hanging["db"][0].Priority; got != request.ForClient {
+				b.t.Errorf("its priority is %d", got)
+			}
+		},
 		"a count above the limit is not cut in silence": func(b *bench) {
 			b.asleep()
 			b.editRecord("web", func(s *record.Spec) { s.Restore = countOf("web", 30) })
@@ -330,7 +399,7 @@ func TestFaults(t *testing.T) {
 		},
 		"text from a node stays text": func(b *bench) {
 			b.nodes["node1"].obstacle = "it has\n\x1b[2J\u009bCilium\u202e"
-			b.after(time.Minute).idle("web").after(time.Minute)
+			b.after(time.Minute).idle().after(time.Minute)
 			texts := []string{b.records["web"].Status.Reason, b.records["web"].Status.Blockers[0].Message, b.records["web"].Status.LastRefusal.Message, b.events[0].Message}
 			for _, text := range texts {
 				if !strings.Contains(text, "it has [2J Cilium") || strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {

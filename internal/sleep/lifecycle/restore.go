@@ -120,6 +120,10 @@ func (s *step) restoreWorkloads() (pending bool) {
 		}
 		if err := s.refusalToRestore(r); err != nil {
 			refusals = append(refusals, err)
+			// It cannot be read either, so its count would otherwise outlast its Service for ever.
+			if c := s.count(r); c.missingSince.IsZero() && s.Allows(r) != nil && !slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.Policy.Holds() }) {
+				c.missingSince = s.clock.Now
+			}
 			continue
 		}
 		if !s.mustWaitToRestore(r) {
@@ -222,10 +226,11 @@ func (s *step) finishRestore() {
 
 func (s *step) forgetWhatIsRestored() {
 	// If a kind that may not be scaled is all that it slept with, a ready endpoint shows that someone else has scaled it.
-	byOthers := len(s.Members) > 0 && s.Members[0].Ready && !slices.ContainsFunc(s.restore.Refs(), func(r workload.Ref) bool { return s.Allows(r) == nil })
+	byOthers := len(s.Members) > 0 && s.Members[0].Ready && (s.facts.Spec.Phase == record.Waking || len(s.Members[0].Targets) == 0) &&
+		!slices.ContainsFunc(s.restore.Refs(), func(r workload.Ref) bool { return s.Allows(r) == nil })
 	maps.DeleteFunc(s.restore, func(r workload.Ref, _ int32) bool {
 		c := s.count(r)
-		return c.restored || byOthers && s.facts.Spec.Phase == record.Waking || !c.missingSince.IsZero() && !s.clock.Within(keepMissing, c.missingSince)
+		return c.restored || byOthers || !c.missingSince.IsZero() && !s.clock.Within(keepMissing, c.missingSince)
 	})
 	s.spec.Stopping = s.spec.Stopping && len(s.restore) > 0
 }

@@ -55,7 +55,7 @@ func TestSavings(t *testing.T) {
 			b.after(time.Hour).did("web: +savings", "awake: it is only observed, and would have been asleep since 2026-01-01T00:00:00Z")
 			b.nodes["node1"].silent = true
 			b.restart()
-			b.after(time.Hour).call("web").idle("web").did("SleepRefused, web: -phase", "awake")
+			b.after(time.Hour).call("web").idle().did("SleepRefused, web: -phase", "awake")
 			b.nodes["node1"].silent = false
 			b.used["web"] = true
 			b.after(time.Hour).did("web: +savings", "awake: used on node")

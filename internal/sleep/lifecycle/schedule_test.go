@@ -29,7 +29,7 @@ func TestSchedules(t *testing.T) {
 			b.asleep()
 			b.runTo(1, 1, 7, 0).did(wakes, "waking")
 			b.podsFollow().runTo(1, 1, 17, 59).did(isWoken, "awake: its window is open until Thu 19:00 CET, by the annotation wakeproxy.io/awake")
-			b.idle("web").after(0).has("web=3")
+			b.idle().after(0).has("web=3")
 			b.after(time.Minute).podsFollow().has("web=0")
 			b.call("web").podsFollow().has("web=3").after(10 * time.Minute).has("web=0")
 		},

@@ -143,6 +143,7 @@ func (s *step) beginSleep(counts workload.Counts, forced bool) {
 // that is not watched must have been read since a time.
 func (s *step) countsToRecord(since time.Time) (counts workload.Counts, known bool) {
 	counts, known = maps.Clone(s.restore), true
+	maps.DeleteFunc(counts, func(r workload.Ref, _ int32) bool { return !s.Sleeps(r) && s.count(r).fenceRejected }) // it is up, and has left the group
 	for _, r := range s.Sleepers {
 		if c := s.count(r); c.outdated || !c.cached && c.repliedAt.Before(since) {
 			s.want(request.ReadScale{Workload: r})

@@ -6,6 +6,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/blocker"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 // advance is the state machine. docs/architecture.md has it as a picture.
@@ -56,7 +57,8 @@ func (s *step) takeRequests() (changed bool) {
 // findBlockers looks for all in the phases that lead to a sleep, and in the others for those that wake.
 func (s *step) findBlockers() {
 	f := &s.facts
-	f.Spec, f.Restore, f.Unrestored, f.Failure = s.spec, s.restore.Refs(), s.unrestored(), s.failure()
+	f.Spec, f.Unrestored, f.Failure = s.spec, s.unrestored(), s.failure()
+	f.Restore = slices.DeleteFunc(s.restore.Refs(), func(r workload.Ref) bool { return !s.count(r).missingSince.IsZero() })
 	f.Fight = s.requests.Review(s.clock)
 	f.Running = slices.DeleteFunc(slices.Clone(s.Members), func(m *group.Service) bool { return s.isDown(m) && !m.Ready })
 	if s.spec.Phase != record.Awake && s.spec.Phase != record.Settling {

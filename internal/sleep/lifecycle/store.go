@@ -95,7 +95,9 @@ func gistOf(status record.Status) uint64 {
 
 func (m *Machine) wholeSpec() record.Spec {
 	spec := m.spec
-	spec.Stopping = spec.Stopping && !(spec.Phase == record.Settling && m.sleep.begunHere) // this spares a write
+	if spec.Phase == record.Settling && m.sleep.begunHere {
+		spec.Stopping = false // this spares a write
+	}
 	spec.Restore = m.restore.Targets(m.restore.Refs())
 	spec.ScaledDownByOthers = m.scaledDownByOthers.Targets(m.scaledDownByOthers.Refs())
 	return spec
@@ -117,7 +119,7 @@ func (s *step) record() *record.SleepGroup {
 func (s *step) saveRecord() {
 	next := s.record()
 	s.out.Record = next
-	needed := len(s.restore) > 0 || s.spec.Phase != record.Awake && s.spec.Phase != record.Down || slices.ContainsFunc(s.Services, (*group.Service).HasSettings)
+	needed := len(s.restore)+len(s.scaledDownByOthers) > 0 || s.spec.Phase != record.Awake && s.spec.Phase != record.Down || slices.ContainsFunc(s.Services, (*group.Service).HasSettings)
 	for _, r := range s.Records {
 		if r.ResourceVersion != "" && r.DeletionTimestamp == nil && (!needed || r.Name != s.Name && s.store.hasSpec(next.Spec)) {
 			s.wanted = append(s.wanted, request.Action{Request: request.DeleteRecord{Record: r}, Priority: request.Routine})

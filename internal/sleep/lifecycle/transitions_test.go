@@ -60,7 +60,7 @@ var transitions = map[string]func(*bench){
 		b.nodes["node1"].obstacle = "it has\n\x1bCilium"
 		const status = "awake: node node1 cannot hold connections: it has Cilium"
 		b.after(time.Hour).did("", status)
-		b.idle("web").after(0).did("web: +idled-at forced +unidle-targets, SleepRefused, +placeholder, "+isWoken, status)
+		b.idle().after(0).did("web: +idled-at forced +unidle-targets, SleepRefused, +placeholder, "+isWoken, status)
 	},
 	"asleep has its placeholder hidden from kube-proxy, though an earlier release wrote it": func(b *bench) {
 		b.asleep()
@@ -283,7 +283,7 @@ var transitions = map[string]func(*bench){
 		b.ready["web"] = true
 		b.after(time.Hour)
 		b.log = nil
-		b.idle("web").podsFollow().has("web=0 worker=0")
+		b.idle().podsFollow().has("web=0 worker=0")
 		b.call("web").podsFollow().has("web=3 worker=0").says("awake: deployment/worker")
 		b.scale("web", 0)
 		b.ready["web"] = false
@@ -359,7 +359,7 @@ var transitions = map[string]func(*bench){
 	"idle sleeps one that is used, and a call meanwhile is kept": func(b *bench) {
 		b.used["web"] = true
 		b.behind = true
-		b.idle("web").did(forces, "settling")
+		b.idle().did(forces, "settling")
 		b.call("web").after(9*time.Second).did("", "settling")
 		b.after(time.Second).did(sleeps+", web: waking", "waking")
 		b.ready["web"] = false
@@ -367,7 +367,7 @@ var transitions = map[string]func(*bench){
 	},
 	"idle is answered before a call, though the controller changes": func(b *bench) {
 		b.slow["web: -phase"] = true
-		b.idle("web").did(forces+", web to 0, Asleep", "asleep")
+		b.idle().did(forces+", web to 0, Asleep", "asleep")
 		b.restart()
 		clear(b.slow)
 		b.call("web").did("web: -phase, web: waking", "waking")
@@ -375,16 +375,16 @@ var transitions = map[string]func(*bench){
 	"idle is answered for one that is at zero": func(b *bench) {
 		b.scale("web", 0)
 		b.ready["web"] = false
-		b.idle("web").after(0).did("+placeholder, web: +idled-at forced, Asleep, web: -phase", "asleep")
+		b.idle().after(0).did("+placeholder, web: +idled-at forced, Asleep, web: -phase", "asleep")
 	},
 	"idle ends a wake": func(b *bench) {
 		b.asleep()
 		b.call("web").did(wakes, "waking")
-		b.idle("web").after(time.Minute).did("web: +idled-at forced, "+sleeps, "asleep")
+		b.idle().after(time.Minute).did("web: +idled-at forced, "+sleeps, "asleep")
 	},
 	"idle takes a Service of the same workload with it": func(b *bench) {
 		b.addService("admin", "web", "unidle=true", "hold=relay", "placeholder=false")
-		b.idle("web").after(0).did("admin: +idled-at forced +unidle-targets, "+forces+
+		b.idle().after(0).did("admin: +idled-at forced +unidle-targets, "+forces+
 			", web to 0, Asleep, Asleep, admin: -phase, web: -phase", "asleep")
 	},
 	"idle allows for the write to such a Service that is waking": func(b *bench) {
@@ -393,17 +393,17 @@ var transitions = map[string]func(*bench){
 		b.call("web")
 		b.log = nil
 		b.slow["admin: +idled-at forced"] = true
-		b.idle("web").after(time.Second).did("web: +idled-at forced", "settling")
+		b.idle().after(time.Second).did("web: +idled-at forced", "settling")
 	},
 	"idle is called off if such a Service cannot be written": func(b *bench) {
 		b.addService("admin", "web", "unidle=true", "hold=relay")
 		b.denied["service/admin"] = true
-		b.idle("web").after(0).did("web: +idled-at forced +unidle-targets, SleepRefused, +placeholder, "+isWoken, "awake")
+		b.idle().after(0).did("web: +idled-at forced +unidle-targets, SleepRefused, +placeholder, "+isWoken, "awake")
 	},
 	"idle is refused": func(b *bench) {
 		b.scale("web", 11)
 		b.annotate("web", "idle-after=", "unidle=true")
-		b.idle("web").did("SleepRefused, web: -phase", "awake: deployment/web has 11 replicas, and would wake with only 10; raise the controller's --max-wake-replicas")
+		b.idle().did("SleepRefused, web: -phase", "awake: deployment/web has 11 replicas, and would wake with only 10; raise the controller's --max-wake-replicas")
 	},
 	"wake stores the phase before it scales, and needs no controller": func(b *bench) {
 		b.asleep()

@@ -94,7 +94,7 @@ func TestUnits(t *testing.T) {
 			b.otherPods = []*group.Pod{podOf(ref(workload.Job, "job"), "10.244.2.1")}
 			b.after(time.Hour).says("awake: job/job is running")
 			b.log = nil
-			b.idle("web").did("SleepRefused, web: -phase", "awake: job/job is running")
+			b.idle().did("SleepRefused, web: -phase", "awake: job/job is running")
 			b.scale("job", 0)
 			b.otherPods[0].Ended = true
 			b.otherPods[0].EndedAt = b.now
@@ -122,12 +122,12 @@ func TestUnits(t *testing.T) {
 			clear(b.used)
 			b.podsFollow().after(10 * time.Minute).podsFollow().has(unitAsleep)
 			b.call("web").podsFollow().has("api=0 cron=1 retired=0 web=3 worker=4")
-			b.idle("web").podsFollow().has(unitAsleep)
+			b.idle().podsFollow().has(unitAsleep)
 			b.call("api").has(unitUp)
 		},
 		"one member's sleep by hand is the whole unit's, and so is its wake with no controller": func(b *bench) {
 			b.asUnit().used["api"] = true
-			b.idle("web").after(0).podsFollow().has(unitAsleep)
+			b.idle().after(0).podsFollow().has(unitAsleep)
 			b.wakeByHand("api")
 			b.has(unitUp)
 		},

@@ -75,7 +75,9 @@ func (s *step) takeCall(service *group.Service, call Call) {
 
 // requestWake has the next round begin a wake, or join the one that is under way.
 func (s *step) requestWake(r wakeRequest) {
-	if !slices.ContainsFunc(s.wakeRequests, func(other wakeRequest) bool { return other.service == r.service && other.isCall == r.isCall }) {
+	if !slices.ContainsFunc(s.wakeRequests, func(other wakeRequest) bool {
+		return other.service == r.service && other.isCall == r.isCall && other.urgent == r.urgent
+	}) {
 		s.wakeRequests = append(s.wakeRequests, r)
 	}
 }
@@ -136,14 +138,14 @@ func (s *step) takeWakeRequest(r wakeRequest) {
 
 func (s *step) wakeDependencies(r wakeRequest, called *group.Service) {
 	for _, m := range s.Members {
-		if len(m.Dependencies) == 0 || s.requested[m] || m != called && s.isDown(m) {
+		if len(m.Dependencies) == 0 || s.requested[dependentsWake{m, r.urgent}] || m != called && s.isDown(m) {
 			continue
 		}
-		s.requested[m] = true
+		s.requested[dependentsWake{m, r.urgent}] = true
 		for _, dependency := range m.Dependencies {
 			other := s.others[dependency.Group]
 			if other != nil && dependency.CanBeCalled() && (!r.keepsIdleTime || other.spec.Phase == record.Asleep) {
-				other.requestWake(wakeRequest{cause: "it wakes with Service " + m.Name, service: dependency.Name, client: r.client, urgent: r.urgent, isCall: true})
+				other.requestWake(wakeRequest{cause: "it wakes with Service " + m.Name, service: dependency.Name, client: r.client, urgent: r.urgent, isCall: !s.in.ByHand})
 			}
 		}
 	}
@@ -221,7 +223,7 @@ func (s *step) continueWake() {
 // serves reports whether a Service's ready endpoints are those of pods that will stay.
 func (s *step) serves(service *group.Service) bool {
 	stopped, old := s.mayHaveOldEndpoints(service)
-	return service.Ready && !s.allAtZero(service.Targets) && !(old && s.clock.Within(oldEndpointsDoubt, stopped))
+	return service.Ready && !s.allAtZero(service.Targets) && (!old || !s.clock.Within(oldEndpointsDoubt, stopped))
 }
 
 // mayHaveOldEndpoints reports whether a Service has been ready ever since a sleep took its pods away, and when that was.

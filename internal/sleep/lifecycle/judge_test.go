@@ -266,6 +266,14 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 				b.t.Errorf("the Event says %q", got)
 			}
 		},
+		"what the pods say soon shows, and is asked for less often as it lasts": func(b *bench) {
+			b.annotate("web", "idle-after=", "unidle=true")
+			b.ready["web"] = false
+			b.after(4 * time.Second).pods = workload.Pods{Trouble: "pod web-1 is still in its init container"}
+			b.after(slowWake).says("awake: no endpoint is ready: pod web-1 is still in its init container")
+			b.after(time.Hour).pods = workload.Pods{Trouble: "pod web-1 runs"}
+			b.after(troubleAge).says("awake: no endpoint is ready: pod web-1 runs")
+		},
 		"a fight is backed off from for an hour, and then a day": func(b *bench) {
 			b.undo().did(yields, "awake")
 			b.undo().did(yields, "awake")

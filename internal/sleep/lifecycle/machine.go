@@ -57,8 +57,8 @@ type serviceMemory struct {
 	waking bool
 	// requestVersion is the last of its resourceVersions at which phase: requested was taken as a request.
 	requestVersion string
-	// notReadyAt is when it was last seen with no ready endpoint.
-	notReadyAt time.Time
+	// notReadyAt is when it was last seen with no ready endpoint. readyAt is when it last had one, or was first seen.
+	notReadyAt, readyAt time.Time
 	// lastWakeFailed is set from a wake's time-out, or a sleep that finds no ready pod, until it is awake with one.
 	lastWakeFailed bool
 	// timeoutUntold is set from a wake's time-out until an Event has said why.
@@ -121,12 +121,15 @@ func (s *step) rememberServices() {
 	for _, service := range s.Services {
 		m := known[service.UID]
 		if m == nil {
-			m = &serviceMemory{}
+			m = &serviceMemory{readyAt: s.clock.Now}
 		}
 		s.memories[service.UID] = m
 		if !service.Ready {
 			m.notReadyAt = s.clock.Now
-		} else if !service.State.Idled() && s.spec.Phase == record.Awake {
+			continue
+		}
+		m.readyAt = s.clock.Now
+		if !service.State.Idled() && s.spec.Phase == record.Awake {
 			m.lastWakeFailed = false
 		}
 	}
@@ -204,7 +207,7 @@ func (s *step) podsOf(service *group.Service, maxAge time.Duration) (pods worklo
 	}
 	m := s.memoryOf(service)
 	pods = m.pods
-	if fresh = s.clock.Now.Sub(m.podsReadAt) < maxAge; !fresh {
+	if fresh = s.clock.Within(maxAge, m.podsReadAt); !fresh {
 		s.wanted = append(s.wanted, request.Action{Request: request.ReadPods{Service: service.Name, Selector: service.Spec.Selector}, Priority: request.Routine})
 	}
 	for _, r := range service.Targets {

@@ -13,6 +13,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/blocker"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
@@ -21,7 +22,7 @@ const (
 	notReadyYet = "no endpoint is ready yet"
 	// slowWake is how long a wake may take before the pods are asked why.
 	slowWake = 3 * time.Second
-	// troubleAge is how old the word of the pods of a Service that is awake may be.
+	// The pods of a Service with no ready endpoint are read less often as that lasts, but every troubleAge.
 	troubleAge = time.Minute
 )
 
@@ -70,7 +71,7 @@ func (s *step) reasons() (parts []string) {
 	case s.wouldBeAsleep():
 		parts = []string{"it is only observed, and would have been asleep since " + s.status.Savings.AsleepSince.Format(time.RFC3339)}
 	case s.spec.Phase == record.Awake:
-		parts = []string{s.whyNotReady("no endpoint is ready", troubleAge), first, s.status.LastWake.Shortfall}
+		parts = []string{s.whyNotReady("no endpoint is ready"), first, s.status.LastWake.Shortfall}
 		if refusal := s.status.LastRefusal.Message; refusal != "" && blocker.First(s.blockers, blocker.Absolute) == nil {
 			parts = append(parts, "its last sleep was refused: "+refusal)
 		}
@@ -79,7 +80,7 @@ func (s *step) reasons() (parts []string) {
 	case unrestored != nil:
 		parts = []string{unrestored.Error()}
 	case s.spec.Phase == record.Waking:
-		parts = []string{cmp.Or(s.whyNotReady(notReadyYet, resyncPeriod), notReadyYet)}
+		parts = []string{cmp.Or(s.whyNotReady(notReadyYet), notReadyYet)}
 	case slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.State.WakeFailed }):
 		parts = []string{"it had no ready pod when it was last up, so its probes get 503"}
 	default:
@@ -92,7 +93,7 @@ func (s *step) reasons() (parts []string) {
 }
 
 // whyNotReady speaks of the first member that has no ready endpoint, or returns "".
-func (s *step) whyNotReady(message string, maxAge time.Duration) string {
+func (s *step) whyNotReady(message string) string {
 	i := slices.IndexFunc(s.Members, func(m *group.Service) bool { return !m.Ready && len(m.Targets) > 0 && !s.isDown(m) })
 	switch {
 	case i < 0:
@@ -100,7 +101,9 @@ func (s *step) whyNotReady(message string, maxAge time.Duration) string {
 	case s.wake != nil && s.clock.Within(slowWake, s.wake.began):
 		return message
 	}
-	pods, _ := s.podsOf(s.Members[i], maxAge)
+	m := s.memoryOf(s.Members[i])
+	notReadyFor := m.podsReadAt.Sub(clock.Later(m.readyAt, s.restoreBegan))
+	pods, _ := s.podsOf(s.Members[i], min(max(slowWake, notReadyFor/2), troubleAge))
 	return s.about(s.Members[i].Name) + withTrouble(message, pods)
 }
 

@@ -35,7 +35,7 @@ spec:
                 phase: {type: string, enum: [Awake, Settling, Asleep, Waking, Down]}
                 idledAt: {type: string, format: date-time, description: When the present sleep began.}
                 forced: {type: boolean, description: The sleep that is settling was asked for by hand.}
-                stopping: {type: boolean, description: A request to scale down may be on its way to the API server.}
+                stopping: {type: boolean, description: "A request to scale down may be on its way to the API server. That is also so in the phase Settling."}
                 idledByOthers: {type: boolean, description: OpenShift's tools began the present sleep.}
                 restore:
                   type: array

@@ -135,7 +135,7 @@ func (s *step) stateAnnotations(service *group.Service, share []workload.Ref) ma
 		wanted[annotation.IdledAt] = s.spec.IdledAt.Format(time.RFC3339)
 		wanted[annotation.PhaseKey] = string(s.annotatedPhase())
 		wanted[annotation.UnidleTargets] = annotation.EncodeTargets(s.restore.Targets(share))
-		if s.spec.Phase == record.Settling {
+		if s.spec.Phase == record.Settling && !service.State.IdledAt.Equal(s.spec.IdledAt) { // a later one is for the next wake
 			wanted[annotation.AwakeUntil] = ""
 		}
 	case s.wake != nil && service.State.Idled() && !s.wake.released[service.Name]:

@@ -372,6 +372,14 @@ var transitions = map[string]func(*bench){
 		clear(b.slow)
 		b.call("web").did("web: -phase, web: waking", "waking")
 	},
+	"idle ends a time for which it was kept awake, and keeps one that is set later": func(b *bench) {
+		const keep = "awake-until=2026-01-02T00:00:00Z"
+		b.annotate("web", keep)
+		b.behind = true
+		b.idle().did("web: -awake-until +idled-at forced +unidle-targets, +placeholder", "settling")
+		b.annotate("web", keep)
+		b.after(time.Minute).did(sleeps, "asleep")
+	},
 	"idle is answered for one that is at zero": func(b *bench) {
 		b.scale("web", 0)
 		b.ready["web"] = false

@@ -233,7 +233,7 @@ func TestNothingSleepsBesideAProxyThatCannotBeGoneAheadOf(t *testing.T) {
 	n := w.tenant(t)
 	address := n.app("web", 1, sleepsAlone...)
 	n.awaitStatus("node node1 cannot hold connections: kube-proxy's rules were not found")
-	fails(t, lab.Self(), lab.Command{Args: n.command("idle", "web")}, "the controller refused")
+	fails(t, lab.Self(), lab.Command{Args: n.command("idle", "web")}, "cannot sleep", "kube-proxy's rules were not found")
 	n.AwaitEvent(t, n.namespace, "web", "SleepRefused", "kube-proxy's rules were not found")
 	n.awaitAwake("web")
 

@@ -45,6 +45,6 @@ func TestEachBackEndWakesAServiceUnlessItsNodeHasAnotherDataPlane(t *testing.T) 
 	w.Nodes[0].Run(t, "iptables-nft", "-t", "raw", "-N", "cali-untracked-policy")
 	n.annotate("web", annotation.IdleAfter+"=1h")
 	n.awaitStatus("node node1 cannot hold connections: Calico's eBPF data plane", "cali-untracked-policy")
-	fails(t, lab.Self(), lab.Command{Args: n.command("idle", "web")}, "the controller refused")
+	fails(t, lab.Self(), lab.Command{Args: n.command("idle", "web")}, "cannot sleep", "Calico's eBPF data plane")
 	lab.Must(t, lab.Equal("replicas", n.replicas("web"), 2))
 }

@@ -81,6 +81,7 @@ var checks = []check{
 	{"RolloutFailed", Warns, inRollout(workload.Stuck)},
 	{"RollingOut", 0, inRollout(workload.RollingOut)},
 	{"RolloutUnobserved", Doubt, inRollout(workload.Unobserved)},
+	{"NodeCannotHold", Doubt, nodeIsObstructed},
 	{InUse, 0, anyRunning(isInUse)},
 	{Dependent, 0, dependentIsAwake},
 	{"UnitTooLarge", Warns, unitIsTooLarge},

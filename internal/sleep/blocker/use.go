@@ -111,6 +111,14 @@ func (f *Facts) blindNode(s *group.Service) string {
 	return ""
 }
 
+// nodeIsObstructed is not Absolute, since a node that follows no Service writes no report. A sleep by hand asks later.
+func nodeIsObstructed(f *Facts) *finding {
+	if err := f.Fleet.Obstacle(); err != nil {
+		return found("%v", err)
+	}
+	return nil
+}
+
 func isInUse(f *Facts, s *group.Service) *finding {
 	const message = "used on node %s within %v"
 	evidence := f.Fleet.Services[s.Key()]

@@ -58,6 +58,7 @@ var transitions = map[string]func(*bench){
 	},
 	"awake beside a proxy that cannot be gone ahead of stays awake, even if it is asked to sleep": func(b *bench) {
 		b.nodes["node1"].obstacle = "it has\n\x1bCilium"
+		b.used["web"] = true
 		const status = "awake: node node1 cannot hold connections: it has Cilium"
 		b.after(time.Hour).did("", status)
 		b.idle().after(0).did("web: +idled-at forced +unidle-targets, SleepRefused, +placeholder, "+isWoken, status)

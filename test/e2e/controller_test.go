@@ -162,6 +162,7 @@ var sleepTests = map[string]func(*tenant){
 			return nil
 		})
 		n.AwaitEvent(n.t, n.namespace, "web", "ScaledUpByOthers", annotation.AwakeUntil)
+		n.awaitAwake("web") // the Event is sent beside the write that ends the sleep
 		n.staysUp("web")
 		gitOps.Finish(n.t)
 		lab.Must(n.t, lab.Equal("the number of restorations", restored, 1))

@@ -193,6 +193,7 @@ func applicationTests(controller string) map[string]func(*tenant) {
 			}
 			n.kubectl("create", "job", "manual", "--from=cronjob/report")
 			n.awaitUnitUp()
+			n.awaitAwake("web") // the wake ends after its pods are ready
 			n.staysUp("web")
 			n.awaitStatus("job/manual is running")
 			n.kubectl("delete", "job/manual")

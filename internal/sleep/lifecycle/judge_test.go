@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -280,6 +281,23 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			b.undo().did(backsOff, "awake: it is kept awake until 2026-01-01T01:33:00Z")
 			b.after(59*time.Minute).did("", "awake")
 			b.undo().did(backsOff, "awake: it is kept awake until 2026-01-02T01:43:00Z")
+		},
+		"so is a fight with a tool that is quicker than the sleep": func(b *bench) {
+			b.withWorker()
+			b.undo().undo()
+			b.settling()
+			b.slow["worker to 0"], b.behind = true, false
+			for i := 0; len(b.hanging) == 0 && i < 1000; i++ {
+				b.after(time.Second)
+			}
+			b.has("web=0 worker=2").log = nil
+			b.scale("web", 3)
+			b.ready["web"] = true
+			b.after(0).land()
+			if log := fmt.Sprint(b.log); !strings.Contains(log, "ScaledUpByOthers") || strings.Contains(log, "web to 0") {
+				b.t.Error(log)
+			}
+			b.podsFollow().after(30 * time.Minute).has("web=3 worker=2")
 		},
 		"deploys are no fight": func(b *bench) {
 			for range 2 * fightLength {

@@ -150,6 +150,9 @@ func (s *step) applyResult(r request.Result) {
 		s.applyCount(sent.Workload, r)
 	case request.Scale:
 		s.applyCount(sent.Workload, r)
+		if r.Err == nil && sent.Record != "" && sent.Sleep.Equal(s.sleep.idledAt) {
+			s.sleep.stopped = append(s.sleep.stopped, sent.Workload)
+		}
 	case request.WriteRecord:
 		s.store.applyResult(sent, r, s.clock.Now)
 	}

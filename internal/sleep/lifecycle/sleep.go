@@ -43,6 +43,8 @@ type sleep struct {
 	failure error
 	// templates is a digest of the pod templates as it began.
 	templates uint64
+	// stopped has the workloads that it has scaled to zero.
+	stopped []workload.Ref
 	// wasAtZero is set once all of its workloads have been seen at zero.
 	wasAtZero bool
 }
@@ -168,6 +170,8 @@ func (s *step) settle() {
 		s.abortSleep(s.sleep.failure.Error())
 	case s.spec.Forced && absolute != nil:
 		s.abortSleep(s.explain(*absolute))
+	case !s.spec.Forced && slices.ContainsFunc(s.sleep.stopped, func(r workload.Ref) bool { return s.replicas(r) > 0 }):
+		s.yield() // a tool that restores replicas can be quicker than the rest of the sleep
 	case !s.spec.Forced && s.in.Fleet.Err != nil && s.clock.Within(reportsWait, s.store.since):
 	case !s.spec.Forced && len(s.blockers) > 0:
 		// Use restarts the idle time by itself. Any other blocker must not: it may come more often than idle-after.

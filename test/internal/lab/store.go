@@ -83,7 +83,10 @@ func (c *Cluster) PutSlices(t T, s Service) {
 	Must(t, err)
 	for _, old := range list.Items {
 		if !slices.ContainsFunc(wanted, func(s *discoveryv1.EndpointSlice) bool { return s.Name == old.Name }) {
-			Must(t, api.Delete(context.Background(), old.Name, Delete))
+			// A controller may delete its placeholder first.
+			if err := api.Delete(context.Background(), old.Name, Delete); !apierrors.IsNotFound(err) {
+				Must(t, err)
+			}
 		}
 	}
 }

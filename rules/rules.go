@@ -36,8 +36,11 @@ type Node struct {
 	Mark uint32 `json:"masqueradeMark"`
 	// Queue is the netfilter queue in which held packets wait, or 0 if none are held.
 	Queue uint16 `json:"queue"`
-	// LogGroup is the netfilter log group that hears of each connection sent to the unidler's port, or 0.
-	LogGroup uint16 `json:"logGroup,omitempty"`
+	// HandshakeQueue gets the packets of the TCP connections whose handshake the unidler has finished. It is 0 if
+	// their SYNs wait in Queue instead. Nobody may listen on the number after it.
+	HandshakeQueue uint16 `json:"handshakeQueue,omitempty"`
+	// Expires, unless it is zero, is when the rules stop acting on new connections.
+	Expires time.Time `json:"expires,omitzero"`
 	// DropInvalid drops forwarded packets that conntrack calls invalid.
 	DropInvalid bool `json:"dropInvalid"`
 	// SharesNode is set beside another proxy, whose connections are not ours to accept (iptables only).
@@ -46,6 +49,15 @@ type Node struct {
 	BeforeKubeProxy bool `json:"ahead,omitempty"`
 	// CountConnections has the kernel count each port's new and refused connections.
 	CountConnections bool `json:"countConnections,omitempty"`
+}
+
+// Queues reports whether the first packet of each new connection to a port goes to the queue. That of a relayed one
+// only passes through. So it is dropped while no agent runs, where the relay's closed port would refuse it.
+func (n *Node) Queues(p *Port) bool { return p.Hold == Packet || p.Hold == Relay && n.Queue != 0 }
+
+// FinishesHandshakes reports whether a port has the rules for connections that wait with a finished handshake.
+func (n *Node) FinishesHandshakes(p *Port) bool {
+	return n.HandshakeQueue != 0 && p.MayQueue && p.Protocol == TCP
 }
 
 // Stack returns the settings of a family, or nil if the node lacks it.
@@ -136,8 +148,8 @@ type Port struct {
 	// Hold takes new connections ahead of their route, except those from Ignore.
 	Hold   Hold           `json:"hold,omitempty"`
 	Ignore []netip.Prefix `json:"ignoreSources,omitempty"`
-	// MayQueue keeps the queue's hooks in place, in every family. Removing any hook drops every queued
-	// packet, so it stays true from before a packet is held until well after its release.
+	// MayQueue keeps the queues' hooks in place, in every family, and for TCP the rules for waiting connections. Removing
+	// any hook drops every queued packet, so it stays true from before a packet is held until well after its release.
 	MayQueue bool `json:"mayQueue,omitempty"`
 }
 
@@ -210,9 +222,8 @@ type Stepper interface {
 // Abilities are what back ends differ in.
 type Abilities struct {
 	Families []Family
-	// Queue is set if it can hold packets, and Log if it acts on Node.LogGroup.
-	Queue bool
-	Log   bool
+	// Queue is set if it can hold packets, Handshakes if it acts on Node.HandshakeQueue, and Expiry on Node.Expires.
+	Queue, Handshakes, Expiry bool
 	// RefuseUnknownPorts is set if it acts on Service.ClusterIPs, and DropUnallocated on Stack.ServiceCIDRs.
 	RefuseUnknownPorts bool
 	DropUnallocated    bool

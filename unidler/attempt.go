@@ -1,12 +1,8 @@
 package unidler
 
 import (
-	"context"
-	"sync"
 	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
-	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -14,7 +10,7 @@ const (
 	// answerTime is how long a SYN gets to reach the unidler's port and be answered. The kernel does both at
 	// once, but a policy enforcer may first look at it in user space.
 	answerTime = 100 * time.Millisecond
-	// maxUnchecked bounds the attempts that wait for that time to pass. The rules let a namespace log far fewer.
+	// maxUnchecked bounds the attempts that wait for that time to pass. The rules let a namespace queue far fewer.
 	maxUnchecked = 1 << 14
 )
 
@@ -24,48 +20,28 @@ type attempt struct {
 	seen time.Time
 }
 
-// ServeLog follows the connections that the rules send to the unidler's port, by the log group that they
-// name, until ctx ends. One that does not arrive still calls for pods, and its client's next SYN after the
-// wake goes to one of them.
-func (u *Unidler) ServeLog(ctx context.Context, group uint16) error {
-	log, err := netfilter.OpenLog(group, headersLength)
-	if err != nil {
-		return err
-	}
-	defer context.AfterFunc(ctx, func() { _ = log.Close() })()
+func (q *Queue) noteAttempt(f flow) {
 	select {
-	case <-ctx.Done():
-	case <-u.synced:
+	case q.unchecked <- attempt{f, time.Now()}:
+	default:
 	}
-	unchecked := make(chan attempt, maxUnchecked)
-	var checker sync.WaitGroup
-	checker.Go(func() { u.checkAttempts(ctx, unchecked) })
-	log.Listen(func(start []byte) {
-		if f, ok := parsePacket(start); ok && isSYN(start) {
-			select {
-			case unchecked <- attempt{f, time.Now()}:
-			default:
-			}
-		}
-	})
-	close(unchecked)
-	checker.Wait()
-	return nil
 }
 
-func (u *Unidler) checkAttempts(ctx context.Context, unchecked <-chan attempt) {
-	var flows conntrack.Finder
-	defer flows.Close()
-	for a := range unchecked {
-		if ctx.Err() != nil {
+// checkAttempts follows the connections to the unidler's port, until the queue is closed. One that does not
+// arrive still calls for pods, and its client's next SYN after the wake goes to one of them.
+func (q *Queue) checkAttempts() {
+	for {
+		select {
+		case <-q.closing:
 			return
-		}
-		time.Sleep(answerTime - time.Since(a.seen))
-		if !flows.ForgetUnanswered(a.client, a.to) {
-			continue
-		}
-		if warn := u.holdAttempt(a.flow); warn != nil {
-			warn()
+		case a := <-q.unchecked:
+			time.Sleep(answerTime - time.Since(a.seen))
+			if !q.flows.ForgetUnanswered(a.client, a.to) {
+				continue
+			}
+			if warn := q.unidler.holdAttempt(a.flow); warn != nil {
+				warn()
+			}
 		}
 	}
 }
@@ -99,9 +75,7 @@ func (u *Unidler) holdAttempt(f flow) (warn func()) {
 // dropAttempt ends the waiter, if there is one, of a connection whose later SYN has arrived. Its socket is counted instead.
 func (u *Unidler) dropAttempt(f flow) {
 	if w := u.attempts[f]; w != nil {
-		delete(u.attempts, f)
-		w.ended = func(outcome) {}
-		u.finish(w, abandoned)
+		u.finish(w, superseded)
 	}
 }
 

@@ -10,12 +10,8 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-const (
-	// headTime is how long a client gets to show that it is a health check. One that waits for its server wakes it then.
-	headTime = time.Second
-	// keepAliveTime is how long a connection stays open after a health check. Most ingress controllers close theirs sooner.
-	keepAliveTime = 2 * time.Minute
-)
+// headTime is how long a client gets to show that it is a health check. One that waits for its server wakes it then.
+const headTime = time.Second
 
 // mayFilterHealthChecks reports whether a new connection is to be looked at before it calls for pods, and takes room for that.
 func (u *Unidler) mayFilterHealthChecks(k *socket) bool {
@@ -67,8 +63,8 @@ func (u *Unidler) answerHealthChecks(k *socket) (isReal bool) {
 
 // awaitNextRequest reports whether one has begun to come. An agent that ends does not wait for it.
 func (u *Unidler) awaitNextRequest(k *socket) bool {
-	defer context.AfterFunc(u.keepingAlive, k.interrupt)()
-	return peekUntil(k.conn, time.Now().Add(keepAliveTime), func(g peekResult) bool { return g.length > 0 || u.keepingAlive.Err() != nil }).length > 0
+	defer context.AfterFunc(u.staying, k.interrupt)()
+	return peekUntil(k.conn, time.Now().Add(plainhttp.KeepAliveTime), func(g peekResult) bool { return g.length > 0 || u.staying.Err() != nil }).length > 0
 }
 
 func (u *Unidler) lacksPods(k *socket) bool {
@@ -112,6 +108,6 @@ func (u *Unidler) answerToHealthCheck(k *socket, g peekResult) (a answer, isHeal
 		a.state = "asleep"
 	}
 	a.body = []byte(a.state + "\n")
-	a.last = g.request.Close || !g.request.ProtoAtLeast(1, 1) || u.keepingAlive.Err() != nil
+	a.last = g.request.Close || !g.request.ProtoAtLeast(1, 1) || u.staying.Err() != nil
 	return a, true
 }

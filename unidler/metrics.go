@@ -21,6 +21,8 @@ const (
 	// healthCheck and page are requests that the node has answered itself. A health check is never held.
 	healthCheck
 	page
+	// superseded is a waiter that another has taken the place of, for the same connection. It is not counted.
+	superseded
 )
 
 var outcomeNames = [...]string{"released", "timed_out", "refused", "abandoned", "blocked", "resent", "lost", "probe", "page"}
@@ -41,7 +43,7 @@ func newMetrics(registerer prometheus.Registerer) metrics {
 		}, []string{"namespace", "service"}),
 		held: factory.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "wakeproxy_hold_duration_seconds", Help: "How long connections and datagrams waited.",
-			Buckets: []float64{0.01, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120},
+			Buckets: []float64{0.01, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300},
 		}, []string{"namespace", "service"}),
 		outcomes: factory.NewCounterVec(prometheus.CounterOpts{
 			Name: "wakeproxy_hold_outcomes_total", Help: "Holds that ended: released, timed_out, refused, abandoned, blocked, resent, lost, or answered as a probe or with the page.",
@@ -60,7 +62,7 @@ type serviceMetrics struct {
 
 // count does nothing if m is nil.
 func (m *serviceMetrics) count(o outcome) {
-	if m != nil {
+	if m != nil && o != superseded {
 		m.outcomes[o].Inc()
 	}
 }

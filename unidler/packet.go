@@ -9,9 +9,6 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// headersLength is as much of a packet as parsePacket needs.
-const headersLength = 256
-
 // A flow is the addresses of a packet.
 type flow struct {
 	client netip.AddrPort
@@ -33,14 +30,6 @@ func parsePacket(b []byte) (f flow, ok bool) {
 	f.client = netip.AddrPortFrom(source, binary.BigEndian.Uint16(b[at:]))
 	f.to = rules.Address{IP: destination, Protocol: protocol, Port: binary.BigEndian.Uint16(b[at+2:])}
 	return f, true
-}
-
-// isSYN reports whether a TCP packet opens a connection. The rules also meet packets from the middle of one that
-// conntrack has forgotten, and those get a reset.
-func isSYN(b []byte) bool {
-	const flags, syn, ack = 13, 0x02, 0x10
-	_, at := transportOf(b)
-	return at+flags < len(b) && b[at+flags]&(syn|ack) == syn
 }
 
 // transportOf returns an IP packet's protocol, and where that header begins. It returns zeros for anything else.

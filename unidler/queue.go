@@ -1,12 +1,14 @@
 package unidler
 
 import (
+	"errors"
 	"net/netip"
 	"sync"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/unidler/internal/handshake"
 	"github.com/wakeproxy/wakeproxy/unidler/internal/resend"
 )
 
@@ -20,20 +22,24 @@ const (
 
 // A Queue holds packets in the kernel.
 //
-// Its verdict is always to accept, and the rules do the rest: they lead a released packet to a pod,
-// and refuse one that has timed out or found no room.
+// Its verdict on a held packet is always to accept, and the rules do the rest: they lead a released packet
+// to a pod, and refuse one that has timed out or found no room. A SYN is held only if its handshake cannot be finished.
 type Queue struct {
 	unidler *Unidler
 	kernel  *netfilter.Queue
+	// handshakes is nil on a node that cannot finish them. hostShift is the window scale of the node's own sockets.
+	handshakes *handshake.Table
+	hostShift  uint8
+	unchecked  chan attempt
 	// notify tells the sender of each batch of verdicts, and receipts what the kernel made of them.
 	notify            chan struct{}
 	receipts          chan netfilter.Receipt
 	closing           chan struct{}
 	resender          resender
 	senders, listener sync.WaitGroup
-	// lastID is that of the last packet. Only the listener touches it, and flows.
+	flows             conntrack.Finder
+	// lastID is that of the last packet. Only the listener touches it.
 	lastID uint32
-	flows  conntrack.Finder
 
 	// The Unidler's lock guards the rest. opening has the TCP and SCTP flows whose first packet is held.
 	opening map[flow]*packet
@@ -50,9 +56,15 @@ type packet struct {
 	copy *resend.Packet
 }
 
-// OpenQueue starts to hold the packets that the rules send to a queue. The caller must close it.
-func (u *Unidler) OpenQueue(number uint16) (*Queue, error) {
-	kernel, err := netfilter.OpenQueue(number, uint32(u.config.PerNode+inFlight), resend.MaxLength)
+// QueueNumbers are the Queue, HandshakeQueue and Mark of the node's rules.
+type QueueNumbers struct {
+	Packets, Handshakes uint16
+	Mark                uint32
+}
+
+// OpenQueue starts to hold the packets that the rules send to their queues. The caller must close it.
+func (u *Unidler) OpenQueue(numbers QueueNumbers) (*Queue, error) {
+	kernel, err := netfilter.OpenQueue(numbers.Packets, uint32(u.config.PerNode+inFlight), resend.MaxLength)
 	if err != nil {
 		return nil, err
 	}
@@ -60,14 +72,22 @@ func (u *Unidler) OpenQueue(number uint16) (*Queue, error) {
 		unidler: u, kernel: kernel,
 		notify: make(chan struct{}, 1), receipts: make(chan netfilter.Receipt, 4*verdictsAtOnce), closing: make(chan struct{}),
 		opening: map[flow]*packet{}, bySender: map[netip.AddrPort]int{},
+		hostShift: handshake.HostShift(), unchecked: make(chan attempt, maxUnchecked),
+	}
+	if numbers.Handshakes != 0 {
+		if q.handshakes, err = handshake.Open(numbers.Handshakes, numbers.Mark); err != nil {
+			return nil, errors.Join(err, kernel.Close())
+		}
 	}
 	q.resender.notify = make(chan struct{}, 1)
 	q.senders.Go(q.sendVerdicts)
 	q.senders.Go(q.resender.run)
+	q.senders.Go(q.checkAttempts)
 	q.listener.Go(func() {
 		select {
 		case <-q.closing:
 		case <-u.synced:
+			q.serveHandshakes()
 			kernel.Listen(q.receive, q.passReceipt)
 		}
 	})
@@ -75,8 +95,11 @@ func (u *Unidler) OpenQueue(number uint16) (*Queue, error) {
 }
 
 // Close has the kernel drop what is held, and whatever comes until a queue is opened again. Clients
-// retry, and are then served by the next agent.
+// retry, and are then served by the next agent. So are the connections whose handshake has been finished.
 func (q *Queue) Close() {
+	if q.handshakes != nil {
+		q.handshakes.Close()
+	}
 	q.unidler.mu.Lock()
 	if !q.closed {
 		q.closed = true
@@ -100,20 +123,28 @@ func (q *Queue) receive(p netfilter.Packet) {
 		ok = false
 	}
 
+	answered := ok && q.answer(p, f)
+
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	s, address := u.lookUp(f.to)
 	switch held := q.opening[f]; {
+	case answered:
+		q.give(nil, verdict{id: p.ID, action: netfilter.Drop})
 	case !ok || s == nil:
 		q.give(nil, verdict{id: p.ID})
+	case s.targets[address].relays && held == nil && u.staying.Err() == nil:
+		// An agent that is ending holds the SYN instead, which its client sends again to the next agent.
+		q.give(nil, verdict{id: p.ID})
+		q.noteAttempt(f)
 	case held != nil && packetCost(p.Length)[memory] > held.cost[memory]:
-		q.give(nil, verdict{id: p.ID, drop: true}) // no retransmission is longer, and it would pass the bounds
+		q.give(nil, verdict{id: p.ID, action: netfilter.Drop}) // no retransmission is longer, and it would pass the bounds
 	case held != nil:
 		// A retransmission takes the place of the packet before it, which the kernel may have dropped.
-		q.give(nil, verdict{id: held.id, drop: true})
+		q.give(nil, verdict{id: held.id, action: netfilter.Drop})
 		held.id = p.ID
 		held.copy = copyOf(p)
-	case !s.lacksPods(s.targets[address]) && len(s.destinations(address)) > 0:
+	case s.isAwakeAt(address):
 		q.give(s, verdict{id: p.ID, flow: f, outcome: released, copy: copyOf(p)}) // it is awake, and this one never waited
 	default:
 		q.hold(p, f, waiter{service: s, address: address, client: f.client.Addr(), cost: packetCost(p.Length)})
@@ -137,6 +168,10 @@ func (q *Queue) hold(p netfilter.Packet, f flow, w waiter) {
 	held.ended = func(o outcome) {
 		delete(q.opening, f)
 		q.chargeSender(f.client, -charged)
+		if o == superseded {
+			q.give(nil, verdict{id: held.id, action: netfilter.Drop})
+			return
+		}
 		q.give(s, verdict{id: held.id, flow: f, outcome: o, metrics: s.metrics, copy: held.copy})
 	}
 	if before > 0 && before+charged > senderMemory {

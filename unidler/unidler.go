@@ -1,7 +1,7 @@
 // Package unidler holds new connections to a Service that has no endpoints, calls for pods, and
-// releases the connections once the rules point at one. A connection is held as a socket, to be
-// relayed, or as its first packet, in the kernel's queue; bounds, deadlines, calls and metrics are
-// the same for both. It must not decide what is held, and has no right to scale anything.
+// releases the connections once the rules point at one. A connection is held with a finished handshake, to
+// be joined to a pod in the kernel; as its first packet, in the kernel's queue; or as a socket, to be relayed.
+// Bounds, deadlines, calls and metrics are the same for all. It must not decide what is held, and has no right to scale anything.
 package unidler
 
 import (
@@ -11,13 +11,16 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
 	"k8s.io/utils/clock"
 
+	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 	"github.com/wakeproxy/wakeproxy/internal/node/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -70,15 +73,12 @@ type Service struct {
 }
 
 func (s *Service) held() bool {
-	if s == nil {
-		return false
-	}
-	for _, p := range s.Ports {
-		if p.Hold != rules.NoHold {
-			return true
-		}
-	}
-	return false
+	return s != nil && slices.ContainsFunc(s.Ports, func(p rules.Port) bool { return p.Hold != rules.NoHold })
+}
+
+// mayHaveWaiters is also true of a Service that is awake, for which an earlier agent may have left connections waiting.
+func (s *Service) mayHaveWaiters() bool {
+	return s.held() || s != nil && slices.ContainsFunc(s.Ports, func(p rules.Port) bool { return p.MayQueue })
 }
 
 // Changes has the Services whose rules change, with nil for one that has gone or is no longer of concern.
@@ -92,9 +92,9 @@ type Unidler struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
-	// keepingAlive ends when connections are no longer kept open after a health check.
-	keepingAlive    context.Context
-	endKeepingAlive context.CancelFunc
+	// staying ends when the Unidler begins to drain.
+	staying context.Context
+	endStay context.CancelFunc
 	// synced is closed at the first commit. Until then the rules are an earlier agent's.
 	synced chan struct{}
 	copier *relay.Copier
@@ -132,6 +132,8 @@ type service struct {
 	// sticking is held, without the Unidler's lock, around Config.Stick.
 	sticking      sync.Mutex
 	warnedOfBlock bool
+	// podOptions are those of the last pod that a waiting connection was joined to, if that scaled its windows.
+	podOptions tcp.Options
 	// lastVerdicts is the latest batch that has a verdict on a packet of this Service, or nil.
 	lastVerdicts *verdicts
 
@@ -140,11 +142,13 @@ type service struct {
 	releaseDelayOver bool
 }
 
-// A target is where the rules send connections to one address. It has only its answers while that is about to change.
+// A target is where the rules send connections to one address. It has only its first two fields while that is about to change.
 type target struct {
 	// answers is of the same plan as the rest. That of a later one, in which the Service has woken, would
 	// call it unavailable for lacking the pods that this address is about to get.
 	answers *plainhttp.Service
+	// relays is set if the rules lead to the unidler's port.
+	relays bool
 
 	port *rules.Port
 	pool rules.Pool
@@ -166,7 +170,7 @@ func New(c Config) *Unidler {
 		copier:    relay.NewCopier(),
 	}
 	u.ctx, u.cancel = context.WithCancel(context.Background())
-	u.keepingAlive, u.endKeepingAlive = context.WithCancel(u.ctx)
+	u.staying, u.endStay = context.WithCancel(u.ctx)
 	return u
 }
 
@@ -199,7 +203,7 @@ func (u *Unidler) expect(s *service, now *Service) {
 	for address, t := range targetsOf(now) {
 		if _, known := s.targets[address]; !known || t.pool.Size() == 0 || delayBegins {
 			u.addresses[address] = s
-			s.targets[address] = target{answers: now.HTTP}
+			s.targets[address] = target{answers: now.HTTP, relays: t.relays}
 		}
 	}
 }
@@ -210,7 +214,7 @@ func targetsOf(s *Service) map[rules.Address]target {
 		port := &s.Ports[i]
 		for _, f := range port.Frontends {
 			refuses := f.Route == rules.Refuse && port.Hold == rules.NoHold
-			targets[f.Address] = target{answers: s.HTTP, port: port, pool: port.Balanced(f.Route), refuses: refuses}
+			targets[f.Address] = target{answers: s.HTTP, relays: port.Hold == rules.Relay, port: port, pool: port.Balanced(f.Route), refuses: refuses}
 		}
 	}
 	return targets
@@ -234,7 +238,7 @@ func (u *Unidler) Committed(changes Changes) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	for name, now := range changes {
-		if u.services[name] != nil || now.held() {
+		if u.services[name] != nil || now.mayHaveWaiters() {
 			u.update(u.service(name, now), now)
 		}
 	}
@@ -264,7 +268,9 @@ func (u *Unidler) update(s *service, now *Service) {
 		for address := range s.targets {
 			u.addresses[address] = s
 		}
-		u.metrics.measure(s)
+		if now.held() {
+			u.metrics.measure(s)
+		}
 		s.resetRelays()
 	}
 	s.waitedInVain = s.waitedInVain && !s.hasEndpoints()
@@ -306,7 +312,8 @@ func (u *Unidler) Waits(name rules.Name) bool {
 
 // Drain waits until nothing is held or relayed, or ctx ends, and returns how much is left.
 func (u *Unidler) Drain(ctx context.Context) (left int) {
-	u.endKeepingAlive()
+	u.endStay()
+	klog.InfoS("Draining")
 	for {
 		u.mu.Lock()
 		left = u.taken[places]

@@ -20,8 +20,8 @@ const (
 
 // A verdict is what becomes of one queued packet.
 type verdict struct {
-	id   uint32
-	drop bool
+	id     uint32
+	action netfilter.Action
 	// flow is zero for a packet that is none of a Service's.
 	flow flow
 	// metrics, unless it is nil, gets the outcome, or lost if a receipt does not say that the kernel still had the packet.
@@ -97,7 +97,7 @@ func (q *Queue) send(list []verdict) {
 	awaited := map[uint32]verdict{}
 	encoded := make([]netfilter.Verdict, len(list))
 	for i, v := range list {
-		encoded[i] = netfilter.Verdict{ID: v.id, Drop: v.drop, WantsReceipt: v.needsReceipt()}
+		encoded[i] = netfilter.Verdict{ID: v.id, Action: v.action, WantsReceipt: v.needsReceipt()}
 		if v.needsReceipt() {
 			awaited[v.id] = v
 		} else {

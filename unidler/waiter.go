@@ -35,7 +35,9 @@ func (u *Unidler) lookUp(to rules.Address) (*service, rules.Address) {
 }
 
 // admit gives a waiter a place and a deadline, or else ends it and reports that there is no room.
-func (u *Unidler) admit(w *waiter) bool {
+func (u *Unidler) admit(w *waiter) bool { return u.admitFor(w, w.service.HoldTimeout) }
+
+func (u *Unidler) admitFor(w *waiter, timeout time.Duration) bool {
 	s := w.service
 	if !u.hasRoom(s, w.cost) {
 		u.turnAway(w)
@@ -49,7 +51,7 @@ func (u *Unidler) admit(w *waiter) bool {
 	w.place = s.waiting.PushBack(w)
 	u.take(s, w.cost)
 	s.metrics.waiting.Inc()
-	w.timer = u.after(s.HoldTimeout, func() {
+	w.timer = u.after(timeout, func() {
 		s.waitedInVain = s.waitedInVain || w.place != nil && !s.hasEndpoints()
 		u.finish(w, timedOut)
 	})
@@ -134,6 +136,11 @@ func (s *service) destinations(address rules.Address) []netip.AddrPort {
 // lacksPods reports whether a connection to a target calls for a wake.
 func (s *service) lacksPods(t target) bool {
 	return t.port == nil || s.ReleaseDelay > 0 || t.port.Hold != rules.NoHold && t.pool.Size() == 0
+}
+
+// isAwakeAt reports whether a new connection to an address has no reason to wait.
+func (s *service) isAwakeAt(address rules.Address) bool {
+	return !s.lacksPods(s.targets[address]) && len(s.destinations(address)) > 0
 }
 
 func (s *service) needsPods() bool {

@@ -15,6 +15,9 @@ func (d *draft) shareWithKubeProxy() {
 	out := d.out
 	if !d.goesAhead() {
 		out.LeftToKubeProxy = true
+		for i := range out.Ports {
+			out.Ports[i].MayQueue = false
+		}
 		if s := d.entry.service; !s.policy.Holds() && len(s.policy.Errors) == 0 && !s.traffic.Any() {
 			out.Problems = nil // they are not ours to tell
 		}
@@ -33,12 +36,20 @@ func (d *draft) goesAhead() bool {
 	if g.needsUs {
 		g.neededUntil = d.now
 	}
+	// The earlier agent may have been in the middle of the time that follows a wake.
+	if g.neededUntil.IsZero() && slices.ContainsFunc(d.out.Ports, d.isInherited) {
+		g.neededUntil = d.InheritedAt
+	}
 	// kube-proxy does not use an endpoint that only this node has found ready.
 	releasedEarly := slices.ContainsFunc(d.out.Sleep.ProbeTargets, func(t ProbeTarget) bool { return len(t.Passed) > 0 })
 	g.needsUs = d.out.asleep || d.out.Held() || releasedEarly
 	// Nor can it learn which endpoints we have bound clients to, so those stay ours for as long as was promised.
 	grace := max(forwardingAfterWake, d.entry.service.affinity)
 	return g.needsUs || len(g.ports) > 0 || d.before(g.neededUntil.Add(grace))
+}
+
+func (d *draft) isInherited(p rules.Port) bool {
+	return slices.ContainsFunc(p.Frontends, func(f rules.Frontend) bool { return rules.Has(d.Inherited, f.IP) })
 }
 
 // healthPorts lead a load balancer's checks to the agent. kube-proxy would fail them on every node while the

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage/watched"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -35,6 +36,8 @@ type wakeTimers struct {
 	// needsUs is set while kube-proxy could not serve the Service as we do, and neededUntil is when it last could not.
 	needsUs     bool
 	neededUntil time.Time
+	// relayedUntil is when a port last stopped being held by relay.
+	relayedUntil time.Time
 	// startups is nil unless the Service is released on a probe.
 	startups map[netip.Addr]*startup
 }
@@ -166,7 +169,8 @@ func (d *draft) decideHolding() {
 		}
 	}
 	newPodServes := d.followStartups()
-	if !d.holding && len(g.ports) == 0 {
+	// The unidler must know the Service's pods for as long as it may keep a connection on which it has answered a probe.
+	if !d.holding && len(g.ports) == 0 && !d.before(g.relayedUntil.Add(plainhttp.KeepAliveTime+forwardingAfterWake)) {
 		e.wakeTimers = nil
 		return
 	}
@@ -251,6 +255,9 @@ func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool)
 			timer.released = d.now
 			d.before(d.now.Add(forwardingAfterWake))
 		}
+		if timer.held == rules.Relay {
+			g.relayedUntil = timer.released
+		}
 		if timer.held == rules.Packet && d.before(timer.released.Add(queueingAfterWake)) {
 			p.Hold = rules.Packet
 		}
@@ -261,7 +268,7 @@ func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool)
 		}
 		g.ports[id] = timer
 	}
-	p.MayQueue = way == rules.Packet || timer.held == rules.Packet
+	p.MayQueue = d.node.Queue != 0 && (way != rules.NoHold || timer.held != rules.NoHold)
 	if p.Hold != rules.NoHold {
 		p.Ignore = p.Family.Select(d.notHeld)
 		// Its own pods' calls are not use, and would call off each sleep or wake it as they end.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+	"time"
 	"unique"
 
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -39,6 +40,11 @@ type Settings struct {
 	ProxyName string
 	// BesideKubeProxy leaves each Service to kube-proxy, except from when it settles until a little after its wake.
 	BesideKubeProxy bool
+	// Inherited has, sorted, the addresses that an earlier agent served ahead of kube-proxy until InheritedAt.
+	Inherited   []netip.Addr
+	InheritedAt time.Time
+	// RulesExpire, unless it is zero, is when the rules stop acting on new connections, if the back end can see to that.
+	RulesExpire time.Time
 
 	MasqueradeAll bool
 	MasqueradeBit uint8
@@ -74,6 +80,9 @@ type Settings struct {
 // SharesNode reports whether the node has another proxy, which owns the standard ports and the sysctls.
 func (s *Settings) SharesNode() bool { return s.ProxyName != "" || s.BesideKubeProxy }
 
+// HandshakeQueue returns the number of the second netfilter queue, which follows that of the first.
+func (s *Settings) HandshakeQueue() uint16 { return s.UnidlerPort%0xffff + 1 }
+
 // Host is what is found out about the machine, and not about the back end.
 type Host struct {
 	// IPs has an address of each family, for when the Node gives none.
@@ -103,8 +112,11 @@ func newPlace(s *Settings, can rules.Abilities, n *Node, serviceCIDRs map[rules.
 	if s.Unidle != UnidleOff && can.Queue {
 		p.node.Queue = s.UnidlerPort
 	}
-	if s.Unidle != UnidleOff && can.Log {
-		p.node.LogGroup = s.UnidlerPort
+	if p.node.Queue != 0 && can.Handshakes {
+		p.node.HandshakeQueue = s.HandshakeQueue()
+	}
+	if can.Expiry {
+		p.node.Expires = s.RulesExpire
 	}
 	var ranges []netip.Prefix
 	if can.DropUnallocated && !sharesNode && !s.NoServiceCIDRs {

@@ -10,10 +10,12 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/sysctl"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -55,7 +57,8 @@ func New(ctx context.Context, families []rules.Family, mayQueue bool) (*Backend,
 	b.splitter.Scheme = scheme
 	b.abilities.Families = families
 	b.abilities.Queue = false
-	b.abilities.Log = false
+	b.abilities.Handshakes = false
+	b.abilities.Expiry = false
 	// The legacy variant replaces the whole table at any Service's change, and every turn then starts again.
 	b.abilities.RoundRobin = b.variant == nft
 	b.connections = connections.NewCollector(b.readCounters, countersOf)
@@ -104,8 +107,14 @@ func (b *Backend) tryCounting(ctx context.Context, t tool) (err error) {
 
 func (b *Backend) tryHolding(ctx context.Context, t tool) (err error) {
 	b.abilities.Queue, err = t.takes(ctx, raw, atMost(rate.Queued)+"-j NFQUEUE")
+	if err == nil && b.abilities.Queue {
+		b.abilities.Handshakes, err = t.takes(ctx, raw, hasLabel(naming.QueuedLabel)+intoWaitingZone)
+	}
+	if err == nil && b.abilities.Handshakes {
+		b.abilities.Handshakes, err = t.takes(ctx, mangle, "-j RETURN")
+	}
 	if err == nil {
-		b.abilities.Log, err = t.takes(ctx, nat, atMost(rate.Logged)+"-j NFLOG")
+		b.abilities.Expiry, err = t.takes(ctx, nat, from(time.Now())+"-j RETURN")
 	}
 	return err
 }
@@ -121,7 +130,7 @@ func (t tool) takes(ctx context.Context, id tableID, rule string) (bool, error) 
 
 // Abilities returns those of the back end on a host that has everything.
 func Abilities() rules.Abilities {
-	return rules.Abilities{Families: rules.Families[:], Queue: true, Log: true, DropInvalid: true, LoopbackNodePorts: true, RoundRobin: true}
+	return rules.Abilities{Families: rules.Families[:], Queue: true, Handshakes: true, Expiry: true, DropInvalid: true, LoopbackNodePorts: true, RoundRobin: true}
 }
 
 // Abilities implements rules.Backend.
@@ -172,7 +181,7 @@ func (b *Backend) replace(ctx context.Context, set *rules.Set) error {
 		s := &stack{layout: layout{set.Node, settings, b.counts}, tool: b.tools[settings.Family], metrics: b.metrics}
 		stacks = append(stacks, s)
 		// The order is that of Update, for the same reasons.
-		for _, id := range []tableID{nat, filter, raw} {
+		for _, id := range []tableID{nat, filter, mangle, raw} {
 			s.tables[id] = s.fullTable(id, set)
 			if err := s.rewrite(ctx, id); err != nil {
 				return err
@@ -256,7 +265,7 @@ func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {
 func (b *Backend) write(ctx context.Context, swaps []step.Swap, made memo) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	rawFirst, rawLast := partition(swaps, func(u step.Fragment) bool { return u.Port.Hold == rules.Packet })
+	rawFirst, rawLast := partition(swaps, func(u step.Fragment) bool { return u.Port.Hold != rules.NoHold })
 	filterFirst, filterLast := partition(swaps, func(u step.Fragment) bool {
 		return leadsToItself(*u.Frontend, u.Port.Cluster) || leadsToItself(*u.Frontend, u.Port.Local)
 	})
@@ -264,7 +273,7 @@ func (b *Backend) write(ctx context.Context, swaps []step.Swap, made memo) error
 		for _, next := range []struct {
 			id    tableID
 			swaps []step.Swap
-		}{{raw, rawFirst}, {filter, filterFirst}, {nat, swaps}, {filter, filterLast}, {raw, rawLast}} {
+		}{{raw, rawFirst}, {filter, filterFirst}, {nat, swaps}, {mangle, swaps}, {filter, filterLast}, {raw, rawLast}} {
 			var old, now part
 			for _, swap := range next.swaps {
 				s.fragment(&old, next.id, swap.Old, made)

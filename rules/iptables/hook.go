@@ -14,6 +14,8 @@ var hooks = [...][]hook{
 	raw:    {{"PREROUTING", services}, {"OUTPUT", services}},
 	nat:    {{"POSTROUTING", prefix + "POSTROUTING"}, {"PREROUTING", services}, {"OUTPUT", services}},
 	filter: {{"INPUT", prefix + "INPUT"}, {"FORWARD", prefix + "FORWARD"}, {"OUTPUT", prefix + "OUTPUT"}},
+	// Calico accepts established connections in this table's PREROUTING, ahead of anyone else.
+	mangle: {{"INPUT", services}, {"FORWARD", services}, {"OUTPUT", services}},
 }
 
 // placeIn returns where a built-in chain has the hook, or -1.

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
@@ -37,7 +38,9 @@ type layout struct {
 }
 
 // uses reports whether a table has chains of ours.
-func (l layout) uses(id tableID) bool { return id != raw || l.node.Queue != 0 }
+func (l layout) uses(id tableID) bool {
+	return (id != raw || l.node.Queue != 0) && (id != mangle || l.node.HandshakeQueue != 0)
+}
 
 // newTable returns a table with the chains that exist with no Service.
 func (l layout) newTable(id tableID) *table {
@@ -79,7 +82,7 @@ func (l layout) newTable(id tableID) *table {
 			forward = append(forward, "-m conntrack --ctstate INVALID "+l.count(invalidDropped)+"-j DROP")
 		}
 		t.chains[prefix+"FORWARD"] = append(forward, untranslated, "-m mark --mark "+mark+" -j ACCEPT")
-	case raw:
+	case raw, mangle:
 	}
 	for _, root := range t.roots {
 		t.chains[root] = []string{}
@@ -135,6 +138,11 @@ func matchPort(p rules.Protocol, port uint16) string {
 
 func atMost(l rate.Limit) string {
 	return fmt.Sprintf("-m limit --limit %d/sec --limit-burst %d ", l.PerSecond, l.Burst)
+}
+
+// from matches packets once a time has come.
+func from(t time.Time) string {
+	return "-m time --datestart " + t.UTC().Format("2006-01-02T15:04:05") + " --datestop 2038-01-19T03:14:07 "
 }
 
 func (l layout) count(c counter) string {

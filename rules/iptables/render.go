@@ -58,6 +58,9 @@ func RenderService(w io.Writer, node rules.Node, s *rules.Service) {
 func (l layout) fullTable(id tableID, set *rules.Set) *table {
 	t := l.newTable(id)
 	var all part
+	if expires := l.node.Expires; !expires.IsZero() && l.uses(id) {
+		all.lines = []line{{chain: services, rank: expiring, text: from(expires) + "-j RETURN"}}
+	}
 	for _, s := range set.Services {
 		l.service(&all, id, s)
 	}

@@ -8,7 +8,6 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
-	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
@@ -53,7 +52,7 @@ func (l portLayout) fragment(id tableID, u step.Fragment) {
 	f := *u.Frontend
 	switch {
 	case u.Kind == step.Frontend:
-		[...]func(rules.Frontend){raw: l.queue, nat: l.translate, filter: l.fallBack}[id](f)
+		[...]func(rules.Frontend){raw: l.queue, mangle: l.queueInvalid, nat: l.translate, filter: l.fallBack}[id](f)
 	case id == nat:
 		l.pageChain(f.Route, u.Page)
 		if f.Shortcut {
@@ -99,7 +98,8 @@ func (l portLayout) ownChain(kind, detail string, body func(portLayout) []string
 
 // The ranks of one frontend's lines in a leaf, in order.
 const (
-	sparing = iota - 3
+	waiting = iota - 4
+	sparing
 	resetting
 	counting
 	acting
@@ -153,50 +153,13 @@ func (l portLayout) leadOut(f rules.Frontend, action string) {
 }
 
 // holdChain returns a chain that applies rules to all but the ignored sources.
-func (l portLayout) holdChain(hold func(portLayout) []string) string {
-	return l.ownChain("H", l.port.Hold.String(), func(l portLayout) (body []string) {
+func (l portLayout) holdChain(id tableID, hold func(portLayout) []string) string {
+	return l.ownChain("H", id.String(), func(l portLayout) (body []string) {
 		for _, p := range l.port.Ignore {
 			body = append(body, matchPrefix("-s", p)+"-j RETURN")
 		}
 		return append(body, hold(l)...)
 	})
-}
-
-func (l portLayout) toUnidler() (body []string) {
-	if l.node.LogGroup != 0 {
-		shared := prefix + "A-" + naming.Digest(l.owner.Namespace)
-		l.lines = append(l.lines, line{chain: shared, text: fmt.Sprintf("%s-j NFLOG --nflog-group %d", atMost(rate.LoggedInNamespace), l.node.LogGroup)})
-		body = append(body, atMost(rate.Logged)+"-j "+shared)
-	}
-	return append(body, l.dnat("", l.stack.Unidler))
-}
-
-func (l portLayout) queue(f rules.Frontend) {
-	if l.port.Hold == rules.Packet {
-		l.leadAllowed(f, acting, "-j "+l.holdChain(portLayout.toQueue))
-	}
-}
-
-// toQueue leaves a datagram past the limits to its route. A SYN may be the retry of one that is held, and so is
-// dropped, not refused.
-func (l portLayout) toQueue() []string {
-	var opens string
-	switch l.port.Protocol {
-	case rules.TCP:
-		opens = "-p tcp -m tcp --tcp-flags SYN,ACK SYN "
-	case rules.SCTP:
-		opens = "-p sctp -m sctp --chunk-types any INIT "
-	case rules.UDP:
-	}
-	shared := prefix + "Q-" + naming.Digest(l.owner.Namespace)
-	for rank, limit := range rate.QueuedInNamespace {
-		l.lines = append(l.lines, line{chain: shared, rank: rank, text: fmt.Sprintf("%s-j NFQUEUE --queue-num %d", atMost(limit), l.node.Queue)})
-	}
-	body := []string{opens + atMost(rate.Queued) + "-j " + shared}
-	if l.port.Protocol != rules.UDP {
-		body = append(body, opens+"-j DROP")
-	}
-	return body
 }
 
 // fallBack says what becomes of a connection that nat did not translate. Only the filter table can
@@ -247,6 +210,7 @@ func leadsToItself(f rules.Frontend, pool []netip.AddrPort) bool {
 const fromNode = "-m addrtype --src-type LOCAL "
 
 func (l portLayout) translate(f rules.Frontend) {
+	l.queueUntracked(f)
 	l.countConnections(f)
 	if l.port.Hold != rules.Relay && !f.Shortcut && len(l.port.Pool(f.Route)) == 0 {
 		return
@@ -263,7 +227,7 @@ func (l portLayout) translate(f rules.Frontend) {
 func (l portLayout) translation(f rules.Frontend) []string {
 	var body []string
 	if l.port.Hold == rules.Relay {
-		body = append(body, "-j "+l.holdChain(portLayout.toUnidler))
+		body = append(body, "-j "+l.holdChain(nat, func(l portLayout) []string { return []string{l.dnat("", l.stack.Unidler)} }))
 	}
 	if f.Shortcut {
 		toCluster := "-j " + l.poolChain(rules.ToCluster)

@@ -17,11 +17,12 @@ const (
 	raw tableID = iota
 	nat
 	filter
+	mangle
 )
 
-var tableIDs = [...]tableID{raw, nat, filter}
+var tableIDs = [...]tableID{raw, mangle, nat, filter}
 
-func (t tableID) String() string { return [...]string{"raw", "nat", "filter"}[t] }
+func (t tableID) String() string { return [...]string{"raw", "nat", "filter", "mangle"}[t] }
 
 // A line is a rule in a chain that Services share. Lines are sorted, so that the chain does not
 // depend on the order in which they came.

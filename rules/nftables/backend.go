@@ -24,11 +24,12 @@ import (
 type Backend struct {
 	monitor *netfilter.Monitor
 	queue   queueSupport
-	log     bool
-	hash    bool
-	stacks  []rules.Family
-	timer   *transaction.Timer
-	counts  *connections.Collector[rules.Address]
+	// These say which features the kernel has.
+	handshakes, expiry bool
+	hash               bool
+	stacks             []rules.Family
+	timer              *transaction.Timer
+	counts             *connections.Collector[rules.Address]
 	// auditDue has one slot.
 	auditDue chan struct{}
 	splitter step.Splitter
@@ -63,7 +64,7 @@ func New(stacks []rules.Family) (*Backend, error) {
 // Abilities returns those of the back end on a host that has everything.
 func Abilities() rules.Abilities {
 	return rules.Abilities{
-		Families: rules.Families[:], Queue: true, Log: true, RefuseUnknownPorts: true, DropUnallocated: true,
+		Families: rules.Families[:], Queue: true, Handshakes: true, Expiry: true, RefuseUnknownPorts: true, DropUnallocated: true,
 		LoopbackRelay: true, PreferPrimaryAddress: true, RoundRobin: true, Hash: true,
 	}
 }
@@ -73,7 +74,8 @@ func (b *Backend) Abilities() rules.Abilities {
 	abilities := Abilities()
 	abilities.Families = b.stacks
 	abilities.Queue = b.queue != noQueue
-	abilities.Log = b.log
+	abilities.Handshakes = b.handshakes
+	abilities.Expiry = b.expiry
 	abilities.Hash = b.hash
 	return abilities
 }

@@ -126,7 +126,7 @@ func (c *chain) seals(f *family) string {
 
 func (t *batch) expression(f *family, e expr.Any) {
 	// The library omits the direction for the keys of one family's addresses.
-	if ct, ok := e.(*expr.Ct); ok && ct.Key != expr.CtKeySTATUS {
+	if ct, ok := e.(*expr.Ct); ok && (ct.Key == expr.CtKeyPROTODST || ct.Key == expr.CtKey(f.originalDaddr)) {
 		t.Text(unix.NFTA_EXPR_NAME, "ct")
 		data := t.Open(unix.NFTA_EXPR_DATA)
 		t.Uint32(unix.NFTA_CT_KEY, uint32(ct.Key))

@@ -24,7 +24,8 @@ const (
 type feature struct {
 	hold            rules.Hold
 	queueViaXtables bool
-	logGroup        uint16
+	handshakeQueue  uint16
+	expires         time.Time
 	balance         rules.Balance
 }
 
@@ -38,13 +39,14 @@ func (b *Backend) detectFeatures(stacks []rules.Family) error {
 			return explained(err)
 		}
 	}
-	b.log = b.try(stacks[0], feature{hold: rules.Relay, logGroup: 1}) == nil
+	b.expiry = b.try(stacks[0], feature{expires: time.Unix(1, 0)}) == nil
 	b.hash = b.try(stacks[0], feature{balance: rules.SourceHash}) == nil
 	if b.try(stacks[0], feature{hold: rules.Packet}) == nil {
 		b.queue = nativeQueue
 	} else if b.try(stacks[0], feature{hold: rules.Packet, queueViaXtables: true}) == nil {
 		b.queue = xtablesQueue
 	}
+	b.handshakes = b.try(stacks[0], feature{hold: rules.Packet, queueViaXtables: b.queue == xtablesQueue, handshakeQueue: 1}) == nil
 	return nil
 }
 
@@ -58,7 +60,7 @@ func (b *Backend) try(f rules.Family, what feature) error {
 		Balancing: &rules.Balancing{Balance: what.balance},
 		Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, pool[0]), Route: rules.ToCluster}},
 	}}}
-	l := newLayout(rules.Node{Mark: 1, LogGroup: what.logGroup}, rules.Stack{Family: f, Unidler: pool[0]}, what.queueViaXtables)
+	l := newLayout(rules.Node{Mark: 1, HandshakeQueue: what.handshakeQueue, Expires: what.expires}, rules.Stack{Family: f, Unidler: pool[0]}, what.queueViaXtables)
 	all := newTable(l).fill([]*rules.Service{service}, func(element) {})
 	for _, c := range all.chains {
 		c.hook = nil

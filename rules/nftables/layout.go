@@ -30,10 +30,10 @@ type lane struct {
 	// key loads a frontend from a packet, and original from a connection after translation.
 	key, original tuple
 
-	frontends                    *set
-	sources, held, queued        *set
-	sticky, members              *set
-	shortcuts, always, unlessPod *set
+	frontends                      *set
+	sources, held, queued, waiting *set
+	sticky, members                *set
+	shortcuts, always, unlessPod   *set
 	// refused and dropped say what becomes of a connection that nobody has translated. The second goes first.
 	refused, dropped  *set
 	general, shortcut *routes
@@ -61,6 +61,7 @@ func newLane(f *family, prefix string, shardedBy field, key, original tuple) *la
 		sources:   named("sources", verdictMap),
 		held:      named("held", verdictMap),
 		queued:    named("queued", verdictMap),
+		waiting:   named("waiting", verdictMap),
 		sticky:    named("sticky", verdictMap),
 		members:   &set{name: prefix + "sticky-endpoints", kind: memberSet, key: slices.Concat(original, tuple{f.daddr()})},
 		refused:   named("refused-if-untranslated", addressSet),
@@ -103,7 +104,10 @@ const (
 func (c *chain) refusesUntranslated() bool { return c.hook != nil && c.hook.priority == latePriority }
 
 // onArrival makes the two base chains that see a packet first, from outside and from the node.
-func onArrival(to sink, prefix, kind string, priority int32, body ...piece) {
+func (l *layout) onArrival(to sink, prefix, kind string, priority int32, body ...piece) {
+	if expires := l.node.Expires; !expires.IsZero() {
+		body = slices.Insert(body, 0, rule(from(expires), back.now()))
+	}
 	to.chain(&chain{name: prefix + "prerouting", hook: &hook{kind, "prerouting", unix.NF_INET_PRE_ROUTING, priority}, rules: body})
 	to.chain(&chain{name: prefix + "output", hook: &hook{kind, "output", unix.NF_INET_LOCAL_OUT, priority}, rules: body})
 }
@@ -113,11 +117,11 @@ func (l *layout) base(to sink) {
 	to.set(l.clusterIPs)
 	to.set(l.hairpins)
 	if l.node.BeforeKubeProxy { // a chain's priority cannot be changed, so these have names of their own
-		onArrival(to, "ahead-", "nat", aheadPriority, jump("dispatch").now())
+		l.onArrival(to, "ahead-", "nat", aheadPriority, jump("dispatch").now())
 	} else {
-		onArrival(to, "", "nat", dstnatPriority, jump("dispatch").now())
+		l.onArrival(to, "", "nat", dstnatPriority, jump("dispatch").now())
 	}
-	onArrival(to, "untranslated-", "nat", latePriority, l.untranslated()...)
+	l.onArrival(to, "untranslated-", "nat", latePriority, l.untranslated()...)
 	l.dispatch(to, l.addresses, l.toNodePorts(goTo("nodeport-dispatch").now()))
 	l.dispatch(to, l.nodePorts, nil)
 
@@ -223,16 +227,6 @@ func (l *layout) toNodePorts(then piece) []piece {
 		out = append(out, rule(l.saddr().is(relay), l.daddr().is(l.stack.Family.Localhost()), protocolIs(rules.TCP), then))
 	}
 	return out
-}
-
-// queueHooks makes the only chains that see the packets of established connections. They come
-// before conntrack, so that an accepted packet is translated as if it had just arrived.
-func (l *layout) queueHooks(to sink) {
-	to.set(l.addresses.queued)
-	to.set(l.nodePorts.queued)
-	onArrival(to, "queue-", "filter", rawPriority, append(
-		[]piece{l.addresses.key.vmap(l.addresses.queued)},
-		l.toNodePorts(l.nodePorts.key.vmap(l.nodePorts.queued))...)...)
 }
 
 // each returns a rule for each prefix. A set would be no faster for the few that a Service has,

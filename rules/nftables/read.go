@@ -1,11 +1,15 @@
 package nftables
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"net/netip"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 func (b *Backend) dump(f *family, kind int, set string, each func(netfilter.Attrs)) error {
@@ -89,4 +93,22 @@ func (c contents) isLive() bool {
 		}
 	}
 	return false
+}
+
+// InstalledIPs returns the IPs that the kernel's rules serve, whoever has written those.
+func (b *Backend) InstalledIPs(context.Context) (ips []netip.Addr, err error) {
+	addresses := map[rules.Address]uint64{}
+	err = b.session(func() error {
+		for _, f := range b.stacks {
+			l := newLayout(rules.Node{}, rules.Stack{Family: f}, false)
+			if err := l.readSet(b.conn, l.addresses.frontends, addresses); err != nil && !errors.Is(err, unix.ENOENT) {
+				return err
+			}
+		}
+		return nil
+	})
+	for a := range addresses {
+		ips = append(ips, a.IP)
+	}
+	return ips, err
 }

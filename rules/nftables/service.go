@@ -75,11 +75,16 @@ func (l frontendLayout) make(twin step.Fragment, made memo) {
 	case rules.Relay:
 		l.add(n.held, to.hold)
 	case rules.Packet:
-		l.add(n.queued, to.hold)
 		if f.Route == rules.Refuse {
 			l.add(n.held, n.refuse())
 		}
 	case rules.NoHold:
+	}
+	if l.node.Queues(l.Port) {
+		l.add(n.queued, to.queue)
+	}
+	if l.node.FinishesHandshakes(l.Port) {
+		l.add(n.waiting, to.waiting)
 	}
 	if f.Shortcut {
 		l.add(n.shortcuts, verdict{})

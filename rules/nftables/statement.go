@@ -347,6 +347,10 @@ func atMost(l rate.Limit) piece {
 		&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(l.PerSecond), Unit: expr.LimitTimeSecond, Burst: l.Burst})
 }
 
-func logTo(group uint16) piece {
-	return says(fmt.Sprintf("log group %d", group), &expr.Log{Key: 1 << unix.NFTA_LOG_GROUP, Group: group})
+// from matches packets once a time has come.
+func from(t time.Time) piece {
+	const metaTime = 30 // NFT_META_TIME_NS
+	return says(fmt.Sprintf("meta time >= %d", t.Unix()), meta(metaTime)(first),
+		&expr.Byteorder{SourceRegister: first, DestRegister: first, Op: expr.ByteorderHton, Len: 8, Size: 8},
+		&expr.Cmp{Op: expr.CmpOpGte, Register: first, Data: binary.BigEndian.AppendUint64(nil, uint64(t.Unix())*uint64(time.Second))})
 }

@@ -6,11 +6,10 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
-	"github.com/wakeproxy/wakeproxy/rules/internal/rate"
 )
 
 // targets are the verdicts that lead from a frontend to chains of its port's own. One that it lacks is zero.
-type targets struct{ allow, hold, recall, recallShortcut, remember verdict }
+type targets struct{ allow, hold, queue, waiting, recall, recallShortcut, remember verdict }
 
 // A shape is all that the targets depend on. A port can have thousands of frontends, and few shapes.
 type shape struct {
@@ -74,17 +73,21 @@ func (l frontendLayout) makeTargets() (to targets) {
 		to.allow = jump(l.ownChain("allow", append(l.each(l.saddr(), f.Sources, back), drop.now())))
 		guard = []piece{to.allow.now()}
 	}
-	switch p.Hold {
-	case rules.Relay:
+	if p.Hold == rules.Relay {
 		ignored := back
 		if f.Route == rules.Refuse {
 			ignored = l.lane.refuse()
 		}
-		to.hold = l.holdChain(nil, ignored, l.toUnidler())
-	case rules.Packet:
+		to.hold = l.holdChain(nil, ignored, []piece{l.dnatTo(rules.TCP, l.stack.Unidler)})
+	}
+	if l.node.Queues(p) || l.node.FinishesHandshakes(p) {
 		l.queueHooks(l.to)
-		to.hold = l.holdChain(guard, back, l.toQueue())
-	case rules.NoHold:
+	}
+	if l.node.Queues(p) {
+		to.queue = l.holdChain(guard, back, l.toQueue())
+	}
+	if l.node.FinishesHandshakes(p) {
+		to.waiting = l.toHandshakeQueue()
 	}
 	if f.Shortcut {
 		to.recallShortcut = l.toRecall(rules.ToCluster)
@@ -113,32 +116,6 @@ func (l frontendLayout) toResetter() verdict {
 	c := &chain{name: "reset-unless-syn", rules: []piece{rule(midConnection, reset)}}
 	l.to.chain(c)
 	return goTo(c.name)
-}
-
-func (l frontendLayout) toUnidler() (body []piece) {
-	if l.node.LogGroup != 0 {
-		shared := &chain{name: "attempt-" + naming.Digest(l.Service.Namespace)}
-		shared.rules = []piece{rule(atMost(rate.LoggedInNamespace), logTo(l.node.LogGroup))}
-		l.to.chain(shared)
-		body = append(body, rule(atMost(rate.Logged), jump(shared.name).now()))
-	}
-	return append(body, l.dnatTo(rules.TCP, l.stack.Unidler))
-}
-
-// toQueue leaves a datagram past the limits to its route. A SYN may be the retry of one that is held, and
-// so is dropped, not refused.
-func (l frontendLayout) toQueue() []piece {
-	shared := &chain{name: "enqueue-" + naming.Digest(l.Service.Namespace)}
-	for _, limit := range rate.QueuedInNamespace {
-		shared.rules = append(shared.rules, rule(atMost(limit), enqueue(l.node.Queue, l.queueViaXtables)))
-	}
-	l.to.chain(shared)
-	opens := opensConnection(l.Port.Protocol)
-	body := []piece{rule(opens, atMost(rate.Queued), jump(shared.name).now())}
-	if l.Port.Protocol != rules.UDP {
-		body = append(body, rule(opens, drop.now()))
-	}
-	return body
 }
 
 // toRecall sends a known client to its endpoint, and lets others go on to pick one. It is zero without affinity.

@@ -20,7 +20,7 @@ import (
 const unidle = annotation.Unidle
 
 var (
-	sleepy        = exposed.Annotated(unidle, "true")
+	sleepy        = exposed.Annotated(unidle, "true", annotation.Hold, "relay")
 	everyAddress  = []string{clusterIP, nodePort, externalIP, balancerIP}
 	waitingForWeb = `wakeproxy_hold_waiting{namespace="default",service="web"}`
 )

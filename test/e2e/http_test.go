@@ -29,7 +29,7 @@ const (
 )
 
 var (
-	probed = exposed.Annotated(unidle, "true", annotation.ProbePaths, "/healthz", annotation.ProbeAgents, "Uptime-Kuma/*")
+	probed = sleepy.Annotated(annotation.ProbePaths, "/healthz", annotation.ProbeAgents, "Uptime-Kuma/*")
 	asleep = []string{annotation.IdledAt, "2026-01-02T15:04:05Z"}
 )
 
@@ -197,9 +197,15 @@ func TestAllButProbesAndPageLoadsIsHeld(t *testing.T) {
 
 // The Service has no annotation about HTTP.
 func TestARequestWhoseClientHasGoneIsNotDelivered(t *testing.T) {
-	onEach(t, watchedBackends[:2], func(t *testing.T, p lab.Proxy, n *lab.Network) {
+	t.Parallel()
+	t.Run("relay", func(t *testing.T) { onEach(t, watchedBackends[:2], abandonRequests("relay")) })
+	t.Run("packet", func(t *testing.T) { onEachAsRoot(t, watchedBackends[:2], abandonRequests("packet")) })
+}
+
+func abandonRequests(way string) func(*testing.T, lab.Proxy, *lab.Network) {
+	return func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		const webPort = 7000
-		service := edited(web.Annotated(unidle, "true"), func(s *lab.Service) {
+		service := edited(web.Annotated(unidle, "true", annotation.Hold, way), func(s *lab.Service) {
 			s.Ports = []corev1.ServicePort{
 				{Name: "http", Port: 80, Protocol: "TCP", TargetPort: intstr.FromInt32(webPort)},
 				{Name: "log", Port: 81, Protocol: "TCP", TargetPort: intstr.FromInt32(8080)},
@@ -235,7 +241,9 @@ func TestARequestWhoseClientHasGoneIsNotDelivered(t *testing.T) {
 		for _, k := range gone {
 			lab.Must(t, k.Close())
 		}
-		agent.AwaitMetric(t, outcomes("abandoned"), 3)
+		if way == "relay" { // under a window of zero, no close is seen before the wake
+			agent.AwaitMetric(t, outcomes("abandoned"), 3)
+		}
 
 		store.Put(t, service.With(here1))
 		notHTTP.reachedPod("a line for a log\n")
@@ -244,9 +252,12 @@ func TestARequestWhoseClientHasGoneIsNotDelivered(t *testing.T) {
 			lab.Must(t, err)
 			lab.Must(t, page.Is(200))
 		}
-		lab.Eventually(t, func() error { return lab.Equal("the requests that have ended", placed.Load()+cutShort.Load(), 3) })
+		// The relay begins to pass the large request on. A finished handshake gives the pod nothing of it.
+		begun := map[string]int32{"relay": 1}[way]
+		agent.AwaitMetric(t, outcomes("abandoned"), float64(4-begun))
+		lab.Eventually(t, func() error { return lab.Equal("the requests that have ended", placed.Load()+cutShort.Load(), 2+begun) })
 		lab.Must(t, lab.Equal("the orders that were placed", placed.Load(), 2))
-	})
+	}
 }
 
 // A monitor asks for a probe's path five times a second. Like an ingress, it keeps its connection if it can.

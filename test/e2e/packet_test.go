@@ -16,6 +16,7 @@ var inKernel = externalLocal.Annotated(unidle, "true", annotation.Hold, "packet"
 func TestHeldPacketsKeepTheirIdentity(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		store := lab.NewManifests(t, inKernel)
+		holdSYNs(t, n.Nodes[0].Host)
 		agent := p.Start(t, n.Nodes[0].Host, store)
 		held := map[probe]<-chan lab.Result{}
 		for client, addresses := range map[string][]string{"pod": everyAddress, "node": everyAddress, "outside": everyAddress[1:]} {
@@ -52,6 +53,7 @@ func TestHeldPacketsKeepTheirIdentity(t *testing.T) {
 		}
 		lab.Must(t, <-survivor)
 		agent.AwaitMetric(t, outcomes("released"), count)
+		lab.Must(t, lab.Equal("the number of warnings", strings.Count(agent.Log(), "CannotFinishHandshakes"), 1))
 		agent.Kill()
 		survivor <- nil
 		lab.Must(t, <-survivor)
@@ -62,6 +64,7 @@ func TestHeldPacketsMeetNetworkPolicy(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, inKernel)
 		node.Feed(t, `table ip plugin { chain forward { type filter hook forward priority 0; ip daddr 10.244.1.10 ip saddr != 203.0.113.1 counter drop; }; }`, "nft", "-f", "-")
+		holdSYNs(t, node)
 		agent := p.Start(t, node, store)
 		admitted, denied := n.OutFrom(1).Patient().Start(lab.TCP, lab.At(balancerIP)), n.OutFrom(2).Waiting(6*time.Second).Start(lab.TCP, lab.At(balancerIP))
 		agent.AwaitMetric(t, waitingForWeb, 2)
@@ -129,6 +132,7 @@ func TestDatagramsArriveInOrderThroughSleep(t *testing.T) {
 
 func TestPacketsHaveTheRelaysBoundsAndDeadline(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		holdSYNs(t, n.Nodes[0].Host)
 		agent := p.Start(t, n.Nodes[0].Host, lab.NewManifests(t, inKernel.Annotated(annotation.HoldTimeout, "4s")), "--max-held-per-service=3")
 		var held []<-chan lab.Result
 		for _, protocol := range rules.Protocols {
@@ -147,6 +151,7 @@ func TestPacketsHaveTheRelaysBoundsAndDeadline(t *testing.T) {
 func TestPacketsAreDroppedWhileTheAgentIsDown(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, inKernel, other.With(here2))
+		holdSYNs(t, node)
 		agent := p.Start(t, node, store)
 		early := n.Pod().Patient().Start(lab.TCP, lab.At(clusterIP))
 		agent.AwaitMetric(t, waitingForWeb, 1)

@@ -24,6 +24,7 @@ func removeAHook(t *testing.T, node *lab.Host) {
 func TestPacketsThatTheKernelDropsAreSentAgain(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, inKernel)
+		holdSYNs(t, node)
 		// As Calico does, this policy knows a pod by its link. The lab's SCTP and UDP clients send only once.
 		node.Feed(t, `table inet plugin { chain forward { type filter hook forward priority 0; iifname "cali-pod" udp sport 7777 counter drop; }; }`, "nft", "-f", "-")
 		agent := p.Start(t, node, store)
@@ -65,15 +66,18 @@ func TestPacketsThatTheKernelDropsAreSentAgain(t *testing.T) {
 }
 
 // bridgedPod adds a pod that is a port of a bridge whose frames netfilter sees, as the CNI plugin bridge makes it.
-func bridgedPod(t *testing.T, node *lab.Host) lab.Client {
-	pod := lab.NewHost(t, "bridged")
-	node.Run(t, "ip", "link", "add", "cni0", "up", "type", "bridge")
+// Its address is 10.244.9.number.
+func bridgedPod(t *testing.T, node *lab.Host, number int) lab.Client {
+	pod := lab.NewHost(t, fmt.Sprint("bridged", number))
+	if !strings.Contains(node.Run(t, "ip", "link"), "cni0") {
+		node.Run(t, "ip", "link", "add", "cni0", "up", "type", "bridge")
+	}
 	node.Sysctl(t, "bridge/bridge-nf-call-iptables", "1")
 	node.Sysctl(t, "bridge/bridge-nf-call-ip6tables", "1")
 	node.Plug(t, pod, "cni0")
 	for family, gateway := range lab.Both("10.244.9.1") {
-		node.Run(t, "ip", "address", "add", lab.Both("10.244.9.1/24")[family], "dev", "cni0")
-		pod.Run(t, "ip", "address", "add", lab.Both("10.244.9.2/24")[family], "dev", "eth0")
+		node.Run(t, "ip", "address", "replace", lab.Both("10.244.9.1/24")[family], "dev", "cni0")
+		pod.Run(t, "ip", "address", "add", lab.Both(fmt.Sprintf("10.244.9.%d/24", number))[family], "dev", "eth0")
 		pod.Run(t, "ip", "route", "add", "default", "via", gateway)
 	}
 	return lab.Client{Host: pod}
@@ -82,7 +86,7 @@ func bridgedPod(t *testing.T, node *lab.Host) lab.Client {
 func TestPacketsAreSentAgainThroughABridge(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, inKernel)
-		pod := bridgedPod(t, node)
+		pod := bridgedPod(t, node, 2)
 		agent := p.Start(t, node, store)
 		var held []<-chan lab.Result
 		for _, to := range lab.Twins(clusterIP) {
@@ -101,6 +105,7 @@ func TestPacketsAreSentAgainThroughABridge(t *testing.T) {
 func TestARetryTakesThePlaceOfADroppedPacket(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, inKernel)
+		holdSYNs(t, node)
 		agent := p.Start(t, node, store)
 		// The node's own packets are never sent again.
 		held := n.Node().Patient().Start(lab.TCP, lab.At(clusterIP))

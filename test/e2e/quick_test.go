@@ -19,6 +19,7 @@ func TestQuick(t *testing.T) {
 		"restart":           TestARestartWithNothingChangedWritesNothing,
 		"relay":             TestRelayHoldsEveryAddress,
 		"packets":           TestHeldPacketsKeepTheirIdentity,
+		"handshakes":        TestAWaitingClientIsConnectedAtOnceAndJoinedInTheKernel,
 		"abandoned request": TestARequestWhoseClientHasGoneIsNotDelivered,
 		"sleep and wake":    TestEachBackEndWakesAServiceUnlessItsNodeHasAnotherDataPlane,
 	} {

@@ -162,7 +162,7 @@ func TestAFloodedServiceDoesNotStarveAnother(t *testing.T) {
 func TestASlowVerdictHoldsUpNeitherSyncsNorConnections(t *testing.T) {
 	datagrams := numbered(1).Annotated(annotation.Unidle, "true")
 	r := newRig(t, 100, held(0), datagrams)
-	queue, err := r.unidler.OpenQueue(10276)
+	queue, err := r.unidler.OpenQueue(unidler.QueueNumbers{Packets: 10276})
 	lab.Must(t, err)
 	defer queue.Close()
 	finishRefresh := sync.OnceFunc(func() { close(r.mayRefresh) })
@@ -205,7 +205,7 @@ func releaseThroughFailures(t *testing.T, p lab.Proxy, before, after error) {
 	var failures atomic.Int32
 	r := &rig{commits: make(chan struct{}, 1000), unidler: unidler.New(unidler.Config{PerService: 1000, PerNode: 1000, Descriptors: 2000})}
 	t.Cleanup(r.unidler.Close)
-	queue, err := r.unidler.OpenQueue(10276)
+	queue, err := r.unidler.OpenQueue(unidler.QueueNumbers{Packets: 10276})
 	lab.Must(t, err)
 	t.Cleanup(queue.Close)
 	r.feed, _, _ = run(t, proxier.Config{Settings: settings(), Observer: r}, faulty{open(t, p), func() (error, error) {

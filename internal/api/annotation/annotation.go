@@ -111,7 +111,7 @@ func (p *Policy) AnswersHTTP() bool { return p.HealthChecks.Any() || p.WaitingPa
 func (p *Policy) TakesPart() bool { return p.OptedIn || p.Observe }
 
 // Default is the policy of a Service with no annotations.
-var Default = &Policy{HoldTimeout: defaultHoldTimeout, Hold: rules.Relay}
+var Default = &Policy{HoldTimeout: defaultHoldTimeout, Hold: rules.Packet}
 
 // Parse reads a Service's annotations, with what it has inherited. It skips those that this version does not
 // know, which may be a later one's. The result must not be changed.

@@ -10,7 +10,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A Finder asks about single flows, over one socket that it keeps. The zero Finder is ready for use.
+// A Finder reads and writes single flows, over one socket that it keeps. The zero Finder is ready for use.
 type Finder struct {
 	mu sync.Mutex
 	// conn is nil before the first question, and after an error.
@@ -41,10 +41,27 @@ func (f *Finder) ForgetUnanswered(client netip.AddrPort, to rules.Address) (unan
 	return unanswered
 }
 
+// Find returns the flow that has packets from one address to another, in either direction.
+func (f *Finder) Find(from netip.AddrPort, to rules.Address) (flow Flow, found bool, err error) {
+	err = f.try(func(conn *netfilter.Conn) (err error) {
+		flow, found, err = find(conn, from, to)
+		return err
+	})
+	return flow, found, err
+}
+
+// Remove deletes a flow that Find has returned.
+func (f *Finder) Remove(flow Flow) error { return f.try(flow.remove) }
+
 func (f *Finder) ask(question func(*netfilter.Conn) error) {
+	if err := f.try(question); err != nil {
+		klog.V(2).InfoS("Could not look a flow up in conntrack", "err", err)
+	}
+}
+
+func (f *Finder) try(question func(*netfilter.Conn) error) (err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	var err error
 	if f.conn == nil {
 		f.conn, err = netfilter.Dial()
 	}
@@ -52,9 +69,9 @@ func (f *Finder) ask(question func(*netfilter.Conn) error) {
 		err = question(f.conn)
 	}
 	if err != nil {
-		klog.V(2).InfoS("Could not look a flow up in conntrack", "err", err)
 		f.hangUp()
 	}
+	return err
 }
 
 // Close closes the socket.

@@ -1,6 +1,6 @@
 // Package conntrack reads the kernel's table of connections, removes the entries that would keep a
-// client from its Service, and sets the table's sysctls. It holds one entry at a time, however
-// large the table is. It must not decide which endpoints serve.
+// client from its Service, makes those that join a waiting connection to its pod, and sets the table's
+// sysctls. It holds one entry at a time, however large the table is. It must not decide which endpoints serve.
 package conntrack
 
 import (
@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -56,6 +57,7 @@ type Flow struct {
 	Closed bool
 	// associated is set for an SCTP association that has got past its handshake.
 	associated bool
+	isRecord   bool
 	// Timeout is how long the entry has left. Each packet renews it.
 	Timeout time.Duration
 
@@ -99,6 +101,8 @@ func parseFlow(encoded netfilter.Attrs) Flow {
 			f.associated = sctp >= sctpEstablished
 		case attrTimeout:
 			f.Timeout = time.Duration(value.Uint()) * time.Second
+		case attrZone:
+			f.isRecord = value.Uint() == naming.WaitingZone
 		case attrID:
 			f.ID = uint32(value.Uint())
 		}
@@ -111,7 +115,16 @@ func Walk(each func(Flow)) error {
 	return walk(unix.NFPROTO_UNSPEC, func(*netfilter.Buffer) {}, each)
 }
 
+// walk leaves out the Records, which carry no client's packets.
 func walk(family uint8, filter func(*netfilter.Buffer), each func(Flow)) error {
+	return dump(family, filter, func(entry netfilter.Attrs) {
+		if flow := parseFlow(entry); !flow.isRecord {
+			each(flow)
+		}
+	})
+}
+
+func dump(family uint8, filter func(*netfilter.Buffer), each func(netfilter.Attrs)) error {
 	conn, err := netfilter.Dial()
 	if err != nil {
 		return err
@@ -121,7 +134,7 @@ func walk(family uint8, filter func(*netfilter.Buffer), each func(Flow)) error {
 	start := request.Begin(msgGet, unix.NLM_F_DUMP, family, 0)
 	filter(&request)
 	request.End(start)
-	if err := conn.Do(request, func(m netfilter.Message) { each(parseFlow(m.Attrs())) }); err != nil {
+	if err := conn.Do(request, func(m netfilter.Message) { each(m.Attrs()) }); err != nil {
 		return fmt.Errorf("reading the conntrack table: %w", err)
 	}
 	return nil
@@ -174,29 +187,35 @@ func (f Flow) deletion() (b netfilter.Buffer) {
 }
 
 // remove deletes a flow, unless it has expired since it was read.
-func (f Flow) remove(conn *netfilter.Conn) error {
-	if err := conn.Do(f.deletion(), nil); err != nil && !errors.Is(err, unix.ENOENT) {
+func (f Flow) remove(conn *netfilter.Conn) error { return sendDeletion(conn, f.deletion()) }
+
+func sendDeletion(conn *netfilter.Conn, request netfilter.Buffer) error {
+	if err := conn.Do(request, nil); err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("deleting a conntrack entry: %w", err)
 	}
 	return nil
 }
 
-// find reads a client's flow to an address, if there is one.
-func find(conn *netfilter.Conn, client netip.AddrPort, to rules.Address) (f Flow, found bool, err error) {
+func appendTuple(b *netfilter.Buffer, attr uint16, from netip.AddrPort, to rules.Address) {
 	family := rules.FamilyOf(to.IP)
+	tuple := b.Open(attr)
+	ips := b.Open(tupleIP)
+	b.Bytes(1+2*uint16(family), from.Addr().AsSlice())
+	b.Bytes(2+2*uint16(family), to.IP.AsSlice())
+	b.Close(ips)
+	proto := b.Open(tupleProto)
+	b.Bytes(protoNum, []byte{byte(to.Protocol)})
+	b.Bytes(protoSrc, binary.BigEndian.AppendUint16(nil, from.Port()))
+	b.Bytes(protoDst, binary.BigEndian.AppendUint16(nil, to.Port))
+	b.Close(proto)
+	b.Close(tuple)
+}
+
+// find reads the flow that has packets from one address to another, in either direction, if there is one.
+func find(conn *netfilter.Conn, from netip.AddrPort, to rules.Address) (f Flow, found bool, err error) {
 	var get netfilter.Buffer
-	start := get.Begin(msgGet, unix.NLM_F_ACK, family.Netfilter(), 0)
-	tuple := get.Open(attrOriginal)
-	ips := get.Open(tupleIP)
-	get.Bytes(1+2*uint16(family), client.Addr().AsSlice())
-	get.Bytes(2+2*uint16(family), to.IP.AsSlice())
-	get.Close(ips)
-	proto := get.Open(tupleProto)
-	get.Bytes(protoNum, []byte{byte(to.Protocol)})
-	get.Bytes(protoSrc, binary.BigEndian.AppendUint16(nil, client.Port()))
-	get.Bytes(protoDst, binary.BigEndian.AppendUint16(nil, to.Port))
-	get.Close(proto)
-	get.Close(tuple)
+	start := get.Begin(msgGet, unix.NLM_F_ACK, rules.FamilyOf(to.IP).Netfilter(), 0)
+	appendTuple(&get, attrOriginal, from, to)
 	get.End(start)
 	err = conn.Do(get, func(m netfilter.Message) {
 		f = parseFlow(slices.Clone(m.Attrs()))

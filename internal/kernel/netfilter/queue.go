@@ -22,11 +22,10 @@ const (
 	packetBridgePort, packetSender, packetPayload               = 7, 9, 10
 	packetLength, packetInfo, packetOwner                       = 13, 14, 16
 
-	bind, copyPacket         = 1, 2
-	flagWhole, flagOwner     = 1 << 2, 1 << 3
-	infoChecksumIsMissing    = 1 << 0
-	infoIsSeveral            = 1 << 1
-	verdictDrop, verdictPass = 0, 1
+	bind, copyPacket      = 1, 2
+	flagWhole, flagOwner  = 1 << 2, 1 << 3
+	infoChecksumIsMissing = 1 << 0
+	infoIsSeveral         = 1 << 1
 )
 
 // A Queue is the socket of a netfilter queue. The libraries for that do not tell whether a verdict found
@@ -115,10 +114,22 @@ func (c *Conn) listen(each func(Message)) {
 // Close has the kernel drop every packet of the queue, and ends Listen.
 func (q *Queue) Close() error { return q.conn.Close() }
 
-// A Verdict lets one packet go on, or drops it.
+// An Action is what becomes of a queued packet.
+type Action uint8
+
+// Accept lets a packet go on to the next hook, and Repeat has it meet the hook that queued it again.
+const (
+	Accept Action = iota
+	Drop
+	Repeat
+)
+
+// A Verdict decides about one packet.
 type Verdict struct {
-	ID   uint32
-	Drop bool
+	ID     uint32
+	Action Action
+	// Replacement, unless it is nil, takes the place of the packet's bytes.
+	Replacement []byte
 	// WantsReceipt asks to be told even if the packet was there.
 	WantsReceipt bool
 }
@@ -139,11 +150,10 @@ func (q *Queue) Give(verdicts []Verdict) error {
 		if v.WantsReceipt {
 			b.Ack(start)
 		}
-		decision := uint64(verdictPass)
-		if v.Drop {
-			decision = verdictDrop
+		b.Uint64(verdictHeader, [...]uint64{Drop: 0, Accept: 1, Repeat: 4}[v.Action]<<32|uint64(v.ID))
+		if v.Replacement != nil {
+			b.Bytes(packetPayload, v.Replacement)
 		}
-		b.Uint64(verdictHeader, decision<<32|uint64(v.ID))
 		b.End(start)
 	}
 	return q.conn.send(b)

@@ -110,6 +110,9 @@ func Run(stop context.Context, c *config.Config) error {
 
 	reason := a.awaitStop(ctx, stop)
 	a.drain(ctx)
+	parting, cancel := context.WithTimeout(ctx, handBackTimeout)
+	defer cancel()
+	a.kubeProxy.Part(parting)
 	end()
 	failure := ignoringShutdown(running, group.Wait())
 	handingBack, cancel := context.WithTimeout(context.Background(), handBackTimeout)
@@ -144,6 +147,9 @@ func (a *agent) open(ctx context.Context) (rules.Backend, error) {
 	a.registry.MustRegister(b.Collectors()...)
 	if err := a.kubeProxy.Prepare(ctx, b.forKubeProxy()); err != nil {
 		return nil, errors.Join(err, b.Close())
+	}
+	if b.noHandshakes != nil {
+		a.events.node("CannotFinishHandshakes", fmt.Errorf("%w, so a client's connect timeout runs while its connection waits for a wake", b.noHandshakes))
 	}
 	if s := a.config.Settings; !s.BesideKubeProxy && !b.Abilities().Balances(s.Balance) {
 		a.events.node("CannotBalance", fmt.Errorf("the node's rules cannot balance by %s, which is its default, so Services get the nearest that they can do", s.Balance))

@@ -22,6 +22,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules/dryrun"
 	"github.com/wakeproxy/wakeproxy/rules/iptables"
 	"github.com/wakeproxy/wakeproxy/rules/nftables"
+	"github.com/wakeproxy/wakeproxy/unidler"
 )
 
 // Syntaxes has what each mode can do on a host that has everything, and how its rules read as text.
@@ -37,6 +38,7 @@ type kernelBackend interface {
 	rules.Backend
 	rules.Stepper
 	Stick(service rules.Name, port *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error)
+	InstalledIPs(context.Context) ([]netip.Addr, error)
 	Collectors() []prometheus.Collector
 }
 
@@ -44,11 +46,32 @@ type kernelBackend interface {
 type backend struct {
 	kernelBackend
 	mode config.Mode
+	// noHandshakes says why a node that holds packets cannot finish their handshakes, or is nil.
+	noHandshakes error
+}
+
+func newBackend(b kernelBackend, mode config.Mode, mayQueue bool) *backend {
+	opened := &backend{kernelBackend: b, mode: mode}
+	switch can := b.Abilities(); {
+	case !mayQueue || !can.Queue:
+	case !can.Handshakes:
+		opened.noHandshakes = errors.New("the kernel lacks conntrack's zones or labels, or the rules for them")
+	default:
+		opened.noHandshakes = unidler.ObstacleToHandshakes()
+	}
+	return opened
+}
+
+// Abilities leaves out the rules for which the unidler would have no use.
+func (b *backend) Abilities() rules.Abilities {
+	can := b.kernelBackend.Abilities()
+	can.Handshakes = can.Handshakes && b.noHandshakes == nil
+	return can
 }
 
 func (b *backend) forKubeProxy() kubeproxy.Backend {
 	ours, _ := b.kernelBackend.(*iptables.Backend)
-	return kubeproxy.Backend{Families: b.Abilities().Families, IPTables: ours}
+	return kubeproxy.Backend{Families: b.Abilities().Families, Expiry: b.Abilities().Expiry, InstalledIPs: b.InstalledIPs, IPTables: ours}
 }
 
 // openBackend opens the back end of the configured mode. With none, it falls back from nftables to iptables.
@@ -99,11 +122,11 @@ func openIn(ctx context.Context, mode config.Mode, families []rules.Family, mayQ
 		if err != nil {
 			return nil, err
 		}
-		return &backend{b, mode}, nil
+		return newBackend(b, mode, mayQueue), nil
 	}
 	b, err := iptables.New(ctx, families, mayQueue)
 	if err != nil {
 		return nil, err
 	}
-	return &backend{b, mode}, nil
+	return newBackend(b, mode, mayQueue), nil
 }

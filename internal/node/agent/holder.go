@@ -18,7 +18,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/unidler"
 )
 
-// A holder is the part that gives the unidler its port, its packet queue and its log group.
+// A holder is the part that gives the unidler its port and its packet queues.
 type holder struct {
 	*unidler.Unidler
 	settings plan.Settings
@@ -50,7 +50,6 @@ func (h *holder) Run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return h.holdConnections(ctx) })
 	group.Go(func() error { return h.holdPackets(ctx) })
-	group.Go(func() error { return h.followAttempts(ctx) })
 	return group.Wait()
 }
 
@@ -74,13 +73,17 @@ func (h *holder) holdPackets(ctx context.Context) error {
 	tried := sync.OnceFunc(h.firstAttempts.Done)
 	defer tried()
 	if !h.backend.Load().Abilities().Queue {
-		klog.InfoS("Warning: this kernel has neither nftables' queue nor the NFQUEUE target, so UDP, SCTP and hold: packet cannot be held")
+		klog.InfoS("Warning: this kernel has neither nftables' queue nor the NFQUEUE target, so only a Service with hold: relay can be held, and only for TCP")
 		h.bound.Add(1)
 		return nil
 	}
+	numbers := unidler.QueueNumbers{Packets: h.settings.UnidlerPort, Mark: 1 << h.settings.MasqueradeBit}
+	if h.backend.Load().Abilities().Handshakes {
+		numbers.Handshakes = h.settings.HandshakeQueue()
+	}
 	busy := h.events.portIsBusy("FailedToStartUnidler", false)
 	for ctx.Err() == nil {
-		queue, err := h.OpenQueue(h.settings.UnidlerPort)
+		queue, err := h.OpenQueue(numbers)
 		tried()
 		if err == nil {
 			h.bound.Add(1)
@@ -90,21 +93,6 @@ func (h *holder) holdPackets(ctx context.Context) error {
 		}
 		_ = busy(err)
 		pause.For(ctx, httpserver.RetryPeriod)
-	}
-	return nil
-}
-
-func (h *holder) followAttempts(ctx context.Context) error {
-	if !h.backend.Load().Abilities().Log {
-		klog.InfoS("Warning: this kernel cannot log packets to a group, so a connection that cannot reach the unidler's port wakes nothing")
-		return nil
-	}
-	busy := h.events.portIsBusy("FailedToStartUnidler", false)
-	for ctx.Err() == nil {
-		if err := h.ServeLog(ctx, h.settings.UnidlerPort); err != nil {
-			_ = busy(err)
-			pause.For(ctx, httpserver.RetryPeriod)
-		}
 	}
 	return nil
 }

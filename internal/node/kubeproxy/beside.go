@@ -2,8 +2,10 @@ package kubeproxy
 
 import (
 	"context"
+	"net/netip"
 	"reflect"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -14,13 +16,12 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/node/dataplane"
 	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 const (
 	// lookCost is how many times as long as a look the pause after it grows by, since legacy iptables can only be read whole.
 	lookCost = 100
-	// MaxCatchUpTime is how long kube-proxy gets to learn of a wake, before an agent that ends leaves the Service to it.
-	MaxCatchUpTime = 5 * time.Second
 	// otherFamilyWait is how long kube-proxy may have rules in one family, before it is taken to serve that alone.
 	otherFamilyWait = 2 * time.Minute
 )
@@ -29,16 +30,24 @@ const (
 type beside struct {
 	*apart
 	obstacle dataplane.Obstacle
-	// lastChange is when any rules last changed, or nil.
-	lastChange atomic.Pointer[time.Time]
 	// prepared is set once any rules on the node are this agent's to remove.
 	prepared atomic.Bool
 
-	// Only Prepare and Run touch the rest. configured is set once kube-proxy has told its settings.
+	// expiring is closed once the rules in the kernel expire.
+	expiring chan struct{}
+
+	// Only Prepare and Run touch these. configured is set once kube-proxy has told its settings.
 	facts      facts
-	settings   plan.Settings
+	followed   plan.Settings
 	configured bool
 	complained bool
+
+	mu sync.Mutex
+	// settings are the sync loop's.
+	settings plan.Settings
+	// ahead has the Services with rules of ours, and says whether each is held. lastChange is when any of those rules last changed.
+	ahead      map[rules.Name]bool
+	lastChange time.Time
 }
 
 func (b *beside) Obstacle() string { return b.obstacle.Cause() }
@@ -61,12 +70,35 @@ func (b *beside) Prepare(ctx context.Context, backend Backend) error {
 		}
 		if len(inherited) == 0 || b.facts.covers(inherited) || time.Since(lastAbsent) > otherFamilyWait {
 			b.prepared.Store(true)
+			if len(inherited) > 0 {
+				b.inherit(ctx)
+			}
 			return nil
 		}
 		if !pause.For(ctx, lookPeriod) {
 			return ctx.Err()
 		}
 	}
+}
+
+// inherit has the Services that an earlier agent served stay ours, for the time that follows a wake.
+func (b *beside) inherit(ctx context.Context) {
+	ips, err := b.backend.InstalledIPs(ctx)
+	if err != nil {
+		klog.ErrorS(err, "Could not read an earlier agent's rules, so kube-proxy serves at once what has just woken")
+	}
+	slices.SortFunc(ips, netip.Addr.Compare)
+	b.changeSettings(func(s *plan.Settings) {
+		s.Inherited = ips
+		s.InheritedAt = time.Now()
+	})
+}
+
+func (b *beside) changeSettings(change func(*plan.Settings)) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	change(&b.settings)
+	b.Loop.SetSettings(b.settings)
 }
 
 func (b *beside) Run(ctx context.Context) error {
@@ -110,10 +142,13 @@ func (b *beside) followSettings(ctx context.Context) {
 			b.complained = true
 		}
 	}
-	if !reflect.DeepEqual(settings, b.settings) {
+	if !reflect.DeepEqual(settings, b.followed) {
 		klog.InfoS("Following kube-proxy", "mode", b.facts.mode, "clusterCIDRs", settings.ClusterCIDRs, "fromConfigz", b.configured)
-		b.settings = settings
-		b.Loop.SetSettings(settings)
+		b.followed = settings
+		b.changeSettings(func(s *plan.Settings) {
+			settings.Inherited, settings.InheritedAt, settings.RulesExpire = s.Inherited, s.InheritedAt, s.RulesExpire
+			*s = settings
+		})
 	}
 }
 
@@ -123,27 +158,4 @@ func (b *beside) askForSettings(ctx context.Context) (plan.Settings, error) {
 		return plan.Settings{}, err
 	}
 	return b.Config.SettingsLike(page)
-}
-
-func (b *beside) Committed(c plan.Commit) {
-	if slices.ContainsFunc(c.Changes, func(change plan.Change) bool { return change.New.Rules() != nil }) {
-		b.lastChange.Store(new(time.Now()))
-	}
-	b.apart.Committed(c)
-}
-
-func (b *beside) CatchUpTime() time.Duration {
-	if last := b.lastChange.Load(); last != nil {
-		return MaxCatchUpTime - time.Since(*last)
-	}
-	return 0
-}
-
-// HandBack also removes the rules of a Service that sleeps. They would keep its clients from it, once another
-// node has woken it.
-func (b *beside) HandBack(ctx context.Context) error {
-	if !b.prepared.Load() {
-		return nil
-	}
-	return RemoveOurRules(ctx)
 }

@@ -4,6 +4,7 @@ package kubeproxy
 
 import (
 	"context"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
@@ -31,7 +32,9 @@ type Relation interface {
 	Obstacle() string
 	// CatchUpTime returns how long kube-proxy still needs to learn of the last wake, before the agent may end.
 	CatchUpTime() time.Duration
-	// HandBack removes the rules of an agent that has ended, if kube-proxy serves the node.
+	// Part readies the rules for the time without an agent. The sync loop is still running.
+	Part(context.Context)
+	// HandBack removes the rules of an agent that has ended, if kube-proxy can serve the node without them.
 	HandBack(context.Context) error
 }
 
@@ -58,6 +61,10 @@ type Ports struct {
 // Backend describes the back end that the agent has opened.
 type Backend struct {
 	Families []rules.Family
+	// Expiry is set if the rules can be made to expire.
+	Expiry bool
+	// InstalledIPs returns those that the rules of an earlier agent serve.
+	InstalledIPs func(context.Context) ([]netip.Addr, error)
 	// IPTables is nil if the agent writes nftables.
 	IPTables *iptables.Backend
 }
@@ -66,7 +73,7 @@ type Backend struct {
 func New(a Agent) Relation {
 	switch {
 	case a.Config.Settings.BesideKubeProxy:
-		return &beside{apart: newApart(a), settings: a.Config.Settings}
+		return &beside{apart: newApart(a), followed: a.Config.Settings, settings: a.Config.Settings, ahead: map[rules.Name]bool{}, expiring: make(chan struct{})}
 	case a.InCluster && !a.Config.Settings.SharesNode():
 		return newTakeover(a)
 	}
@@ -106,6 +113,7 @@ func (a *apart) Run(ctx context.Context) error {
 
 func (*apart) Obstacle() string               { return "" }
 func (*apart) CatchUpTime() time.Duration     { return 0 }
+func (*apart) Part(context.Context)           {}
 func (*apart) HandBack(context.Context) error { return nil }
 
 // awaitFirstCommit reports false if ctx ends first. No other rules may be removed before ours serve.

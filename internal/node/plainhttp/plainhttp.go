@@ -140,3 +140,7 @@ func ParseResponse(start []byte, method string) (r *http.Response, length int) {
 	}
 	return r, len(whole)
 }
+
+// KeepAliveTime is how long a connection stays open after the node has answered a health check on it. Most ingress
+// controllers close theirs sooner.
+const KeepAliveTime = 2 * time.Minute

@@ -7,10 +7,6 @@ type Limit struct{ PerSecond, Burst uint32 }
 
 // iptables takes no rate or burst above 10,000.
 var (
-	// Logged is for the attempts at one port that is held by relay.
-	Logged = Limit{200, 1000}
-	// LoggedInNamespace is for those at all of a namespace's ports.
-	LoggedInNamespace = Limit{1000, 4000}
 	// Queued is for the packets of one port.
 	Queued = Limit{2000, 10_000}
 	// QueuedInNamespace add up. They leave room beside one port that is flooded.

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 )
 
@@ -85,12 +86,12 @@ func (e *exchange) see(s segment, isHealthCheck func(*http.Request) bool) (use b
 	usedBefore := e.used
 	e.used = false
 	switch {
-	case s.opens && s.toServer:
-		*e = exchange{phase: fresh, requested: e.requested, fromClient: stream{s.seq + 1, true}}
-		if len(s.payload) > 0 {
+	case s.Has(tcp.SYN) && s.toServer:
+		*e = exchange{phase: fresh, requested: e.requested, fromClient: stream{s.Seq + 1, true}}
+		if len(s.Payload) > 0 {
 			e.doubt()
 		}
-	case s.opens:
+	case s.Has(tcp.SYN):
 	case s.toServer:
 		e.seeClient(s, isHealthCheck)
 	default:
@@ -102,7 +103,7 @@ func (e *exchange) see(s segment, isHealthCheck func(*http.Request) bool) (use b
 }
 
 func (e *exchange) seeClient(s segment, isHealthCheck func(*http.Request) bool) {
-	data, follows := e.fromClient.advance(s.seq, s.payload)
+	data, follows := e.fromClient.advance(s.Seq, s.Payload)
 	switch {
 	case len(data) == 0:
 	case !follows || e.phase == checking:
@@ -140,9 +141,9 @@ func (e *exchange) beginRequest(data []byte, isHealthCheck func(*http.Request) b
 }
 
 func (e *exchange) seeServer(s segment) {
-	data, follows := e.fromServer.advance(s.seq, s.payload)
+	data, follows := e.fromServer.advance(s.Seq, s.Payload)
 	// The server may have had bytes that the filter did not pass, as in fragments. A FIN counts as one.
-	missedRequest := e.fromClient.known && int32(s.ack-e.fromClient.next) > 1
+	missedRequest := e.fromClient.known && int32(s.Ack-e.fromClient.next) > 1
 	switch {
 	case len(data) == 0:
 	case !follows || missedRequest:

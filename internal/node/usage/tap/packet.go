@@ -5,61 +5,19 @@ import (
 	"net/netip"
 
 	"golang.org/x/net/bpf"
-	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
+
+	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
 )
 
-const (
-	tcpHeaderLength = 20
-	flagSYN         = 0x02
-	// longestPacket is more than segmentation offload makes, apart from BIG TCP.
-	longestPacket = 1<<16 + 256
-)
+// longestPacket is more than segmentation offload makes, apart from BIG TCP.
+const longestPacket = 1<<16 + 256
 
-// A segment is what is read of one TCP packet. Its payload is valid only until the next is read.
+// A segment is one TCP packet that a tap has read. Its payload is valid only until the next is read.
 type segment struct {
-	from, to netip.AddrPort
+	tcp.Segment
 	toServer bool
-	seq, ack uint32
-	opens    bool
-	payload  []byte
-}
-
-// parseSegment reports false for a packet that is not whole.
-func parseSegment(packet []byte) (s segment, ok bool) {
-	var source, destination []byte
-	var start, end int
-	switch {
-	case len(packet) >= ipv4.HeaderLen && packet[0]>>4 == ipv4.Version:
-		source = packet[12:16]
-		destination = packet[16:20]
-		start = int(packet[0]&0xf) * 4
-		end = int(binary.BigEndian.Uint16(packet[2:]))
-	case len(packet) >= ipv6.HeaderLen:
-		source = packet[8:24]
-		destination = packet[24:40]
-		start = ipv6.HeaderLen
-		end = start + int(binary.BigEndian.Uint16(packet[4:]))
-	}
-	if end > len(packet) || end < start+tcpHeaderLength {
-		return s, false
-	}
-	tcp := packet[start:end]
-	dataAt := int(tcp[12]>>4) * 4
-	if dataAt > len(tcp) {
-		return s, false
-	}
-	from, _ := netip.AddrFromSlice(source)
-	to, _ := netip.AddrFromSlice(destination)
-	return segment{
-		from:    netip.AddrPortFrom(from, binary.BigEndian.Uint16(tcp)),
-		to:      netip.AddrPortFrom(to, binary.BigEndian.Uint16(tcp[2:])),
-		seq:     binary.BigEndian.Uint32(tcp[4:]),
-		ack:     binary.BigEndian.Uint32(tcp[8:]),
-		opens:   tcp[13]&flagSYN != 0,
-		payload: tcp[dataAt:],
-	}, true
 }
 
 // A program is a socket filter. Each of its checks drops the packet or goes on, so no jump is long.
@@ -98,7 +56,7 @@ func filter(ip netip.Addr, ports []uint16) ([]bpf.RawInstruction, error) {
 	p = append(p, outgoing...)
 	p = append(p, bpf.Jump{Skip: 1}, drop)
 
-	p = append(p, bpf.LoadIndirect{Off: 13, Size: 1}, bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: flagSYN, SkipFalse: 1}, pass)
+	p = append(p, bpf.LoadIndirect{Off: 13, Size: 1}, bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: uint32(tcp.SYN), SkipFalse: 1}, pass)
 	p = append(p,
 		bpf.LoadIndirect{Off: 12, Size: 1},
 		bpf.ALUOpConstant{Op: bpf.ALUOpShiftRight, Val: 4},

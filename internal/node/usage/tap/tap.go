@@ -15,6 +15,7 @@ import (
 	"github.com/mdlayher/packet"
 	"golang.org/x/sys/unix"
 
+	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 )
 
@@ -121,11 +122,12 @@ func (t *tap) drain(fd int) {
 }
 
 func (t *tap) see(bytes []byte) {
-	s, ok := parseSegment(bytes)
-	s.toServer = s.to.Addr() == t.ip && slices.Contains(t.ports, s.to.Port())
-	c := Connection{Client: s.to, Server: s.from}
+	parsed, ok := tcp.Parse(bytes)
+	s := segment{Segment: parsed}
+	s.toServer = s.To.Addr() == t.ip && slices.Contains(t.ports, s.To.Port())
+	c := Connection{Client: s.To, Server: s.From}
 	if s.toServer {
-		c = Connection{Client: s.from, Server: s.to}
+		c = Connection{Client: s.From, Server: s.To}
 	}
 	t.packets++
 	if !ok || t.uses > maxUses || t.packets > maxPackets || len(t.exchanges) > maxExchanges {

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 	"github.com/wakeproxy/wakeproxy/test/isolate"
 )
@@ -212,11 +213,11 @@ func TestMissedBytesAreUse(t *testing.T) {
 	request := []byte(probe[1:])
 	after := uint32(len(request))
 	for name, next := range map[string]segment{
-		"a gap in the client's":          {toServer: true, seq: after + 1, payload: request},
-		"an answer to an unseen request": {ack: after + 20, payload: []byte(ok[1:])},
+		"a gap in the client's":          {tcp.Segment{Seq: after + 1, Payload: request}, true},
+		"an answer to an unseen request": {tcp.Segment{Ack: after + 20, Payload: []byte(ok[1:])}, false},
 	} {
 		var e exchange
-		e.see(segment{toServer: true, payload: request}, plainhttp.HealthChecks{Paths: []string{"/healthz"}}.Match)
+		e.see(segment{tcp.Segment{Payload: request}, true}, plainhttp.HealthChecks{Paths: []string{"/healthz"}}.Match)
 		e.phase = passed
 		if e.used || !e.see(next, plainhttp.HealthChecks{Paths: []string{"/healthz"}}.Match) || e.phase != unknown {
 			t.Errorf("%s: %+v", name, e)
@@ -228,11 +229,11 @@ func TestMissedBytesAreUse(t *testing.T) {
 func FuzzSegments(f *testing.F) {
 	f.Add([]byte("E\x00\x00\x28\x00\x00\x00\x00\x40\x06\x00\x00"+strings.Repeat("\x00", 20)+"\x50\x02\x00\x00\x00\x00\x00\x00"), []byte(probe[1:]))
 	f.Fuzz(func(t *testing.T, packet, request []byte) {
-		if s, whole := parseSegment(packet); whole && len(s.payload) > len(packet)-tcpHeaderLength {
-			t.Errorf("the payload has %d bytes", len(s.payload))
+		if s, whole := tcp.Parse(packet); whole && len(s.Payload) > len(packet)-tcp.HeaderLength {
+			t.Errorf("the payload has %d bytes", len(s.Payload))
 		}
 		var e exchange
-		use := e.see(segment{toServer: true, payload: request}, plainhttp.HealthChecks{Paths: []string{"/healthz"}}.Match)
+		use := e.see(segment{tcp.Segment{Payload: request}, true}, plainhttp.HealthChecks{Paths: []string{"/healthz"}}.Match)
 		if !use && len(request) > 0 && !strings.Contains(string(request), "/healthz") {
 			t.Errorf("%q is no use", request)
 		}

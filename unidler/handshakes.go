@@ -1,0 +1,117 @@
+package unidler
+
+import (
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
+	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/unidler/internal/handshake"
+)
+
+// connectedCost allows for two conntrack entries, and for what the client sends just before the join.
+var connectedCost = amount{places: 1, memory: 1024 + handshake.FirstWindow}
+
+// ObstacleToHandshakes says why this process cannot serve a HandshakeQueue, or returns nil.
+func ObstacleToHandshakes() error { return handshake.Obstacle() }
+
+// A connected is the waiter of a TCP connection whose handshake has been finished. It is that connection's Owner.
+type connected struct {
+	waiter
+	unidler *Unidler
+}
+
+// serveHandshakes first finds the connections that an earlier agent has left waiting, whose packets would pass for strays.
+func (q *Queue) serveHandshakes() {
+	if q.handshakes == nil {
+		return
+	}
+	if err := q.handshakes.Inherit(q.adopt); err != nil {
+		klog.ErrorS(err, "Could not look for connections that an earlier agent has left waiting")
+	}
+	q.listener.Go(q.handshakes.Listen)
+}
+
+// answer finishes the handshake of a connection that has to wait. It reports whether the packet has been dealt with.
+func (q *Queue) answer(p netfilter.Packet, f flow) bool {
+	syn, isTCP := tcp.Parse(p.Start)
+	if q.handshakes == nil || !isTCP || !syn.Is(tcp.SYN) {
+		return false
+	}
+	if q.handshakes.Repeats(&syn) {
+		return true
+	}
+	u := q.unidler
+	u.mu.Lock()
+	s, address := u.lookUp(f.to)
+	if s == nil || !s.joinsAt(address) || s.targets[address].relays || s.isAwakeAt(address) || !u.hasRoom(s, connectedCost) {
+		u.mu.Unlock()
+		return false
+	}
+	timeout := s.HoldTimeout
+	shift := q.hostShift
+	if s.podOptions.Scales {
+		shift = s.podOptions.Shift
+	}
+	u.mu.Unlock()
+	return q.handshakes.Answer(&syn, shift, timeout, q.adopt)
+}
+
+// joinsAt reports whether the rules for the waiting connections of an address are in place.
+func (s *service) joinsAt(address rules.Address) bool {
+	port := s.targets[address].port
+	return port != nil && port.MayQueue
+}
+
+func (q *Queue) adopt(c *handshake.Connection, timeout time.Duration) handshake.Owner {
+	u := q.unidler
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	f := flow{client: c.Client, to: rules.AddressOf(rules.TCP, c.Service)}
+	if held := q.opening[f]; held != nil { // an earlier SYN came while the rules were changing
+		u.finish(&held.waiter, superseded)
+	}
+	s, address := u.lookUp(f.to)
+	k := &connected{waiter{service: s, address: address, client: c.Client.Addr(), cost: connectedCost, mayGo: c.Try}, u}
+	k.ended = func(o outcome) {
+		s.metrics.count(o)
+		if o != released {
+			c.Reset()
+		}
+	}
+	if s == nil {
+		c.Reset()
+	} else {
+		u.admitFor(&k.waiter, timeout)
+	}
+	return k
+}
+
+func (k *connected) MayJoin() bool {
+	k.unidler.mu.Lock()
+	defer k.unidler.mu.Unlock()
+	if k.place == nil || len(k.service.destinations(k.address)) == 0 {
+		return false
+	}
+	if !k.service.joinsAt(k.address) { // the Service has opted out, or is kube-proxy's again
+		k.unidler.finish(&k.waiter, refused)
+	}
+	return k.place != nil
+}
+
+func (k *connected) Joined(pod tcp.Options) {
+	k.unidler.mu.Lock()
+	defer k.unidler.mu.Unlock()
+	if k.place != nil && pod.Scales {
+		k.service.podOptions = pod
+	}
+	k.unidler.finish(&k.waiter, released)
+}
+
+func (k *connected) Abandoned() {
+	k.unidler.mu.Lock()
+	defer k.unidler.mu.Unlock()
+	k.unidler.finish(&k.waiter, abandoned)
+}

@@ -11,7 +11,7 @@ LAB = $(TEST) -v -parallel 6
 BRIEF = 2>&1 | hack/brief.sh $@
 # package:target
 FUZZ = internal/api/annotation:FuzzParse internal/files/objectfile:FuzzParse proxier/cluster:FuzzDecodeList \
-	unidler:FuzzParsePacket internal/kernel/conntrack:FuzzParseFlow internal/api/report:FuzzDecode
+	unidler:FuzzParsePacket internal/kernel/tcp:FuzzParse internal/kernel/conntrack:FuzzParseFlow internal/api/report:FuzzDecode
 FUZZTIME ?= 30s
 ARCHITECTURES ?= amd64 arm64
 DIST_DIR ?= dist

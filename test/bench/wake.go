@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"sync"
 	"time"
@@ -36,13 +35,20 @@ func wake(t *lab.Script) {
 	w := waker{begin(t, c, lab.NFTables, fmt.Sprint("--report-interval=", reportInterval)), context.Background()}
 	header("Waking, at "+s.name+" with nftables", "", "measured", "against", "ratio")
 	ordinary, _ := w.changes(30)
+	without := w.roundTrip()
 	for _, way := range []string{"relay", "packet"} {
 		release := w.release(way)
 		row("slice write to the answer on a held connection ("+way+")", show(release), "an ordinary change, "+show(ordinary), times(release, ordinary))
 	}
-	relayed, direct := w.throughput()
-	row("throughput of one relayed connection", fmt.Sprintf("%.1f Gbit/s", relayed), fmt.Sprintf("the kernel's path, %.1f Gbit/s", direct), fmt.Sprintf("%.2f×", relayed/direct))
-	row("the agent's memory for each held connection", fmt.Sprintf("%.1f KiB", w.heldMemory()/1024), "", "")
+	row("the agent's memory for each held connection (packet)", fmt.Sprintf("%.1f KiB", w.heldMemory()/1024), "", "")
+	const count = 5000
+	relayConnect, relayAll := w.burst("relay", count)
+	connect, all := w.burst("packet", count)
+	row("connecting to a Service that sleeps (packet)", show(connect), "the relay, "+show(relayConnect), times(connect, relayConnect))
+	row(fmt.Sprint(count, " held connections, from the slice write until all are answered (packet)"), show(all), "the relay, "+show(relayAll), times(all, relayAll))
+	w.throughputs()
+	with := w.roundTrip()
+	row("round trip of an open connection, on a node where Services may sleep", show(with), "where none may, "+show(without), fmt.Sprintf("%.2f×", float64(with)/float64(without)))
 	w.scaling()
 }
 
@@ -78,34 +84,6 @@ func (w waker) release(way string) time.Duration {
 		defer w.Delete(w.t, s)
 		return time.Since(start)
 	})
-}
-
-func (w waker) throughput() (relayed, direct float64) {
-	const size = 2 << 30
-	s := w.sleeper(900)
-	sink := w.network.Nodes[0].Endpoints.Listen(w.t, ":7000")
-	upload := func(conn net.Conn) float64 {
-		defer conn.Close()
-		server, err := sink.Accept()
-		lab.Must(w.t, err)
-		defer server.Close()
-		start, chunk := time.Now(), make([]byte, 1<<20)
-		go func() {
-			for range size / len(chunk) {
-				_, _ = conn.Write(chunk) // a failure shows at the other end
-			}
-		}()
-		for buf, left := make([]byte, len(chunk)), size; left > 0; left -= len(buf) {
-			_, err = io.ReadFull(server, buf)
-			lab.Must(w.t, err)
-		}
-		return 8 * size / time.Since(start).Seconds() / 1e9
-	}
-	w.Put(w.t, s)
-	w.awaitWaiting(s, 0)
-	held := w.dial(s)
-	w.Put(w.t, s.With("10.244.1.10 port=7000"))
-	return upload(held), upload(w.dial(s))
 }
 
 func (w waker) heldMemory() float64 {

@@ -37,6 +37,11 @@ func (s *soak) clients() (all []clients) {
 			}
 		}
 	})
+	start("requests to a sleeping Service, through the restart of an agent", func(to *lab.Traffic, _ int, pod lab.Client) {
+		for _, at := range lab.Twins(joined.IP + ":81") {
+			to.Add(50*time.Millisecond, func() error { return pod.Get("http://" + at.String() + "/").Is(http.StatusOK) })
+		}
+	})
 	start("requests and probes to a sleeping Service", func(to *lab.Traffic, _ int, pod lab.Client) {
 		for _, path := range []string{"/", "/healthz"} {
 			to.Add(50*time.Millisecond, func() error { return pod.Get("http://" + probed.IP + ":81" + path).Is(http.StatusOK) })

@@ -11,11 +11,17 @@ import (
 )
 
 // sleep forces the next sleeper to sleep, and waits until its clients have woken it.
-func (s *soak) sleep() error {
+func (s *soak) sleep(r *rand.Rand, mayEndAgents bool) error {
 	s.turn.Lock()
 	defer s.turn.Unlock()
 	next := sleepers[int(s.sleeps.Load())%len(sleepers)]
 	lab.Self().Run(s.t, lab.Wakeproxy(), "idle", next.Name, "--namespace", next.Namespace, "--kubeconfig", s.Admin)
+	if mayEndAgents && next.Name == joined.Name {
+		s.faults["agent killed while connections wait"]++
+		i := r.IntN(2)
+		s.agents[i].Kill()
+		s.startAgent(i)
+	}
 	lab.Eventually(s.t, func() error {
 		service, err := s.CoreV1().Services(next.Namespace).Get(context.Background(), next.Name, lab.Get)
 		lab.Must(s.t, err)

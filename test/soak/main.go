@@ -23,7 +23,7 @@ type soak struct {
 	*lab.Cluster
 	*lab.Network
 	agents [2]*lab.Agent
-	// turn keeps an agent's end apart from a sleep: a relayed connection cannot outlive its agent.
+	// turn keeps the other faults apart from a sleep: a relayed connection cannot outlive its agent.
 	turn       sync.Mutex
 	controller *lab.Process
 	faults     map[string]int
@@ -81,7 +81,9 @@ func (s *soak) run(period time.Duration) {
 		return nil
 	})
 	faultRand := rand.New(rand.NewPCG(*seed, 2))
-	events := lab.NewTraffic(s.t).Add(5*time.Second, s.sleep).Add(10*time.Second, func() error {
+	sleepRand := rand.New(rand.NewPCG(*seed, 3))
+	events := lab.NewTraffic(s.t).Add(5*time.Second, func() error { return s.sleep(sleepRand, time.Since(start) < period/2) })
+	events.Add(10*time.Second, func() error {
 		s.fault(faultRand, time.Since(start) < period/2)
 		return nil
 	})

@@ -31,11 +31,13 @@ var (
 	}
 	sleepers = []lab.Service{
 		lab.Service{Namespace: "default", Name: "relay", IP: "10.96.0.20"}.Annotated(annotation.Hold, "relay"),
-		lab.Service{Namespace: "default", Name: "packet", IP: "10.96.0.21"}.Annotated(annotation.Hold, "packet"),
+		joined,
 		lab.Service{Namespace: "default", Name: "early", IP: "10.96.0.22"}.Annotated(annotation.Release, "probe"),
 		{Namespace: unit, Name: "member", IP: "10.96.0.23"},
 		probed,
 	}
+	// joined is held by default, with finished handshakes.
+	joined = lab.Service{Namespace: "default", Name: "joined", IP: "10.96.0.21"}
 	probed = lab.Service{Namespace: "default", Name: "probed", IP: "10.96.0.24"}.Annotated(annotation.ProbePaths, "/healthz")
 )
 

@@ -1,7 +1,6 @@
 package conntrack
 
 import (
-	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -31,11 +30,6 @@ const (
 
 // joinedTimeout stands until the next packet of a joined connection, which gives the entry the usual one.
 const joinedTimeout = 5 * time.Minute
-
-// IsJoining reports whether the flow is a SYN that was sent to a pod for a waiting client.
-func (f Flow) IsJoining() bool {
-	return !bytes.Equal(f.labelsWithout(naming.JoiningLabel), f.labelsWithout())
-}
 
 func (f Flow) labelsWithout(unwanted ...int) []byte {
 	labels := naming.Labels()

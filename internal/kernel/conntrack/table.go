@@ -55,6 +55,8 @@ type Flow struct {
 	Established, HalfClosed bool
 	// Closed is set for one that has ended.
 	Closed bool
+	// Joining is set for a SYN that the agent has sent to a pod for a waiting client.
+	Joining bool
 	// associated is set for an SCTP association that has got past its handshake.
 	associated bool
 	isRecord   bool
@@ -101,6 +103,8 @@ func parseFlow(encoded netfilter.Attrs) Flow {
 			f.associated = sctp >= sctpEstablished
 		case attrTimeout:
 			f.Timeout = time.Duration(value.Uint()) * time.Second
+		case attrLabels:
+			f.Joining = naming.HasLabel(value, naming.JoiningLabel)
 		case attrZone:
 			f.isRecord = value.Uint() == naming.WaitingZone
 		case attrID:

@@ -19,3 +19,8 @@ func Labels(labels ...int) []byte {
 	}
 	return set
 }
+
+// HasLabel reports whether such a set has a label.
+func HasLabel(set []byte, label int) bool {
+	return label/8 < len(set) && set[label/8]&(1<<(label%8)) != 0
+}

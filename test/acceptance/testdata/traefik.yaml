@@ -30,7 +30,7 @@ spec:
           image: traefik:lab
           args:
             - --entrypoints.web.address=:8000
-            - --providers.kubernetesingress.namespaces=ingress
+            - --providers.kubernetesingress
             - --global.checknewversion=false
             - --global.sendanonymoususage=false
           readinessProbe: {tcpSocket: {port: 8000}, periodSeconds: 1}

@@ -244,7 +244,11 @@ func (c Client) Get(url string) Page {
 			return c.Waiting(cmp.Or(c.Timeout, 10*time.Second)).Dial(TCP, At(address))
 		},
 	}}
-	response, err := client.Get(url)
+	return PageOf(client.Get(url))
+}
+
+// PageOf reads a response.
+func PageOf(response *http.Response, err error) Page {
 	if err != nil {
 		return Page{Body: err.Error()}
 	}

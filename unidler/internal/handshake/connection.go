@@ -25,9 +25,10 @@ const (
 	// segmentSize fits the least MTU that IPv6 allows. The client is told before the pod's MTU is known.
 	segmentSize = 1220
 
-	// The wait for a pod or a client that is silent doubles from the first to the last, and so does the pause after a refusal.
-	firstPatience, lastPatience = 250 * time.Millisecond, 4 * time.Second
-	firstPause, lastPause       = 10 * time.Millisecond, 500 * time.Millisecond
+	// The wait for an answer doubles with each silence, up to a limit for a pod and one for a client. The pause after a
+	// refusal doubles too.
+	firstPatience, patienceWithPod, patienceWithClient = 250 * time.Millisecond, time.Second, 4 * time.Second
+	firstPause, lastPause                              = 10 * time.Millisecond, 500 * time.Millisecond
 	// maxUnanswered is how many tries in a row a client may ignore, which take some 20 s. Its address may be forged.
 	maxUnanswered = 8
 	// maxUnscaled is how many refusals it takes to join a pod that does not scale windows.
@@ -142,7 +143,7 @@ func (c *Connection) try() {
 // forgetSYN deletes the entry of a SYN that was sent to a pod. It reports whether the connection has any other entry.
 func (c *Connection) forgetSYN() (hasOwnEntry bool) {
 	flow, found, err := c.table.kernel.find(c.Client, c.Service)
-	if found && flow.IsJoining() {
+	if found && flow.Joining {
 		err = c.table.kernel.removeFlow(flow)
 		found = false
 	}
@@ -152,7 +153,11 @@ func (c *Connection) forgetSYN() (hasOwnEntry bool) {
 
 func (c *Connection) await(next stage) {
 	c.stage = next
-	c.after(doubled(firstPatience, c.silences, lastPatience), func() {
+	patience := patienceWithClient
+	if next == awaitingPod {
+		patience = patienceWithPod
+	}
+	c.after(doubled(firstPatience, c.silences, patience), func() {
 		c.silences++
 		c.retry()
 	})

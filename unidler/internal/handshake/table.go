@@ -158,7 +158,7 @@ func (t *Table) Answer(syn *tcp.Segment, shift uint8, timeout time.Duration, ado
 func (t *Table) answer(c *Connection, timeout time.Duration) error {
 	// An earlier connection's entry would take the client's packets past the queue.
 	old, found, err := t.kernel.find(c.Client, c.Service)
-	if found && (old.Client != c.Client || (old.Established || old.HalfClosed) && old.Answered && !old.IsJoining()) {
+	if found && (old.Client != c.Client || (old.Established || old.HalfClosed) && old.Answered && !old.Joining) {
 		return errInUse
 	}
 	if found {
@@ -260,7 +260,7 @@ func (t *Table) connectionOf(s *tcp.Segment) (_ *Connection, fromPod bool) {
 	}
 	// It may answer a masqueraded SYN.
 	flow, found, _ := t.kernel.find(s.From, s.To)
-	if !found || !flow.IsJoining() {
+	if !found || !flow.Joining {
 		return nil, false
 	}
 	c := t.between(flow.Client, netip.AddrPortFrom(flow.Address.IP, flow.Address.Port))

@@ -90,7 +90,7 @@ func TestWhichEndpointsAreUsedEarly(t *testing.T) {
 		},
 		"not one that Kubernetes never calls ready": func(w *wakeup) {
 			w.become("waking", "unready").pass().is("served, tried")
-			w.now = w.now.Add(2 * time.Minute)
+			w.now = w.now.Add(5 * time.Minute)
 			w.is("held")
 		},
 		"not one that has turned unready": func(w *wakeup) {

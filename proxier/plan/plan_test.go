@@ -72,7 +72,7 @@ func TestWakeTimersAroundAWake(t *testing.T) {
 	expect(t, p, 0, "hold packet, outside refuse, weight 1, hooks true, alarm none")
 	chosen := map[string]string{annotation.Hold: "packet"}
 	p.Apply(objects(chosen, ""))
-	expect(t, p, time.Second, "hold packet, outside refuse, weight 1, hooks true, alarm 2m1s")
+	expect(t, p, time.Second, "hold packet, outside refuse, weight 1, hooks true, alarm 5m1s")
 	p.Apply(objects(chosen, "node2"))
 	expect(t, p, 10*time.Second, "hold packet, outside cluster, weight 0, hooks true, alarm 10.25s")
 	expect(t, p, 11*time.Second, "hold none, outside cluster, weight 0, hooks true, alarm 1m10s")
@@ -108,8 +108,8 @@ func TestHoldingEndsIfNoPodComes(t *testing.T) {
 	p.Apply(objects(map[string]string{annotation.OpenShiftIdledAt: "2026-01-01T00:00:00Z"}, ""))
 	expect(t, p, 0, "hold relay, outside refuse, weight 1, hooks false, alarm none")
 	p.Apply(objects(nil, ""))
-	expect(t, p, 0, "hold relay, outside refuse, weight 1, hooks false, alarm 2m0s")
-	expect(t, p, 2*time.Minute, "hold none, outside refuse, weight 0, hooks false, alarm 3m0s")
+	expect(t, p, 0, "hold relay, outside refuse, weight 1, hooks false, alarm 5m0s")
+	expect(t, p, 5*time.Minute, "hold none, outside refuse, weight 0, hooks false, alarm 6m0s")
 }
 
 func TestAKernelWithNoQueueNeverRelaysInstead(t *testing.T) {

@@ -23,7 +23,7 @@ func TestProbesStayGreenInAFamilyThatIsLate(t *testing.T) {
 	for _, step := range []struct {
 		after time.Duration
 		want  plainhttp.Stage
-	}{{0, plainhttp.Warming}, {2 * time.Minute, plainhttp.Unavailable}} {
+	}{{0, plainhttp.Warming}, {5 * time.Minute, plainhttp.Unavailable}} {
 		p.Plan(start.Add(step.after))
 		if got := p.Plans()[0].Sleep.HTTP.Stage; got != step.want {
 			t.Errorf("after %v the stage is %v, want %v", step.after, got, step.want)

@@ -45,7 +45,7 @@ const Never = "never"
 
 // Defaults and limits.
 const (
-	defaultHoldTimeout = 2 * time.Minute
+	defaultHoldTimeout = 5 * time.Minute
 	minIdleAfter       = 10 * time.Second
 	maxIdleAfter       = 366 * 24 * time.Hour
 	maxHoldTimeout     = time.Hour

@@ -29,7 +29,7 @@ func TestAnsweringHTTP(t *testing.T) {
 		"a failed wake is remembered through sleeps, until a pod is ready": func(b *bench) {
 			b.annotate("web", "probe-paths=/healthz")
 			b.asleep()
-			b.call("web").after(time.Minute).wakeFailed(false).after(time.Minute).wakeFailed(true)
+			b.call("web").after(4 * time.Minute).wakeFailed(false).after(time.Minute).wakeFailed(true)
 			b.restart()
 			b.after(time.Hour).has("web=0").did("", "asleep: it had no ready pod when it was last up, so its probes get 503")
 			b.call("web").wakeFailed(true).has("web=3")
@@ -39,7 +39,7 @@ func TestAnsweringHTTP(t *testing.T) {
 			b.annotate("web", "probe-paths=/healthz")
 			b.asleep()
 			b.denied["web"] = true
-			b.call("web").after(2 * time.Minute).wakeFailed(true)
+			b.call("web").after(5 * time.Minute).wakeFailed(true)
 		},
 		"and a sleep that found it broken": func(b *bench) {
 			b.annotate("web", "probe-paths=/healthz")

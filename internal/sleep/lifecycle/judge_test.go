@@ -262,8 +262,8 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			b.asleep()
 			b.pods = workload.Pods{Trouble: "pod web-1 cannot\nbe scheduled"}
 			b.call("web").after(slowWake).did(wakes, "waking: no endpoint is ready yet: pod web-1 cannot be scheduled")
-			b.after(2*time.Minute).did(clears+", WakeTimedOut", "awake: no endpoint is ready: pod web-1 cannot be scheduled")
-			if got := b.events[len(b.events)-1].Message; got != "no endpoint became ready within 2m0s of a wake: pod web-1 cannot be scheduled" {
+			b.after(5*time.Minute).did(clears+", WakeTimedOut", "awake: no endpoint is ready: pod web-1 cannot be scheduled")
+			if got := b.events[len(b.events)-1].Message; got != "no endpoint became ready within 5m0s of a wake: pod web-1 cannot be scheduled" {
 				b.t.Errorf("the Event says %q", got)
 			}
 		},

@@ -221,14 +221,14 @@ var transitions = map[string]func(*bench){
 	},
 	"waking to awake when its pods never come, and to asleep after idle-after": func(b *bench) {
 		b.asleep()
-		b.call("web").after(119*time.Second).did(wakes, "waking: no endpoint is ready yet")
+		b.call("web").after(299*time.Second).did(wakes, "waking: no endpoint is ready yet")
 		b.after(time.Second).did(clears+", WakeTimedOut", "awake: no endpoint is ready")
 		b.after(10*time.Minute).did("web: +idled-at settling +unidle-targets, "+sleeps, "asleep")
 	},
 	"a placeholder that is only kept does not bring back that of the other family": func(b *bench) {
 		b.services["web"].Spec.ClusterIPs = []string{"10.96.0.1", "fd00::1"}
 		b.asleep()
-		b.call("web").after(2 * time.Minute)
+		b.call("web").after(5 * time.Minute)
 		b.log = nil
 		// A command removes both, and the controller sees one go first.
 		delete(b.placeholders, "web-wakeproxy-ipv4")
@@ -258,7 +258,7 @@ var transitions = map[string]func(*bench){
 		b.denied["web"] = true
 		b.call("web").did("web: waking, WakeFailed", "waking")
 		b.ready["web"] = true
-		b.after(2*time.Minute).did("WakeTimedOut, web: -idled-at, -placeholder", "awake: deployment/web has not been scaled up to 3: web is denied")
+		b.after(5*time.Minute).did("WakeTimedOut, web: -idled-at, -placeholder", "awake: deployment/web has not been scaled up to 3: web is denied")
 	},
 	"waking takes the present targets if the recorded one has gone": func(b *bench) {
 		b.scale("rollout", 4)
@@ -295,7 +295,7 @@ var transitions = map[string]func(*bench){
 		b.asleep()
 		b.denied["web"] = true
 		b.call("web").did("web: waking, WakeFailed", "waking: deployment/web has not been scaled up to 3")
-		b.after(2*time.Minute).did("WakeTimedOut, web: -idled-at", "down: deployment/web has not been scaled up to 3: web is denied")
+		b.after(5*time.Minute).did("WakeTimedOut, web: -idled-at", "down: deployment/web has not been scaled up to 3: web is denied")
 		clear(b.denied)
 		b.after(15*time.Second).did("web to 3, Waking, web: -phase -unidle-targets", "awake: no endpoint is ready")
 	},
@@ -315,7 +315,7 @@ var transitions = map[string]func(*bench){
 		b.asleep()
 		b.call("web").did(wakes, "waking")
 		b.scale("web", 0)
-		b.after(2*time.Minute).did("WakeTimedOut, "+clears+", web: +unidle-targets", "down")
+		b.after(5*time.Minute).did("WakeTimedOut, "+clears+", web: +unidle-targets", "down")
 		b.call("web").did("web to 3, Waking", "waking")
 	},
 	"waking is finished by the next controller": func(b *bench) {

@@ -75,10 +75,12 @@ type Policy struct {
 	// Hold is how TCP is held. OwnerChoseHold is set if that is not the controller's to choose.
 	Hold           rules.Hold
 	OwnerChoseHold bool
-	// ReleaseOnProbe is set if nodes are to try starting pods themselves, by Probes and by their ports.
-	ReleaseOnProbe bool
-	Probes         []Probe
-	Ignore         []netip.Prefix
+	// AsksForProbing is set if the owner wants nodes to try starting pods themselves. ReleaseOnProbe is set if
+	// the nodes are to do so, by Probes and by the pods' ports.
+	AsksForProbing, ReleaseOnProbe bool
+	Probes                         []Probe
+	waitForKubelet                 bool
+	Ignore                         []netip.Prefix
 	// IgnorePods has Services whose pods are ignored too. One with no name stands for all of its namespace.
 	IgnorePods  []rules.Name
 	ignorePorts portChoice
@@ -153,8 +155,9 @@ func ParseWith(annotations map[string]string, defaults Defaults) *Policy {
 	}
 	if len(p.Errors) > 0 {
 		p.IdleAfter = 0
-		p.ReleaseOnProbe = false // the bad one may be its probes
 	}
+	// A bad annotation may be the one that has the probes.
+	p.ReleaseOnProbe = p.AsksForProbing && !p.waitForKubelet && len(p.Errors) == 0
 	return &p
 }
 
@@ -194,9 +197,11 @@ func (p *Policy) set(key, value string) (err error) {
 		if value != "ready" && value != "probe" {
 			return errors.New("want ready or probe")
 		}
-		p.ReleaseOnProbe = value == "probe"
+		p.AsksForProbing = value == "probe"
 	case ReadinessProbes:
-		p.Probes, err = parseProbes(value)
+		if p.waitForKubelet = value == WaitForKubelet; !p.waitForKubelet {
+			p.Probes, err = parseProbes(value)
+		}
 	case IgnoreSources:
 		return p.setIgnoredSources(value)
 	case IgnorePorts:

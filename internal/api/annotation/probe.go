@@ -8,6 +8,10 @@ import (
 	"strings"
 )
 
+// WaitForKubelet is the value of the annotation ReadinessProbes if only kubelet can tell that the pods are ready.
+// An older agent takes it for a bad value, and then waits for kubelet too.
+const WaitForKubelet = "wait-for-kubelet"
+
 // A Probe is one of a pod's HTTP or TCP probes, with all that a node needs to make it.
 type Probe struct {
 	Scheme Scheme `json:"scheme"`

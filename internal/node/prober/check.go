@@ -3,6 +3,7 @@ package prober
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"maps"
 	"net"
@@ -22,17 +23,30 @@ const (
 	dialTimeout = time.Second
 	// tryTimeout is for all the probes and ports of one endpoint together.
 	tryTimeout = 5 * time.Second
+	// maxRequests is kubelet's bound on one probe with its redirects.
+	maxRequests = 10
 )
 
 var dialer = net.Dialer{Timeout: dialTimeout}
 
-// transport follows no redirect and uses no proxy. Like kubelet, it does not check a pod's certificate.
-var transport = &http.Transport{
-	DialContext:            dialer.DialContext,
-	TLSClientConfig:        &tls.Config{InsecureSkipVerify: true},
-	DisableKeepAlives:      true,
-	DisableCompression:     true,
-	MaxResponseHeaderBytes: 64 << 10,
+// client uses no proxy. Like kubelet, it does not check a pod's certificate, and follows redirects only within the pod.
+var client = &http.Client{
+	Transport: &http.Transport{
+		DialContext:            dialer.DialContext,
+		TLSClientConfig:        &tls.Config{InsecureSkipVerify: true},
+		DisableKeepAlives:      true,
+		DisableCompression:     true,
+		MaxResponseHeaderBytes: 64 << 10,
+	},
+	CheckRedirect: func(next *http.Request, earlier []*http.Request) error {
+		switch {
+		case next.URL.Hostname() != earlier[0].URL.Hostname():
+			return http.ErrUseLastResponse
+		case len(earlier) >= maxRequests:
+			return errors.New("it redirects too often")
+		}
+		return nil
+	},
 }
 
 // passing returns the addresses of a target that pass. Those in standing are not tried again, and show that
@@ -75,7 +89,7 @@ func check(ctx context.Context, ip netip.Addr, p annotation.Probe) error {
 	request.Header = http.Header{"User-Agent": {"kube-probe/wakeproxy"}, "Accept": {"*/*"}}
 	maps.Copy(request.Header, p.Headers)
 	request.Host = p.Headers.Get("Host")
-	response, err := transport.RoundTrip(request)
+	response, err := client.Do(request)
 	if err != nil {
 		return err
 	}

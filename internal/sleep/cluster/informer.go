@@ -24,7 +24,9 @@ const (
 type Informers struct {
 	API *API
 	// Err is set if one could not be started.
-	Err    error
+	Err error
+	// Failed, unless it is nil, is told in place of the log whenever a list or a watch fails.
+	Failed func(error)
 	synced []cache.DoneChecker
 }
 
@@ -75,6 +77,9 @@ func (i *Informers) Follow(ctx context.Context, s Source, namespace string, inde
 		}
 		return object, nil
 	}))
+	if i.Failed != nil {
+		i.Err = errors.Join(i.Err, informer.SetWatchErrorHandler(func(_ *cache.Reflector, err error) { i.Failed(err) }))
+	}
 	if i.Err == nil {
 		i.synced = append(i.synced, registration.HasSyncedChecker())
 		go informer.RunWithContext(ctx)

@@ -71,5 +71,6 @@ func (c *Controller) objects(n *namespaceState, first workload.Ref) (refs []work
 	for _, index := range c.cache.shared {
 		each(index, cache.NamespaceIndex, n.name, o.Add)
 	}
+	c.policies.addTo(&o, n.name)
 	return refs, o
 }

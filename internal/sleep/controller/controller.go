@@ -60,6 +60,7 @@ type Controller struct {
 	events          eventrecord.EventRecorder
 	cache           caches
 	units           unitPods
+	policies        otherPolicies
 	nodes           *nodes
 	queue           *workQueue
 	dispatcher      dispatcher

@@ -21,8 +21,9 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// recordsWait is how long wakes wait for the records to be listed. The Services' annotations can stand in for them.
-const recordsWait = 5 * time.Second
+// briefWait is how long wakes wait for the records and for the network plugins' policies to be listed. The Services'
+// annotations can stand in for the records, and until the policies are known all pods count as guarded.
+const briefWait = 5 * time.Second
 
 // watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the records, the nodes'
 // reports and the TargetGroupBindings, so the reports count only once all three have been listed.
@@ -56,10 +57,15 @@ func (c *Controller) watch(ctx context.Context) error {
 			c.nodes.sum(ctx)
 		}
 	})
+	policiesListed := c.watchOtherPolicies(ctx)
 	forWake.Wait(ctx, "caches")
-	briefly, cancel := context.WithTimeout(ctx, recordsWait)
+	briefly, cancel := context.WithTimeout(ctx, briefWait)
 	defer cancel()
 	records.Wait(briefly, "the SleepGroups")
+	select {
+	case <-policiesListed:
+	case <-briefly.Done():
+	}
 	return nil
 }
 

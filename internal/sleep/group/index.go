@@ -66,7 +66,7 @@ func (x *Index) Set(r workload.Ref, object metav1.Object) (affected []workload.R
 func (x *Index) setSettings(settings *Settings) (affected []workload.Ref) {
 	old := x.settings
 	x.settings = settings
-	if old != nil && settings != nil && maps.Equal(old.Defaults, settings.Defaults) {
+	if old != nil && settings != nil && maps.Equal(old.Defaults, settings.Defaults) && old.Mesh == settings.Mesh {
 		return nil
 	}
 	for r, object := range x.objects {

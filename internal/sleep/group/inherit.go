@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/mesh"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
@@ -20,12 +21,14 @@ type Settings struct {
 	Defaults annotation.Defaults
 	// Refused is set if it has annotations of ours, and may not.
 	Refused bool
+	// Mesh is what it says of service meshes.
+	Mesh mesh.Marks
 }
 
 // OfNamespace converts a Namespace. kube-system has no defaults: they would put the cluster's DNS to sleep, and
 // the controller itself.
 func OfNamespace(o *corev1.Namespace) *Settings {
-	s := &Settings{ObjectMeta: metav1.ObjectMeta{Name: o.Name, ResourceVersion: o.ResourceVersion}}
+	s := &Settings{ObjectMeta: metav1.ObjectMeta{Name: o.Name, ResourceVersion: o.ResourceVersion}, Mesh: mesh.MarksOf(&o.ObjectMeta)}
 	defaults := annotation.NamespaceDefaults(o.Annotations)
 	switch {
 	case len(defaults) == 0:

@@ -22,6 +22,9 @@ type Objects struct {
 	Records   []*record.SleepGroup
 	Policies  []*networkingv1.NetworkPolicy
 	Bindings  []*TargetGroupBinding
+	// OtherPolicies has those of the namespace and those of the whole cluster. PolicyDoubt says why some may be missing.
+	OtherPolicies []*OtherPolicy
+	PolicyDoubt   error
 	// Settings is nil if the Namespace could not be read. Each Service then keeps the defaults that it has stored.
 	Settings *Settings
 	// Pods has all of the namespace, if it is a unit and PodsListed is set.
@@ -42,6 +45,8 @@ func (o *Objects) Add(object metav1.Object) {
 		o.Records = append(o.Records, object)
 	case *networkingv1.NetworkPolicy:
 		o.Policies = append(o.Policies, object)
+	case *OtherPolicy:
+		o.OtherPolicies = append(o.OtherPolicies, object)
 	case *TargetGroupBinding:
 		o.Bindings = append(o.Bindings, object)
 	case *Settings:

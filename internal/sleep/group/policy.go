@@ -1,7 +1,6 @@
 package group
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 
@@ -15,16 +14,14 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// mayBeGuarded reports whether NetworkPolicies may keep some client from a Service's pods.
-func (n *Namespace) mayBeGuarded(s *Service) bool {
-	// Its neighbours are its likeliest clients, and their way to the relay would be shut too.
-	if slices.ContainsFunc(n.objects.Policies, restrictsEgress) {
-		return true
+// networkPolicyOf returns a NetworkPolicy that may keep some client from a workload's pods behind a Service, or nil.
+func (n *Namespace) networkPolicyOf(s *Service, w *workload.Workload) *networkingv1.NetworkPolicy {
+	// The Service's neighbours are its likeliest clients, and their way to the relay would be shut too.
+	guards := slices.DeleteFunc(slices.Clone(n.objects.Policies), func(p *networkingv1.NetworkPolicy) bool { return !restrictsEgress(p) })
+	for _, port := range s.relayablePorts() {
+		guards = append(guards, n.policiesThatShut(s, w, port)...)
 	}
-	if len(s.Uses) == 0 {
-		return n.mayGuard(s, nil)
-	}
-	return slices.ContainsFunc(s.Uses, func(r workload.Ref) bool { return n.mayGuard(s, n.Workloads[r]) })
+	return firstByName(guards)
 }
 
 func restrictsEgress(p *networkingv1.NetworkPolicy) bool {
@@ -32,30 +29,31 @@ func restrictsEgress(p *networkingv1.NetworkPolicy) bool {
 	return slices.Contains(p.Spec.PolicyTypes, networkingv1.PolicyTypeEgress) && !slices.ContainsFunc(p.Spec.Egress, allowsAll)
 }
 
-// mayGuard takes nil for a workload whose pods are unknown. Policies add up: any that selects a pod shuts
-// it, and any that admits everyone opens it again.
-func (n *Namespace) mayGuard(s *Service, w *workload.Workload) (guarded bool) {
+// policiesThatShut returns those that may keep some client from one port. Policies add up: any that selects a pod
+// shuts it, and any that admits everyone opens it again.
+func (n *Namespace) policiesThatShut(s *Service, w *workload.Workload, port corev1.ServicePort) (shutting []*networkingv1.NetworkPolicy) {
 	for _, p := range n.objects.Policies {
 		// The API server always fills the types in.
 		if len(p.Spec.PolicyTypes) > 0 && !slices.Contains(p.Spec.PolicyTypes, networkingv1.PolicyTypeIngress) {
 			continue
 		}
 		may, must := selects(p, s, w)
-		open := admitsEveryone(p, s.Spec.Ports)
-		if must && open {
-			return false
+		switch open := admitsEveryone(p, w, port); {
+		case must && open:
+			return nil
+		case may && !open:
+			shutting = append(shutting, p)
 		}
-		guarded = guarded || may && !open
 	}
-	return guarded
+	return shutting
 }
 
 // selects reports whether a policy may select a workload's pods, and whether it must. A pod can have more
 // labels than its template, such as those that the Service selects.
 func selects(p *networkingv1.NetworkPolicy, s *Service, w *workload.Workload) (may, must bool) {
 	selector, err := metav1.LabelSelectorAsSelector(&p.Spec.PodSelector)
-	if err != nil || w == nil || w.PodLabels == nil {
-		return true, err == nil && selector.Empty()
+	if err != nil {
+		return true, false
 	}
 	both := labels.Set{}
 	maps.Copy(both, s.Spec.Selector)
@@ -63,32 +61,19 @@ func selects(p *networkingv1.NetworkPolicy, s *Service, w *workload.Workload) (m
 	return selector.Matches(both) || selector.Matches(w.PodLabels), selector.Matches(both) && selector.Matches(w.PodLabels)
 }
 
-// admitsEveryone looks only at the ports that could be relayed.
-func admitsEveryone(p *networkingv1.NetworkPolicy, ports []corev1.ServicePort) bool {
-	var open []networkingv1.NetworkPolicyPort
-	for _, rule := range p.Spec.Ingress {
-		if len(rule.From) > 0 {
-			continue
-		}
-		if len(rule.Ports) == 0 {
-			return true
-		}
-		open = append(open, rule.Ports...)
-	}
-	for _, port := range ports {
-		isOpen := slices.ContainsFunc(open, func(o networkingv1.NetworkPolicyPort) bool { return covers(o, port.TargetPort) })
-		if !isOpen && cmp.Or(port.Protocol, corev1.ProtocolTCP) == corev1.ProtocolTCP {
-			return false
-		}
-	}
-	return len(open) > 0
+func admitsEveryone(p *networkingv1.NetworkPolicy, w *workload.Workload, port corev1.ServicePort) bool {
+	return slices.ContainsFunc(p.Spec.Ingress, func(rule networkingv1.NetworkPolicyIngressRule) bool {
+		coversPort := func(open networkingv1.NetworkPolicyPort) bool { return covers(open, w, port.TargetPort) }
+		return len(rule.From) == 0 && (len(rule.Ports) == 0 || slices.ContainsFunc(rule.Ports, coversPort))
+	})
 }
 
-func covers(open networkingv1.NetworkPolicyPort, target intstr.IntOrString) bool {
+func covers(open networkingv1.NetworkPolicyPort, w *workload.Workload, target intstr.IntOrString) bool {
+	target = w.ResolvePort(target, corev1.ProtocolTCP)
 	switch {
 	case ptr.Deref(open.Protocol, corev1.ProtocolTCP) != corev1.ProtocolTCP:
 		return false
-	case open.Port == nil || *open.Port == target:
+	case open.Port == nil || w.ResolvePort(*open.Port, corev1.ProtocolTCP) == target:
 		return true
 	}
 	return open.EndPort != nil && target.Type == intstr.Int && open.Port.IntVal <= target.IntVal && target.IntVal <= *open.EndPort

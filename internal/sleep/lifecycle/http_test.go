@@ -1,12 +1,17 @@
 package lifecycle
 
 import (
+	"errors"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 func (b *bench) wakeFailed(want bool) *bench {
@@ -21,6 +26,16 @@ func (b *bench) chosen(service, want string) {
 	b.t.Helper()
 	if got := b.services[service].Annotations[annotation.HoldChosen]; got != want {
 		b.t.Errorf("%s is held by %s, want %s", service, got, want)
+	}
+}
+
+// mentions checks that the last Event and the status of web's group both have some parts.
+func (b *bench) mentions(parts ...string) {
+	b.t.Helper()
+	for _, text := range []string{b.events[len(b.events)-1].Message, b.recordOf("web").Status.Reason} {
+		if slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(text, part) }) {
+			b.t.Errorf("%q lacks some of %q", text, parts)
+		}
 	}
 }
 
@@ -48,8 +63,23 @@ func TestAnsweringHTTP(t *testing.T) {
 		},
 		"a policy comes first, and the owner is told": func(b *bench) {
 			b.annotate("web", "hold=", "waiting-page=true", "idle-after=", "unidle=true")
-			b.policies = []*networkingv1.NetworkPolicy{{}}
+			b.setPorts("web", "http")
+			b.policies = []*networkingv1.NetworkPolicy{{ObjectMeta: metav1.ObjectMeta{Name: "shut"}}}
 			b.after(time.Hour).did("NeedsRelay, web: packet", "awake")
+			b.mentions("it gets no waiting page", "a relay would bypass the NetworkPolicy shut")
+		},
+		"a Service that is installed before its workload gets no Warning": func(b *bench) {
+			b.annotate("web", "hold=", "waiting-page=true", "release=probe", "idle-after=", "unidle=true")
+			delete(b.workloads, "web")
+			b.after(time.Second).did("web: packet +readiness-probes", "awake")
+			b.scale("web", 3)
+			b.after(time.Hour).did("web: relay -readiness-probes", "awake")
+		},
+		"the owner is told of a probe that no node can make": func(b *bench) {
+			b.annotate("web", "release=probe", "idle-after=", "unidle=true")
+			b.editWorkload("web", func(w *workload.Workload) { w.NeedsKubelet = errors.New("a readiness gate") })
+			b.after(time.Hour).did("CannotProbe, web: +readiness-probes", "awake")
+			b.mentions("its connections wait for a ready pod", "deployment/web has a readiness gate")
 		},
 		"in a unit, a default has only the web's Services relayed": func(b *bench) {
 			b.asUnit().annotateNamespace("waiting-page=true")

@@ -109,6 +109,7 @@ const (
 	HeadlessSibling    Reason = "HeadlessSibling"
 	FrontEndCannotWake Reason = "FrontEndCannotWake"
 	NeedsRelay         Reason = "NeedsRelay"
+	CannotProbe        Reason = "CannotProbe"
 )
 
 // Machines has the memory of some groups, by the names of their records.

@@ -41,7 +41,7 @@ func (s *step) describe() {
 	for _, b := range s.blockers {
 		status.Blockers = append(status.Blockers, b.Blocker)
 	}
-	reasons := slices.DeleteFunc(s.reasons(), func(reason string) bool { return reason == "" })
+	reasons := slices.DeleteFunc(append(s.reasons(), s.warnOfUnmetSettings()...), func(reason string) bool { return reason == "" })
 	status.Reason = record.Line(strings.Join(reasons, "; "))
 	s.describeServices()
 	s.warnOfBlockers()
@@ -152,6 +152,33 @@ func (s *step) frees(refs []workload.Ref, counted map[workload.Ref]bool) (freed 
 	return freed
 }
 
+// unmetSettings has a row for each thing that an owner can ask of the nodes, and that they may be unable to do.
+var unmetSettings = []struct {
+	reason Reason
+	why    func(*group.Namespace, *group.Service) error
+}{
+	{NeedsRelay, (*group.Namespace).LacksRelay},
+	{CannotProbe, (*group.Namespace).CannotProbe},
+}
+
+// warnOfUnmetSettings warns each member, and returns the first message of each kind for the status.
+func (s *step) warnOfUnmetSettings() (parts []string) {
+	if s.in.ByHand { // a command reads no policies
+		return nil
+	}
+	for _, setting := range unmetSettings {
+		first := ""
+		for _, m := range s.Members {
+			if err := setting.why(s.Namespace, m); err != nil && (len(m.Uses) > 0 || !s.facts.IsInstalling(m)) {
+				s.warn(m, setting.reason, err.Error())
+				first = cmp.Or(first, s.about(m.Name)+err.Error())
+			}
+		}
+		parts = append(parts, first)
+	}
+	return parts
+}
+
 func (s *step) warnOfBlockers() {
 	meantToSleep := slices.ContainsFunc(s.Members, func(m *group.Service) bool {
 		return m.Policy.IdleAfter > 0 || len(m.Policy.Errors) > 0 || m.Unknown != nil || m.Headless && m.HasSettings()
@@ -174,9 +201,6 @@ func (s *step) warnOfBlockers() {
 		}
 	}
 	for _, service := range s.Members {
-		if err := s.LacksRelay(service); err != nil {
-			s.warn(service, NeedsRelay, err.Error())
-		}
 		if m := s.memoryOf(service); m.timeoutUntold {
 			if pods, fresh := s.podsOf(service, slowWake); fresh {
 				m.timeoutUntold = false

@@ -143,7 +143,7 @@ var transitions = map[string]func(*bench){
 		for i := range 64 {
 			name := fmt.Sprint("a", i)
 			b.addApp(name, 1, "hold=")
-			b.slow[name+": relay"] = true
+			b.slow[name+": packet"] = true
 		}
 		b.slow["web: waking"] = true
 		b.after(time.Second)

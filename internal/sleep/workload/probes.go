@@ -1,6 +1,8 @@
 package workload
 
 import (
+	"errors"
+	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -14,38 +16,58 @@ import (
 // secretHeaders stay out of a Service's annotations, which more people may read than the workload.
 var secretHeaders = []string{"Authorization", "Proxy-Authorization", "Cookie"}
 
-// probesOf returns those that a pod must pass to be ready, as far as a node can make them.
-func probesOf(pod *corev1.PodSpec) (probes []annotation.Probe) {
+// probesOf returns the probes that a pod must pass to be ready. If a node could not make all of them in full,
+// the error says why, and completes "the workload has".
+func probesOf(pod *corev1.PodSpec) (probes []annotation.Probe, err error) {
+	if len(pod.ReadinessGates) > 0 {
+		return nil, errors.New("a readiness gate")
+	}
 	for _, c := range slices.Concat(pod.InitContainers, pod.Containers) {
 		for _, p := range []*corev1.Probe{c.StartupProbe, c.ReadinessProbe} {
-			if probe := convertProbe(p, c.Ports); probe.Port != 0 {
-				probes = append(probes, probe)
+			if p == nil {
+				continue
 			}
+			probe, err := convertProbe(p, c.Ports)
+			if err != nil {
+				return nil, fmt.Errorf("a probe in container %s that %w", c.Name, err)
+			}
+			probes = append(probes, probe)
 		}
 	}
-	return probes
+	return probes, nil
 }
 
-// convertProbe returns one with no port for a probe that runs a command, speaks gRPC or goes to another host.
-func convertProbe(p *corev1.Probe, ports []corev1.ContainerPort) annotation.Probe {
-	switch {
-	case p == nil:
-	case p.TCPSocket != nil && p.TCPSocket.Host == "":
-		return annotation.Probe{Scheme: annotation.TCP, Port: portNumber(p.TCPSocket.Port, ports)}
-	case p.HTTPGet != nil && p.HTTPGet.Host == "":
-		get := p.HTTPGet
-		probe := annotation.Probe{Scheme: annotation.HTTP, Port: portNumber(get.Port, ports), Path: "/" + strings.TrimPrefix(get.Path, "/"), Headers: http.Header{}}
+// convertProbe returns an error that completes "a probe that".
+func convertProbe(p *corev1.Probe, ports []corev1.ContainerPort) (probe annotation.Probe, err error) {
+	var host string
+	switch get := p.HTTPGet; {
+	case p.TCPSocket != nil:
+		host, probe = p.TCPSocket.Host, annotation.Probe{Scheme: annotation.TCP, Port: portNumber(p.TCPSocket.Port, ports)}
+	case get != nil:
+		host, probe = get.Host, annotation.Probe{Scheme: annotation.HTTP, Port: portNumber(get.Port, ports), Path: "/" + strings.TrimPrefix(get.Path, "/"), Headers: http.Header{}}
 		if get.Scheme == corev1.URISchemeHTTPS {
 			probe.Scheme = annotation.HTTPS
 		}
 		for _, h := range get.HTTPHeaders {
-			if !slices.Contains(secretHeaders, http.CanonicalHeaderKey(h.Name)) {
-				probe.Headers.Add(h.Name, h.Value)
-			}
+			probe.Headers.Add(h.Name, h.Value)
 		}
-		return probe
+	case p.GRPC != nil:
+		return probe, errors.New("speaks gRPC")
+	default:
+		return probe, errors.New("runs a command")
 	}
-	return annotation.Probe{}
+	secret := slices.IndexFunc(secretHeaders, func(name string) bool { return probe.Headers[name] != nil })
+	switch {
+	case host != "":
+		return probe, errors.New("names a host")
+	case probe.Port == 0:
+		return probe, errors.New("names a port which the container lacks")
+	case secret >= 0:
+		return probe, fmt.Errorf("sends the secret header %s", secretHeaders[secret])
+	case p.SuccessThreshold > 1:
+		return probe, errors.New("has a successThreshold above 1")
+	}
+	return probe, nil
 }
 
 func portNumber(port intstr.IntOrString, named []corev1.ContainerPort) uint16 {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/mesh"
 )
 
 // A Ref names an object. It has no namespace, because nothing that sleeps reaches beyond its own.
@@ -56,8 +57,12 @@ type Workload struct {
 	Owner Ref
 	// Ports are the named ports of its pods.
 	Ports []NamedPort
-	// Probes are those of its pods that a node can make.
-	Probes []annotation.Probe
+	// Probes are those that its pods must pass to be ready. If a node could not make them all in full, there are
+	// none, and NeedsKubelet completes "the workload has", as in "a readiness gate".
+	Probes       []annotation.Probe
+	NeedsKubelet error
+	// Mesh is what its pod template says of service meshes.
+	Mesh mesh.Marks
 	// Template is a digest of its pod template.
 	Template uint64
 	Rollout  Rollout
@@ -81,6 +86,7 @@ type Hazard struct {
 type NamedPort struct {
 	Name     string
 	Protocol corev1.Protocol
+	Number   int32
 }
 
 // SpeaksForOwner reports whether the workload says something of its owner that the owner itself does not.
@@ -127,11 +133,12 @@ func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, template *corev1.P
 	for _, c := range slices.Concat(template.Spec.InitContainers, template.Spec.Containers) {
 		for _, p := range c.Ports {
 			if p.Name != "" {
-				w.Ports = append(w.Ports, NamedPort{p.Name, cmp.Or(p.Protocol, corev1.ProtocolTCP)})
+				w.Ports = append(w.Ports, NamedPort{p.Name, cmp.Or(p.Protocol, corev1.ProtocolTCP), p.ContainerPort})
 			}
 		}
 	}
-	w.Probes = probesOf(&template.Spec)
+	w.Probes, w.NeedsKubelet = probesOf(&template.Spec)
+	w.Mesh = mesh.MarksOf(&template.ObjectMeta)
 	w.Requests = requestsOf(&template.Spec)
 	encoded, _ := template.Marshal() // it has nothing that can fail
 	digest := fnv.New64a()
@@ -164,10 +171,20 @@ func OfReplicaSet(o *appsv1.ReplicaSet) *Workload {
 	return newWorkload(&o.ObjectMeta, ReplicaSet, &o.Spec.Template, o.Spec.Replicas)
 }
 
+// ResolvePort turns a port's name into its number in the workload's pods. A name that they lack stays as it is.
+func (w *Workload) ResolvePort(port intstr.IntOrString, protocol corev1.Protocol) intstr.IntOrString {
+	for _, p := range w.Ports {
+		if port.Type == intstr.String && p.Name == port.StrVal && p.Protocol == protocol {
+			return intstr.FromInt32(p.Number)
+		}
+	}
+	return port
+}
+
 // PortsServed returns for how many of a Service's ports the workload's pods would be endpoints.
 func (w *Workload) PortsServed(ports []corev1.ServicePort) (count int) {
 	for _, p := range ports {
-		if p.TargetPort.Type == intstr.Int || slices.Contains(w.Ports, NamedPort{p.TargetPort.StrVal, cmp.Or(p.Protocol, corev1.ProtocolTCP)}) {
+		if w.ResolvePort(p.TargetPort, cmp.Or(p.Protocol, corev1.ProtocolTCP)).Type == intstr.Int {
 			count++
 		}
 	}

@@ -102,7 +102,7 @@ func TestController(t *testing.T) {
 		sleeper.in(t).awaitStatus("web is awake: no controller has written its SleepGroup yet")
 		c.startController(t)
 		var all sync.WaitGroup
-		for _, table := range []map[string]func(*tenant){tests, recordTests} {
+		for _, table := range []map[string]func(*tenant){tests, recordTests, holdTests, reprobeTests} {
 			for name, test := range table {
 				all.Go(func() { t.Run(name, func(t *testing.T) { test(c.tenant(t)) }) })
 			}
@@ -111,8 +111,10 @@ func TestController(t *testing.T) {
 		sleeper.in(t).awaitReplicas("web", 0)
 	})
 	t.Run("a leader that has stalled stops nothing after another has woken the group", func(t *testing.T) { testStalledLeader(t, c) })
+	t.Run("kinds of policy that are installed later guard pods too", func(t *testing.T) { testOtherKindsOfPolicy(t, c) })
+	t.Run("forbidden to list a kind of policy, it takes all pods for guarded", func(t *testing.T) { testPoliciesThatCannotBeListed(t, c) })
 	t.Run("forbidden to list TargetGroupBindings, it wakes Services and puts none to sleep", func(t *testing.T) {
-		c.forbidBindings(t)
+		c.forbid(t, "elbv2.k8s.aws/v1beta1", "targetgroupbindings")
 		c.startController(t)
 		n := sleeper.in(t)
 		n.callForPods("web")
@@ -124,16 +126,17 @@ func TestController(t *testing.T) {
 	})
 }
 
-func (c *cluster) forbidBindings(t *testing.T) {
+// forbid takes from the controller's role each rule that names a resource.
+func (c *cluster) forbid(t *testing.T, apiVersion, resource string) {
 	roles := c.RbacV1().ClusterRoles()
 	role, err := roles.Get(t.Context(), "wakeproxy-controller", lab.Get)
 	lab.Must(t, err)
-	role.Rules = slices.DeleteFunc(role.Rules, func(r rbacv1.PolicyRule) bool { return slices.Contains(r.Resources, "targetgroupbindings") })
+	role.Rules = slices.DeleteFunc(role.Rules, func(r rbacv1.PolicyRule) bool { return slices.Contains(r.Resources, resource) })
 	_, err = roles.Update(t.Context(), role, lab.Update)
 	lab.Must(t, err)
 	asController := kubernetes.NewForConfigOrDie(c.controllerConfig(t)).Discovery().RESTClient()
 	lab.Eventually(t, func() error {
-		err := asController.Get().AbsPath("/apis/elbv2.k8s.aws/v1beta1/targetgroupbindings").Do(t.Context()).Error()
+		err := asController.Get().AbsPath("/apis", apiVersion, resource).Do(t.Context()).Error()
 		return lab.Equal("whether the list is forbidden", apierrors.IsForbidden(err), true)
 	})
 }

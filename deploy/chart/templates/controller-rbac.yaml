@@ -19,9 +19,10 @@ rules:
     resources: [nodes, namespaces]
     verbs: [list, watch]
   # To say why a wake has failed, to see an init container at work, and to tell a unit's own traffic from use.
+  # A patch has kubelet probe a starting pod again. The admission policy wakeproxy-controller narrows it to one annotation.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch, create, patch]

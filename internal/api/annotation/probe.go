@@ -8,6 +8,10 @@ import (
 	"strings"
 )
 
+// Reprobe goes on a starting pod, and counts how often the controller has had kubelet probe it again. A pod that has
+// any other value is left alone.
+const Reprobe = prefix + "reprobe"
+
 // WaitForKubelet is the value of the annotation ReadinessProbes if only kubelet can tell that the pods are ready.
 // An older agent takes it for a bad value, and then waits for kubelet too.
 const WaitForKubelet = "wait-for-kubelet"

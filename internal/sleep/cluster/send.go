@@ -18,7 +18,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/reprobe"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
@@ -157,6 +159,15 @@ func (a *API) Annotate(ctx context.Context, namespace, service, version string, 
 		}
 	}
 	return receiveVersion(ctx, patchOf(version, workload.Patch{Annotations: annotations}).asMerge(a.request(http.MethodPatch, Services.Resource, namespace).Name(service)))
+}
+
+// Reprobe raises the count in a pod's annotation, unless the pod has changed since it was seen.
+func (a *API) Reprobe(ctx context.Context, pod *reprobe.Pod) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	body := patchOf(pod.ResourceVersion, workload.Patch{Annotations: map[string]*string{annotation.Reprobe: new(fmt.Sprint(pod.Count + 1))}})
+	_, err := receiveVersion(ctx, body.asMerge(a.request(http.MethodPatch, Pods.Resource, pod.Namespace).Name(pod.Name)))
+	return err
 }
 
 // checkRecord stands in for a precondition on another object, which a write cannot have.

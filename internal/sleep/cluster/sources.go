@@ -27,6 +27,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/reprobe"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
@@ -42,8 +43,8 @@ type Source struct {
 	Resource schema.GroupVersionResource
 	Example  runtime.Object
 	Keep     func(runtime.Object) metav1.Object
-	// Selector selects by fields, and may be "".
-	Selector string
+	// Selector selects by fields, and labels by labels. Each may be "".
+	Selector, labels string
 }
 
 func sourceOf[T any, P interface {
@@ -86,6 +87,13 @@ func Nodes(withoutAgent labels.Selector) Source {
 	return sourceOf(corev1.SchemeGroupVersion, "nodes", func(n *corev1.Node) *reports.Node { return reports.NodeOf(n, withoutAgent) })
 }
 
+// StartingPods takes a Service's selector.
+func StartingPods(selector labels.Set) Source {
+	s := sourceOf(corev1.SchemeGroupVersion, "pods", reprobe.OfPod)
+	s.labels = selector.String()
+	return s
+}
+
 // Workloads returns the source of a kind.
 func Workloads(kind workload.Kind) Source {
 	return Source{Resource: kind.Location(), Example: kind.Example, Keep: func(o runtime.Object) metav1.Object { return kind.Read(o) }}
@@ -106,7 +114,7 @@ func (a *API) listWatch(s Source, namespace string) *cache.ListWatch {
 		return a.listWatchCustom(s.Resource, namespace)
 	}
 	get := func(options metav1.ListOptions) *rest.Request {
-		options.FieldSelector = s.Selector
+		options.FieldSelector, options.LabelSelector = s.Selector, s.labels
 		return a.request(http.MethodGet, s.Resource, namespace).VersionedParams(&options, scheme.ParameterCodec)
 	}
 	return &cache.ListWatch{

@@ -61,6 +61,7 @@ type Controller struct {
 	cache           caches
 	units           unitPods
 	policies        otherPolicies
+	reprober        *reprober
 	nodes           *nodes
 	queue           *workQueue
 	dispatcher      dispatcher
@@ -90,7 +91,7 @@ func New(config *rest.Config, settings Settings, registerer prometheus.Registere
 	if err != nil {
 		return nil, err
 	}
-	c := &Controller{settings: settings, forClients: forClients, api: api, metrics: newMetrics(registerer), queue: newWorkQueue()}
+	c := &Controller{settings: settings, forClients: forClients, api: api, metrics: newMetrics(registerer), queue: newWorkQueue(), reprober: newReprober()}
 	c.units.watches = map[string]*podWatch{}
 	c.nodes = newNodes(c.queue)
 	c.dispatcher = dispatcher{spawn: c.running.Go, namespaces: map[string]*backlog{}}
@@ -164,6 +165,7 @@ func (c *Controller) decide(ctx context.Context, k key) {
 		last.forClient = last.forClient || outcome.Priority == request.ForClient
 		last.settling = last.settling || outcome.Record.Spec.Phase == record.Settling
 		c.carryOut(ctx, n.name, outcome)
+		c.watchAwaitedPods(ctx, outcome)
 	}
 	c.queue.end(n, last, name, decision.Again)
 	c.metrics.measure(n, refs, &in, decision)
@@ -182,6 +184,8 @@ func (c *Controller) updateIndex(n *namespaceState, changed []workload.Ref) {
 	}
 }
 
+func (c *Controller) leads() bool { return c.Leads == nil || c.Leads() }
+
 func (c *Controller) carryOut(ctx context.Context, namespace string, outcome *lifecycle.Outcome) {
 	sender, name := &cluster.Sender{Namespace: namespace}, outcome.Group.Name
 	var jobs []job
@@ -192,7 +196,7 @@ func (c *Controller) carryOut(ctx context.Context, namespace string, outcome *li
 		}
 		jobs = append(jobs, job{action, func() {
 			result := request.Result{Action: action, Err: errNotLeading}
-			if c.Leads == nil || c.Leads() {
+			if c.leads() {
 				result = sender.Send(ctx, api, action)
 			}
 			if result.Failed() && ctx.Err() == nil && !apierrors.HasStatusCause(result.Err, corev1.NamespaceTerminatingCause) {

@@ -36,7 +36,7 @@ func (s *step) finish() *Outcome {
 			s.out.Actions = append(s.out.Actions, a)
 		}
 	}
-	s.out.Group, s.out.Priority = s.Group, s.priority()
+	s.out.Group, s.out.Priority, s.out.Awaited = s.Group, s.priority(), s.awaitedByClients()
 	return &s.out
 }
 

@@ -75,6 +75,8 @@ type Outcome struct {
 	Events  []Event
 	// Priority is that of the group's most urgent work, whether or not there is an action for it now.
 	Priority request.Priority
+	// Awaited has the members for whose pods a client or a person is waiting, with the one that was called first.
+	Awaited []*group.Service
 	// Saving is set while the group's pods do not run or, if it is observed, would not.
 	Saving bool
 	// WakeTimes has the duration of each Service's wake that has just ended well, and WakeTimeouts counts those

@@ -25,6 +25,8 @@ const (
 	oldEndpointsDoubt = 15 * time.Second
 	// writeWait bounds each wait of a wake for a write of its own, which may hang.
 	writeWait = 4 * time.Second
+	// callStands is how long a call shows that a client waits. A node repeats its call at least every 16 s.
+	callStands = 40 * time.Second
 )
 
 // A wakeRequest is one reason to wake.
@@ -53,6 +55,8 @@ type wake struct {
 	began    time.Time
 	// lastScaled is when it last scaled a workload up, or else when it began. The time-out counts from it.
 	lastScaled, lastRelease time.Time
+	// lastUrgent is when a client or a person last asked for it, or zero.
+	lastUrgent time.Time
 	// interruptsSleep is set if it began before a sleep had been finished.
 	interruptsSleep bool
 	// awaited has the members that need a ready endpoint, and released those whose connections may go on.
@@ -127,7 +131,7 @@ func (s *step) takeWakeRequest(r wakeRequest) {
 	if w := s.wake; w != nil {
 		w.keepsIdleTime = w.keepsIdleTime && r.keepsIdleTime
 		if r.urgent {
-			w.priority = request.ForClient
+			w.priority, w.lastUrgent = request.ForClient, s.clock.Now
 		}
 		for _, m := range s.Members {
 			w.awaited[m.Name] = w.awaited[m.Name] || m == service && needed || r.awaitsAll && m.State.Idled()
@@ -218,6 +222,24 @@ func (s *step) continueWake() {
 	}
 	s.spec, s.wake = record.Spec{Phase: record.Awake, Stopping: s.spec.Stopping}, nil
 	s.forgetWhatIsRestored()
+}
+
+// awaitedByClients returns the members whose pods are to be hurried. The one that was called may need any of the others.
+func (s *step) awaitedByClients() (awaited []*group.Service) {
+	w := s.wake
+	if w == nil || s.isPaused() || !s.clock.Within(callStands, w.lastUrgent) {
+		return nil
+	}
+	for _, m := range s.Members {
+		switch {
+		case !w.awaited[m.Name] || w.released[m.Name] || len(m.Spec.Selector) == 0:
+		case m.Name == w.service:
+			awaited = slices.Insert(awaited, 0, m)
+		default:
+			awaited = append(awaited, m)
+		}
+	}
+	return awaited
 }
 
 // serves reports whether a Service's ready endpoints are those of pods that will stay.

@@ -33,6 +33,7 @@ func TestFreshInstall(t *testing.T) {
 		"failures":  testFailedWakes,
 		"guarded":   testWakingUnderPolicy,
 		"probe":     testReleaseOnProbe,
+		"reprobe":   testProbingAgain,
 	})
 	s.together(map[string]func(*site){"preview": testPreviewEnvironment, "ingress": testNginxBehindTraefik})
 

@@ -215,7 +215,7 @@ var sleepTests = map[string]func(*tenant){
 		lab.Must(n.t, lab.Equal("replicas", n.replicas("big"), 6))
 	},
 	"a NetworkPolicy has packets held": func(n *tenant) {
-		address := n.app("web", 1, unidle, "true")
+		address := n.app("web", 1, unidle, "true", annotation.WaitingPage, "true")
 		chosen := func(want string) {
 			lab.Eventually(n.t, func() error { return lab.Equal("hold-chosen", n.annotations("web")[annotation.HoldChosen], want) })
 		}

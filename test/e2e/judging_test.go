@@ -146,7 +146,7 @@ var judgingTests = map[string]func(*tenant){
 	},
 	"an install and a deploy each get one idle period, and no Warning": func(n *tenant) {
 		n.service("web", "web", sleepsAlone...)
-		lab.Eventually(n.t, func() error { return lab.Equal("hold-chosen", n.annotations("web")[annotation.HoldChosen], "relay") })
+		lab.Eventually(n.t, func() error { return lab.Equal("hold-chosen", n.annotations("web")[annotation.HoldChosen], "packet") })
 		n.deploy(lab.Deployment("web", 2, nil))
 		n.awaitAsleep("web", "web")
 		before := time.Now()
@@ -160,7 +160,7 @@ var judgingTests = map[string]func(*tenant){
 	},
 	"one that others scale to zero has a placeholder, and returns with its count": func(n *tenant) {
 		address := n.app("web", 3, unidle, "true")
-		lab.Eventually(n.t, func() error { return lab.Equal("hold-chosen", n.annotations("web")[annotation.HoldChosen], "relay") })
+		lab.Eventually(n.t, func() error { return lab.Equal("hold-chosen", n.annotations("web")[annotation.HoldChosen], "packet") })
 		n.scaleWeb(0)
 		lab.Eventually(n.t, func() error {
 			return lab.Has(n.kubectl("get", "endpointslices", "-o", "jsonpath={.items[?(@.metadata.name=='web-wakeproxy-ipv4')].endpoints[0].nodeName}"), "node")

@@ -23,10 +23,16 @@ func TestReleaseOnAProbe(t *testing.T) {
 		go func() {
 			_ = http.Serve(n.Nodes[0].Endpoints.Listen(t, ":7000"), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 				probes.Add(1)
-				if r.URL.String() != "/ready?full=1" || r.Host != "shop.example" || r.Header.Get("X-Probe") != "yes" {
+				isFirst := r.URL.String() == "/ready?full=1"
+				if !isFirst && r.URL.String() != "/moved" || r.Host != "shop.example" || r.Header.Get("X-Probe") != "yes" {
 					strays.Add(1)
 				}
-				w.Header().Set("Location", "/elsewhere")
+				// Like kubelet, a node must follow a redirect within the pod, and take one to another host for a pass.
+				if isFirst {
+					http.Redirect(w, r, "/moved", http.StatusFound)
+					return
+				}
+				w.Header().Set("Location", "http://"+there1+":7000/elsewhere")
 				w.WriteHeader(int(status.Load()))
 			}))
 		}()
@@ -49,7 +55,7 @@ func TestReleaseOnAProbe(t *testing.T) {
 			}
 		}
 		agent.AwaitMetric(t, waitingForWeb, 6)
-		lab.Eventually(t, func() error { return lab.Equal("whether it has probed often", probes.Load() > 40, true) })
+		lab.Eventually(t, func() error { return lab.Equal("whether it has probed often", probes.Load() > 80, true) })
 		lab.Must(t, lab.Equal("the number that wait while the probe fails", agent.Metric(waitingForWeb), 6))
 
 		status.Store(http.StatusFound)
@@ -90,6 +96,18 @@ func TestReleaseOnAPortThatAccepts(t *testing.T) {
 			agent.AwaitMetric(t, strings.Replace(waitingForWeb, "web", "other", 1), 1)
 			agent.Kill()
 		}
+	})
+}
+
+func TestNoReleasePastAProbeThatOnlyKubeletCanMake(t *testing.T) {
+	onEach(t, watchedBackends[:1], func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		store := lab.NewManifests(t, waking.Annotated(annotation.ReadinessProbes, annotation.WaitForKubelet).With(there1+" unready"))
+		agent := p.Start(t, n.Nodes[0].Host, store)
+		held := n.Pod().Patient().Start(lab.TCP, lab.At(clusterIP))
+		agent.AwaitMetric(t, waitingForWeb, 1)
+		lab.Throughout(t, 500*time.Millisecond, func() error { return lab.Equal("the number that wait", agent.Metric(waitingForWeb), 1) })
+		store.Put(t, sleepy.With(there1))
+		lab.Must(t, (<-held).By(there1))
 	})
 }
 

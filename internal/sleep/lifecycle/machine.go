@@ -203,7 +203,7 @@ func (s *step) warn(service *group.Service, reason Reason, message string) {
 }
 
 // podsOf returns what the pods of a Service with no ready endpoint last said, and has them read again once that is
-// too old. Pods are not watched: they are too many, and seldom needed.
+// too old. Pods are not watched for this: they are too many, and seldom needed.
 func (s *step) podsOf(service *group.Service, maxAge time.Duration) (pods workload.Pods, fresh bool) {
 	if service.Ready || s.allAtZero(service.Targets) || len(service.Spec.Selector) == 0 {
 		return workload.Pods{}, true

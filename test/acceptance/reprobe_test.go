@@ -17,7 +17,7 @@ func testProbingAgain(s *site) {
 	const runs = 20
 	d := echoDeployment("web", 0, "node2")
 	probe := &corev1.Probe{PeriodSeconds: 30, TimeoutSeconds: 10}
-	probe.Exec = &corev1.ExecAction{Command: []string{"sh", "-c", fmt.Sprint("date -u +%FT%T.%NZ >>/runs; test $(wc -l </runs) -ge ", runs)}}
+	probe.Exec = &corev1.ExecAction{Command: []string{"sh", "-c", "date -u +%FT%T.%NZ >>/runs; test $(wc -l </runs) -ge " + fmt.Sprint(runs)}}
 	d.Spec.Template.Spec.Containers[0].ReadinessProbe = probe
 	s.create(d)
 	// With release: probe too, the client must not get past a command that has not passed.

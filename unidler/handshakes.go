@@ -46,7 +46,7 @@ func (q *Queue) answer(p netfilter.Packet, f flow) bool {
 	u := q.unidler
 	u.mu.Lock()
 	s, address := u.lookUp(f.to)
-	if s == nil || !s.joinsAt(address) || s.targets[address].relays || s.isAwakeAt(address) || !u.hasRoom(s, connectedCost) {
+	if s == nil || !s.joinsAt(address) || s.relaysAt(address) || s.isAwakeAt(address) || !u.hasRoom(s, connectedCost) {
 		u.mu.Unlock()
 		return false
 	}
@@ -70,7 +70,7 @@ func (q *Queue) adopt(c *handshake.Connection, timeout time.Duration) handshake.
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	f := flow{client: c.Client, to: rules.AddressOf(rules.TCP, c.Service)}
-	if held := q.opening[f]; held != nil { // an earlier SYN came while the rules were changing
+	if held := q.opening[f]; held != nil { // an earlier SYN could not be answered
 		u.finish(&held.waiter, superseded)
 	}
 	s, address := u.lookUp(f.to)

@@ -133,9 +133,9 @@ func (q *Queue) receive(p netfilter.Packet) {
 		q.give(nil, verdict{id: p.ID, action: netfilter.Drop})
 	case !ok || s == nil:
 		q.give(nil, verdict{id: p.ID})
-	case s.targets[address].relays && held == nil && u.staying.Err() == nil:
+	case s.relaysAt(address) && held == nil && u.staying.Err() == nil:
 		// An agent that is ending holds the SYN instead, which its client sends again to the next agent.
-		q.give(nil, verdict{id: p.ID})
+		q.give(s, verdict{id: p.ID})
 		q.noteAttempt(f)
 	case held != nil && packetCost(p.Length)[memory] > held.cost[memory]:
 		q.give(nil, verdict{id: p.ID, action: netfilter.Drop}) // no retransmission is longer, and it would pass the bounds
@@ -147,7 +147,8 @@ func (q *Queue) receive(p netfilter.Packet) {
 	case s.isAwakeAt(address):
 		q.give(s, verdict{id: p.ID, flow: f, outcome: released, copy: copyOf(p)}) // it is awake, and this one never waited
 	default:
-		q.hold(p, f, waiter{service: s, address: address, client: f.client.Addr(), cost: packetCost(p.Length)})
+		provisional := f.to.Protocol == rules.TCP && s.targets[address].port == nil
+		q.hold(p, f, waiter{service: s, address: address, client: f.client.Addr(), cost: packetCost(p.Length), provisional: provisional})
 	}
 }
 
@@ -169,7 +170,7 @@ func (q *Queue) hold(p netfilter.Packet, f flow, w waiter) {
 		delete(q.opening, f)
 		q.chargeSender(f.client, -charged)
 		if o == superseded {
-			q.give(nil, verdict{id: held.id, action: netfilter.Drop})
+			q.give(s, verdict{id: held.id, action: netfilter.Repeat})
 			return
 		}
 		q.give(s, verdict{id: held.id, flow: f, outcome: o, metrics: s.metrics, copy: held.copy})

@@ -142,13 +142,11 @@ type service struct {
 	releaseDelayOver bool
 }
 
-// A target is where the rules send connections to one address. It has only its first two fields while that is about to change.
+// A target is where the rules send connections to one address. It has only its answers while that is about to change.
 type target struct {
 	// answers is of the same plan as the rest. That of a later one, in which the Service has woken, would
 	// call it unavailable for lacking the pods that this address is about to get.
 	answers *plainhttp.Service
-	// relays is set if the rules lead to the unidler's port.
-	relays bool
 
 	port *rules.Port
 	pool rules.Pool
@@ -203,7 +201,7 @@ func (u *Unidler) expect(s *service, now *Service) {
 	for address, t := range targetsOf(now) {
 		if _, known := s.targets[address]; !known || t.pool.Size() == 0 || delayBegins {
 			u.addresses[address] = s
-			s.targets[address] = target{answers: now.HTTP, relays: t.relays}
+			s.targets[address] = target{answers: now.HTTP}
 		}
 	}
 }
@@ -214,7 +212,7 @@ func targetsOf(s *Service) map[rules.Address]target {
 		port := &s.Ports[i]
 		for _, f := range port.Frontends {
 			refuses := f.Route == rules.Refuse && port.Hold == rules.NoHold
-			targets[f.Address] = target{answers: s.HTTP, relays: port.Hold == rules.Relay, port: port, pool: port.Balanced(f.Route), refuses: refuses}
+			targets[f.Address] = target{answers: s.HTTP, port: port, pool: port.Balanced(f.Route), refuses: refuses}
 		}
 	}
 	return targets
@@ -313,16 +311,20 @@ func (u *Unidler) Waits(name rules.Name) bool {
 // Drain waits until nothing is held or relayed, or ctx ends, and returns how much is left.
 func (u *Unidler) Drain(ctx context.Context) (left int) {
 	u.endStay()
-	klog.InfoS("Draining")
-	for {
-		u.mu.Lock()
-		left = u.taken[places]
-		u.mu.Unlock()
-		if left == 0 || ctx.Err() != nil {
-			return left
-		}
+	if load := u.Load(); load > 0 {
+		klog.InfoS("Draining", "connections", load)
+	}
+	for u.Load() > 0 && ctx.Err() == nil {
 		time.Sleep(20 * time.Millisecond)
 	}
+	return u.Load()
+}
+
+// Load returns how many connections and datagrams are held or relayed.
+func (u *Unidler) Load() int {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return u.taken[places]
 }
 
 // Close resets every connection, and waits for all that the Unidler started to end.

@@ -18,6 +18,8 @@ type waiter struct {
 	cost    amount
 	since   time.Time
 	timer   clock.Timer
+	// provisional is set for a SYN that came while its rules were changing. It meets them again once they have.
+	provisional bool
 	// place is nil once the waiter has its outcome.
 	place *list.Element
 	// mayGo is called when there is somewhere to go, perhaps more than once. The waiter keeps its
@@ -89,7 +91,9 @@ func (u *Unidler) finish(w *waiter, o outcome) {
 	w.timer.Stop()
 	u.take(s, w.cost.negated())
 	s.metrics.waiting.Dec()
-	s.metrics.held.Observe(u.config.Clock.Since(w.since).Seconds())
+	if o != superseded {
+		s.metrics.held.Observe(u.config.Clock.Since(w.since).Seconds())
+	}
 	w.ended(o)
 }
 
@@ -108,6 +112,10 @@ func (u *Unidler) consider(w *waiter) {
 	t, exists := s.targets[w.address]
 	if !exists || t.refuses {
 		u.finish(w, refused)
+		return
+	}
+	if w.provisional && t.port != nil && len(s.destinations(w.address)) == 0 {
+		u.finish(w, superseded)
 		return
 	}
 	u.callForPods(w)
@@ -136,6 +144,12 @@ func (s *service) destinations(address rules.Address) []netip.AddrPort {
 // lacksPods reports whether a connection to a target calls for a wake.
 func (s *service) lacksPods(t target) bool {
 	return t.port == nil || s.ReleaseDelay > 0 || t.port.Hold != rules.NoHold && t.pool.Size() == 0
+}
+
+// relaysAt reports whether the rules lead an address to the unidler's port.
+func (s *service) relaysAt(address rules.Address) bool {
+	port := s.targets[address].port
+	return port != nil && port.Hold == rules.Relay
 }
 
 // isAwakeAt reports whether a new connection to an address has no reason to wait.

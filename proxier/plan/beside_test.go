@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"net/netip"
 	"testing"
 	"time"
 
@@ -51,8 +52,26 @@ func TestRulesGoAheadOfKubeProxysOnlyAroundASleep(t *testing.T) {
 		expectAddresses(t, p, 0, websAddresses)
 		p.Apply(objects(awake, "node2", edit))
 		expectAddresses(t, p, time.Hour, websAddresses)
-		expectAddresses(t, p, time.Hour+grace-time.Second, websAddresses)
-		expectAddresses(t, p, time.Hour+grace, noAddresses)
+		released := time.Hour + queueingAfterWake
+		expectAddresses(t, p, released, websAddresses)
+		expectAddresses(t, p, released+grace-time.Second, websAddresses)
+		expectAddresses(t, p, released+grace, noAddresses)
+	}
+}
+
+func TestWhatAnEarlierAgentServedGetsTheMinuteAgain(t *testing.T) {
+	for inherited, want := range map[string]string{"10.96.0.10": websAddresses, "10.96.0.11": noAddresses} {
+		p := planner(func(s *Settings, _ *rules.Abilities) {
+			s.BesideKubeProxy = true
+			s.Inherited = []netip.Addr{netip.MustParseAddr(inherited)}
+			s.InheritedAt = start
+		})
+		p.Apply(objects(map[string]string{annotation.IdleAfter: "10m"}, "node2"))
+		expectAddresses(t, p, 59*time.Second, want)
+		expectAddresses(t, p, time.Minute, noAddresses)
+		if p.Plans()[0].Ports[0].MayQueue {
+			t.Error("the unidler is told of rules that are gone")
+		}
 	}
 }
 

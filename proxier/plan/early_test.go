@@ -25,7 +25,7 @@ var podAddress = rules.AddressOf(rules.TCP, netip.MustParseAddrPort("10.244.0.1:
 
 // become takes a state, which is "awake", "asleep" or a phase, and what the endpoint is.
 func (w *wakeup) become(state, endpoint string) *wakeup {
-	annotations := map[string]string{annotation.Unidle: "true", annotation.Release: "probe"}
+	annotations := map[string]string{annotation.Unidle: "true", annotation.Release: "probe", annotation.Hold: "relay"} // its release shows at once
 	if state != "awake" {
 		annotations[annotation.IdledAt] = "2026-01-01T00:00:00Z"
 	}

@@ -82,9 +82,9 @@ func TestWhatIsNotHeld(t *testing.T) {
 		s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{Name: "metrics", Port: 9090})
 	}
 	for want, annotations := range map[string]map[string]string{
-		"relay none, weight 1":  {annotation.IdleAfter: "1m"},
-		"relay relay, weight 1": {annotation.IdleAfter: "1m", annotation.IgnorePorts: "none"},
-		"none none, weight 0":   {annotation.IdleAfter: "1m", annotation.Observe: "true"},
+		"packet none, weight 1":   {annotation.IdleAfter: "1m"},
+		"packet packet, weight 1": {annotation.IdleAfter: "1m", annotation.IgnorePorts: "none"},
+		"none none, weight 0":     {annotation.IdleAfter: "1m", annotation.Observe: "true"},
 	} {
 		p := planner(func(*Settings, *rules.Abilities) {})
 		p.Apply(objects(annotations, "", withMetrics))

@@ -106,10 +106,11 @@ func TestWakeTimersRunFromTheCommit(t *testing.T) {
 func TestHoldingEndsIfNoPodComes(t *testing.T) {
 	p := planner(func(*Settings, *rules.Abilities) {})
 	p.Apply(objects(map[string]string{annotation.OpenShiftIdledAt: "2026-01-01T00:00:00Z"}, ""))
-	expect(t, p, 0, "hold relay, outside refuse, weight 1, hooks false, alarm none")
+	expect(t, p, 0, "hold packet, outside refuse, weight 1, hooks true, alarm none")
 	p.Apply(objects(nil, ""))
-	expect(t, p, 0, "hold relay, outside refuse, weight 1, hooks false, alarm 5m0s")
-	expect(t, p, 5*time.Minute, "hold none, outside refuse, weight 0, hooks false, alarm 6m0s")
+	expect(t, p, 0, "hold packet, outside refuse, weight 1, hooks true, alarm 5m0s")
+	expect(t, p, 5*time.Minute, "hold packet, outside refuse, weight 0, hooks true, alarm 5m0.25s")
+	expect(t, p, 5*time.Minute+time.Second, "hold none, outside refuse, weight 0, hooks true, alarm 6m0s")
 }
 
 func TestAKernelWithNoQueueNeverRelaysInstead(t *testing.T) {
@@ -124,7 +125,7 @@ func TestAKernelWithNoQueueNeverRelaysInstead(t *testing.T) {
 func TestHoldingCanBeTurnedOffWhileAServiceIsHeld(t *testing.T) {
 	p := planner(func(*Settings, *rules.Abilities) {})
 	p.Apply(objects(map[string]string{annotation.Unidle: "true"}, ""))
-	expect(t, p, 0, "hold relay, outside refuse, weight 1, hooks false, alarm none")
+	expect(t, p, 0, "hold packet, outside refuse, weight 1, hooks true, alarm none")
 	p.SetSettings(Settings{NodeName: "node1", Unidle: UnidleOff})
 	expect(t, p, 0, "hold none, outside refuse, weight 0, hooks false, alarm none")
 }
@@ -202,6 +203,7 @@ func TestAPortWhoseSliceIsLateWaitsForItsOwnPod(t *testing.T) {
 	}
 	for name, awake := range map[string]map[string]string{"opted in": {annotation.Unidle: "true"}, "idled by OpenShift": {}} {
 		t.Run(name, func(t *testing.T) {
+			awake[annotation.Hold] = "relay" // its release shows at once
 			asleep := maps.Clone(awake)
 			asleep[annotation.OpenShiftIdledAt] = "2026-01-01T00:00:00Z"
 			p := planner(func(s *Settings, _ *rules.Abilities) { s.Host.IPs[rules.IPv6] = netip.MustParseAddr("fd00:2::1") })

@@ -15,7 +15,7 @@ import (
 func TestProbesStayGreenInAFamilyThatIsLate(t *testing.T) {
 	p := planner(func(s *Settings, _ *rules.Abilities) { s.Host.IPs[rules.IPv6] = rules.IPv6.Localhost() })
 	dualStack := func(s *corev1.Service) { s.Spec.ClusterIPs = []string{"10.96.0.10", "fd00::10"} }
-	annotations := map[string]string{annotation.Unidle: "true", annotation.ProbePaths: "/healthz", annotation.IdledAt: "2001-09-09T01:46:40Z"}
+	annotations := map[string]string{annotation.Unidle: "true", annotation.HoldChosen: "relay", annotation.ProbePaths: "/healthz", annotation.IdledAt: "2001-09-09T01:46:40Z"}
 	p.Apply(objects(annotations, "", dualStack))
 	p.Plan(start)
 	delete(annotations, annotation.IdledAt)

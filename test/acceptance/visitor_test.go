@@ -32,7 +32,7 @@ func testFirstVisitors(s *site) {
 	for _, policy := range []string{"open", "guarded"} {
 		for _, front := range []string{"traefik", "haproxy", "go"} {
 			name := policy + "-" + front
-			ip := fmt.Sprint("10.96.8.", 1+len(units))
+			ip := fmt.Sprint("10.96.9.", 1+len(units))
 			visit := map[string]func() lab.Page{
 				"traefik": func() lab.Page { return s.outside().Get(ingressURL + name) },
 				"haproxy": func() lab.Page { return goClient.Get("http://" + haproxy + ":8000/" + ip) },

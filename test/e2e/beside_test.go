@@ -28,6 +28,7 @@ var pairings = [][2]lab.Proxy{
 type pair struct {
 	*lab.Network
 	name             string
+	startAgent       func(*testing.T)
 	node             *lab.Host
 	agent, kubeProxy *lab.Agent
 }
@@ -39,7 +40,12 @@ func startPairs(t *testing.T, c *lab.Cluster) (all pairs) {
 		p := &pair{Network: lab.NewNetwork(t), name: proxies[0].Name + " beside " + proxies[1].Name}
 		p.node = p.Nodes[0].Host
 		p.kubeProxy = proxies[1].Start(t, p.node, c)
-		p.agent = proxies[0].BesideKubeProxy().Start(t, p.node, c)
+		// An agent must outlast the step that starts it.
+		p.startAgent = func(step *testing.T) {
+			p.agent = proxies[0].BesideKubeProxy().Launch(t, p.node, c, "--drain-timeout=0s")
+			p.agent.AwaitLog(step, `"Serving"`)
+		}
+		p.startAgent(t)
 		all = append(all, p)
 	}
 	return all
@@ -170,8 +176,40 @@ func TestSleepAndWakeBesideKubeProxy(t *testing.T) {
 
 	c.Put(t, sleepy, queued)
 	all.step(t, "they come again", func(t *testing.T, p *pair) { p.agent.AwaitMetric(t, "wakeproxy_services", 2) })
-	c.Put(t, sleepy.With(there2))
-	all.step(t, "an agent that ends leaves nothing", func(t *testing.T, p *pair) {
+	all.step(t, "connections wait while the agent restarts", func(t *testing.T, p *pair) {
+		started := []<-chan lab.Result{p.Pod().Patient().Start(lab.TCP, lab.At("10.96.0.11:80"))}
+		p.agent.AwaitMetric(t, strings.Replace(waitingForWeb, "web", "other", 1), 1)
+		lab.Must(t, lab.Equal("the exit code", p.agent.Stop(t), 0))
+		lab.Must(t, lab.Has(p.agent.Log(), "Leaving the rules for the next agent"))
+		lost := p.Outside.LostSYNs(t)
+		for _, address := range []string{clusterIP, "10.96.0.11:80"} {
+			started = append(started, p.Out().Patient().Start(lab.TCP, lab.At(address)))
+		}
+		lab.Eventually(t, func() error { return lab.Equal("whether SYNs were sent again", p.Outside.LostSYNs(t) >= lost+2, true) })
+		p.startAgent(t)
+		p.agent.AwaitMetric(t, strings.Replace(waitingForWeb, "web", "other", 1), 2)
+		p.agent.AwaitMetric(t, waitingForWeb, 1)
+		p.kubeProxy.Signal(syscall.SIGSTOP)
+		mu.Lock()
+		defer mu.Unlock()
+		held[p] = started
+	})
+
+	c.Put(t, sleepy.With(there2), queued.With(there2))
+	all.step(t, "a restart does not cut kube-proxy's minute short", func(t *testing.T, p *pair) {
+		for _, result := range held[p] {
+			lab.Must(t, (<-result).By(there2))
+		}
+		traffic := lab.NewTraffic(t).Connections(p.Pod().Patient(), clusterIP, 50*time.Millisecond)
+		lab.Must(t, lab.Equal("the exit code", p.agent.Stop(t), 0))
+		traffic.Let(t, 10)
+		p.startAgent(t)
+		traffic.Let(t, 10)
+		traffic.Finish(t)
+		p.kubeProxy.Signal(syscall.SIGCONT)
+	})
+
+	all.step(t, "an agent that ends while nothing sleeps leaves nothing", func(t *testing.T, p *pair) {
 		awaitAnswer(t, p.Pod(), clusterIP, there2)
 		traffic := lab.NewTraffic(t).Established(t, p.Pod(), clusterIP).Connections(p.Pod().Patient(), clusterIP, 20*time.Millisecond)
 		lab.Must(t, lab.Equal("the exit code", p.agent.Stop(t), 0))

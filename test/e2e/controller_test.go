@@ -176,6 +176,7 @@ var sleepTests = map[string]func(*tenant){
 		n.annotate("web", annotation.Unidle+"=true")
 		n.run("idle", "web")
 		n.awaitAsleep("web", "web")
+		n.awaitNoEndpoints("web") // without the state, a node would use those that the slices still have
 		n.annotate("web", annotation.IdledAt+"-", annotation.UnidleTargets+"-")
 		n.awaitAsleep("web", "web") // the record has the state too
 		n.connect(address)

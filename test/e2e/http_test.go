@@ -260,6 +260,21 @@ func abandonRequests(way string) func(*testing.T, lab.Proxy, *lab.Network) {
 	}
 }
 
+func TestAConnectionThatWasKeptAfterAProbeIsServedOnceTheServiceHasOptedOut(t *testing.T) {
+	t.Parallel()
+	n, store := lab.NewNetwork(t), lab.NewManifests(t, probed.Annotated(asleep...))
+	agent := lab.NFTables.Start(t, n.Nodes[0].Host, store)
+	kept := newTalk(t, n.Pod(), clusterIP)
+	kept.ask(probeRequest, "200 asleep")
+	store.Put(t, exposed.With(here1))
+	// The last rules for holding go a minute after the wake.
+	lab.Within(t, time.Minute+lab.Patience, func() error {
+		return lab.Equal("whether it has such rules", strings.Contains(agent.Get("/rules").Body, "queue-prerouting"), false)
+	})
+	lab.Must(t, kept.SetDeadline(time.Now().Add(lab.Patience)))
+	kept.say(postRequest).reachedPod(postRequest)
+}
+
 // A monitor asks for a probe's path five times a second. Like an ingress, it keeps its connection if it can.
 type monitor struct {
 	mu    sync.Mutex

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -71,10 +72,14 @@ func TestIPTablesGetsThroughAClosedFirewall(t *testing.T) {
 		node := n.Nodes[0].Host
 		const theirs = "-A FORWARD -j THEIRS\n-A THEIRS -s 192.0.2.7/32 -m comment --comment \"not WAKE up\" -j DROP\n"
 		node.Feed(t, "*filter\n:INPUT DROP [0:0]\n:FORWARD DROP [0:0]\n:THEIRS - [0:0]\n-A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT\n"+theirs+"COMMIT\n", "iptables-"+p.Variant+"-restore", "--wait")
-		sleeper := other.Annotated(unidle, "true")
-		store := lab.NewManifests(t, exposed.With(there1), sleeper,
+		sleeper := other.Annotated(unidle, "true", annotation.Hold, "relay")
+		store := lab.NewManifests(t, byDefault, sleeper,
 			lab.Service{Name: "lb", IP: "10.96.0.12", Balancer: "198.51.100.3", ExternalLocal: true, HealthPort: 32000}.With(here1))
 		agent := p.Start(t, node, store)
+		waiting := n.Out().Patient().Start(lab.TCP, lab.At(nodePort))
+		agent.AwaitMetric(t, waitingForWeb, 1)
+		store.Put(t, byDefault.With(there1))
+		lab.Must(t, (<-waiting).By(there1))
 		lab.Must(t, n.Out().Patient().Try(lab.TCP, lab.At(nodePort)).By(there1))
 		lab.Eventually(t, func() error { return n.Out().Get("http://192.168.10.11:32000/").Is(200) })
 		lab.Must(t, n.Out().Try(lab.TCP, lab.At("192.168.10.11:10276")).Is(lab.Dropped))

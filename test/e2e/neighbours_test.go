@@ -161,7 +161,11 @@ func TestLocalhostNodePortsWithNFTables(t *testing.T) {
 
 	for _, hold := range []string{"relay", "packet"} {
 		store.Put(t, sleeper.Annotated("wakeproxy.io/hold", hold))
-		agent.AwaitRules(t, map[string]string{"relay": "map nodeport-held {\n", "packet": "map nodeport-queued {\n"}[hold])
+		lab.Eventually(t, func() error {
+			rules := agent.Get("/rules").Body
+			return lab.Equal("whether it has the pod, and whether it relays",
+				[2]bool{strings.Contains(rules, here1), strings.Contains(rules, ":10276")}, [2]bool{false, hold == "relay"})
+		})
 		var held []<-chan lab.Result
 		for _, to := range lab.Twins("127.0.0.1:30081") {
 			held = append(held, n.Node().Patient().Start(lab.TCP, to))

@@ -14,12 +14,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
 func TestAnAttemptThatCannotReachTheUnidlerWakes(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
-		node, store := n.Nodes[0].Host, lab.NewManifests(t, sleepy, other.Annotated(unidle, "true"))
+		neighbour := other.Annotated(unidle, "true", annotation.Hold, "relay")
+		node, store := n.Nodes[0].Host, lab.NewManifests(t, sleepy, neighbour)
 		agent := p.Start(t, node, store)
 		unhindered := dial(t, n.Pod(), lab.TCP, lab.At("10.96.0.11:80"))
 		node.Feed(t, `table inet firewall { chain input { type filter hook input priority -1; tcp dport 10276 tcp flags syn drop; }; }`, "nft", "-f", "-")
@@ -36,7 +38,7 @@ func TestAnAttemptThatCannotReachTheUnidlerWakes(t *testing.T) {
 		lab.Eventually(t, func() error { return lab.Equal("whether SYNs came thrice", n.Outside.LostSYNs(t) >= 4, true) })
 		lab.Must(t, lab.Equal("the number that wait", agent.Metric(waitingForWeb), 6))
 
-		store.Put(t, sleepy.With(here1), other.Annotated(unidle, "true").With(here2))
+		store.Put(t, sleepy.With(here1), neighbour.With(here2))
 		for _, result := range attempts {
 			lab.Must(t, (<-result).By(here1))
 		}
@@ -92,16 +94,17 @@ func dialMultipath(t *testing.T, from *lab.Host, to netip.AddrPort) net.Conn {
 	return conn
 }
 
-func TestAMultipathClientIsRelayed(t *testing.T) {
+func TestAMultipathClientIsHeld(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
-		store := lab.NewManifests(t, sleepy)
+		store := lab.NewManifests(t, sleepy, other.Annotated(unidle, "true"))
 		agent := p.Start(t, n.Nodes[0].Host, store)
 		var conns []net.Conn
-		for _, to := range lab.Twins(clusterIP) {
+		for _, to := range append(lab.Twins(clusterIP), lab.At("10.96.0.11:80")) {
 			conns = append(conns, dialMultipath(t, n.Nodes[0].Pod, to))
 		}
 		agent.AwaitMetric(t, waitingForWeb, 2)
-		store.Put(t, sleepy.With(here1))
+		agent.AwaitMetric(t, strings.Replace(waitingForWeb, "web", "other", 1), 1)
+		store.Put(t, sleepy.With(here1), other.Annotated(unidle, "true").With(here1))
 		for _, conn := range conns {
 			lab.Must(t, conn.SetDeadline(time.Now().Add(lab.Patience)))
 			lab.Must(t, lab.Greeting(conn).By(here1))
@@ -168,11 +171,12 @@ func TestAllThatAreAdmittedCanBeRelayedAtOnce(t *testing.T) {
 
 // relayed returns both ends of a connection that was held.
 func relayed(t *testing.T, p lab.Proxy, n *lab.Network) (client, server *net.TCPConn, agent *lab.Agent) {
-	store := lab.NewManifests(t, sleepy, other.Annotated(unidle, "true"))
+	neighbour := other.Annotated(unidle, "true", annotation.Hold, "relay")
+	store := lab.NewManifests(t, sleepy, neighbour)
 	agent = p.Start(t, n.Nodes[0].Host, store)
 	client = dial(t, n.Pod(), lab.TCP, lab.At(clusterIP)).(*net.TCPConn)
 	pod := n.Nodes[0].Endpoints.Listen(t, ":7000").(*net.TCPListener)
-	store.Put(t, sleepy.With(here1+" port=7000"), other.Annotated(unidle, "true"))
+	store.Put(t, sleepy.With(here1+" port=7000"), neighbour)
 	server, err := pod.AcceptTCP()
 	lab.Must(t, err)
 	t.Cleanup(func() { _ = server.Close() })

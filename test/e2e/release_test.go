@@ -95,6 +95,7 @@ func TestReleaseOnAPortThatAccepts(t *testing.T) {
 			lab.Must(t, lab.Equal("the datagrams that wait", agent.Metric(waitingForWeb), 1))
 			agent.AwaitMetric(t, strings.Replace(waitingForWeb, "web", "other", 1), 1)
 			agent.Kill()
+			n.Nodes[0].Run(t, "conntrack", "-F") // or the next agent would find that connection still waiting
 		}
 	})
 }

@@ -209,6 +209,10 @@ func (s *surface) addRunning() {
 	}
 }
 
+// changedOnPurpose matches the facts that CHANGELOG.md lists as changed: the default hold, and a field of the plan
+// that no page has shown.
+var changedOnPurpose = regexp.MustCompile(`^JSON render with .* \.services\[\]\.ports\[\]\.hold = relay$|^JSON .*render.* \.node\.logGroup `)
+
 func TestAllThatWasReleasedIsStillThere(t *testing.T) {
 	t.Parallel()
 	released := &surface{release: lab.LastRelease(t), binary: lab.LastRelease(t).Binary(t), facts: map[string]bool{}}
@@ -224,7 +228,7 @@ func TestAllThatWasReleasedIsStillThere(t *testing.T) {
 	}
 	facts := slices.Sorted(maps.Keys(released.facts))
 	for _, fact := range facts {
-		if !today.facts[fact] {
+		if !today.facts[fact] && !changedOnPurpose.MatchString(fact) {
 			t.Errorf("only the release has: %s", fact)
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"regexp"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -238,7 +239,7 @@ func TestHostileObjectsStopNothing(t *testing.T) {
 			t.Errorf("%s: the log:\n%s", p.Name, agent.Log())
 		}
 		if p == lab.NFTables {
-			lab.NewHost(t, "scratch").Feed(t, strings.ReplaceAll(agent.Get("/rules").Body, "queue num 10276", "drop"), "nft", "-f", "-")
+			lab.NewHost(t, "scratch").Feed(t, regexp.MustCompile(`queue num \d+`).ReplaceAllString(agent.Get("/rules").Body, "drop"), "nft", "-f", "-")
 		}
 		lab.Must(t, lab.Equal("the exit code", agent.Stop(t), 0))
 	}

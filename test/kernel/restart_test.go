@@ -161,3 +161,25 @@ func TestSerialNoPacketEscapesOrIsRefusedDuringRestarts(t *testing.T) {
 		t.Errorf("refused over IPv4 and IPv6, escaped, and translated: %v", counts)
 	}
 }
+
+func TestSerialRulesThatHaveExpiredLeaveConnectionsAlone(t *testing.T) {
+	onEach(t, func(t *testing.T, p lab.Proxy) {
+		awake, asleep := numbered(0).With("10.244.1.10"), numbered(1).Annotated(annotation.Unidle, "true")
+		for left, want := range map[time.Duration][2]lab.Outcome{time.Hour: {lab.Answered, lab.Dropped}, -time.Second: {lab.Untouched, lab.Untouched}} {
+			d := newDriver(t, p)
+			beside := settings()
+			beside.BesideKubeProxy = true
+			beside.RulesExpire = time.Now().Add(left)
+			d.planner.SetSettings(beside)
+			// Both are held at first, or they would be left to kube-proxy.
+			d.sync(t, time.Now(), awake.With().Annotated(annotation.Unidle, "true", annotation.Hold, "relay"), asleep)
+			d.sync(t, time.Now(), awake, asleep)
+			for i, s := range []lab.Service{awake, asleep} {
+				for _, to := range lab.Twins(s.IP + ":80") {
+					lab.Eventually(t, func() error { return network().Pod().Try(lab.TCP, to).Is(want[i]) })
+				}
+			}
+			lab.Must(t, d.backend.Close())
+		}
+	})
+}

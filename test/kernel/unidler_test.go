@@ -58,6 +58,9 @@ func newRig(t *testing.T, perNode int, services ...lab.Service) *rig {
 		Call: func(_ context.Context, d unidler.Call) error { r.calls <- d; return nil },
 	})
 	t.Cleanup(func() { r.unidler.Close(); removeRules(t) })
+	queue, err := r.unidler.OpenQueue(unidler.QueueNumbers{Packets: 10276})
+	lab.Must(t, err)
+	t.Cleanup(queue.Close)
 	go r.unidler.ServePort(t.Context(), lab.Self().Listen(t, ":10276").(*net.TCPListener))
 	r.feed, _, _ = run(t, proxier.Config{Settings: settings(), Observer: r}, backend)
 	r.put(t, services...)
@@ -65,11 +68,7 @@ func newRig(t *testing.T, perNode int, services ...lab.Service) *rig {
 	return r
 }
 
-func (r *rig) load() int {
-	ctx, cancel := context.WithCancel(context.Background())
-	cancel()
-	return r.unidler.Drain(ctx)
-}
+func (r *rig) load() int { return r.unidler.Load() }
 
 func (r *rig) awaitLoad(t *testing.T, want int) {
 	t.Helper()
@@ -77,7 +76,7 @@ func (r *rig) awaitLoad(t *testing.T, want int) {
 }
 
 func held(i int) lab.Service {
-	s := numbered(i).Annotated(annotation.Unidle, "true")
+	s := numbered(i).Annotated(annotation.Unidle, "true", annotation.Hold, "relay")
 	s.Ports = lab.TCPOnly
 	return s
 }
@@ -162,9 +161,6 @@ func TestAFloodedServiceDoesNotStarveAnother(t *testing.T) {
 func TestASlowVerdictHoldsUpNeitherSyncsNorConnections(t *testing.T) {
 	datagrams := numbered(1).Annotated(annotation.Unidle, "true")
 	r := newRig(t, 100, held(0), datagrams)
-	queue, err := r.unidler.OpenQueue(unidler.QueueNumbers{Packets: 10276})
-	lab.Must(t, err)
-	defer queue.Close()
 	finishRefresh := sync.OnceFunc(func() { close(r.mayRefresh) })
 	defer finishRefresh()
 	answer := network().Pod().Patient().Start(lab.UDP, lab.At(datagrams.IP+":80"))

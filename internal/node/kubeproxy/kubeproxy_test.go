@@ -107,3 +107,22 @@ func TestARemovalThatFailsIsTriedEverLessOften(t *testing.T) {
 		}
 	})
 }
+
+func TestWhenKubeProxyHasNoBacklog(t *testing.T) {
+	series := func(name, family string, at int) string {
+		return fmt.Sprintf("kubeproxy_sync_proxy_rules_last_%s_seconds{ip_family=%q} %d\n", name, family, at)
+	}
+	const types = "# TYPE kubeproxy_sync_proxy_rules_last_timestamp_seconds gauge\n# TYPE kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds gauge\n"
+	four := types + series("timestamp", "IPv4", 20) + series("queued_timestamp", "IPv4", 19)
+	for page, want := range map[string]bool{
+		four: true,
+		four + series("timestamp", "IPv6", 10) + series("queued_timestamp", "IPv6", 9):  true,
+		four + series("timestamp", "IPv6", 10) + series("queued_timestamp", "IPv6", 11): false,
+		"go_goroutines 7\n": false,
+		"<html>":            false,
+	} {
+		if showsNoBacklog([]byte(page)) != want {
+			t.Errorf("want %v for:\n%s", want, page)
+		}
+	}
+}

@@ -134,8 +134,9 @@ func (q *Queue) receive(p netfilter.Packet) {
 	case !ok || s == nil:
 		q.give(nil, verdict{id: p.ID})
 	case s.relaysAt(address) && held == nil && u.staying.Err() == nil:
-		// An agent that is ending holds the SYN instead, which its client sends again to the next agent.
-		q.give(s, verdict{id: p.ID})
+		// It waits behind no other verdict, and goes before the rules can change. An agent that is ending holds
+		// the SYN instead, which its client sends again to the next agent.
+		_ = q.kernel.Give([]netfilter.Verdict{{ID: p.ID}}) // it fails only once the queue is closed
 		q.noteAttempt(f)
 	case held != nil && packetCost(p.Length)[memory] > held.cost[memory]:
 		q.give(nil, verdict{id: p.ID, action: netfilter.Drop}) // no retransmission is longer, and it would pass the bounds

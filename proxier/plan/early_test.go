@@ -116,7 +116,7 @@ func TestWhichEndpointsAreUsedEarly(t *testing.T) {
 
 func TestExplainTellsOfTheProbes(t *testing.T) {
 	p := planner(func(*Settings, *rules.Abilities) {})
-	p.Apply(objects(map[string]string{annotation.Unidle: "true", annotation.Release: "probe", annotation.ReadinessProbes: `[{"scheme":"http","port":81,"path":"/a\n"}]`}, ""))
+	p.Apply(objects(map[string]string{annotation.Hold: "relay", annotation.Unidle: "true", annotation.Release: "probe", annotation.ReadinessProbes: `[{"scheme":"http","port":81,"path":"/a\n"}]`}, ""))
 	p.Plan(start)
 	got := fmt.Sprint(p.ExplainAddress(rules.AddressOf(rules.TCP, netip.MustParseAddrPort("10.96.0.10:80")), Client{Origin: FromPod}).Notes)
 	if want := `[the node tries the pods that are starting, and uses the first that passes the probe "http://:81/a\n" and accepts a connection]`; got != want {

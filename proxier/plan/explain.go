@@ -237,10 +237,7 @@ func (s *Service) sleepNotes(port *rules.Port, held bool) (notes []string) {
 		notes = append(notes, s.httpNotes()...)
 	}
 	if held && port.Hold == rules.Packet && port.Protocol == rules.TCP {
-		notes = append(notes, "the client is connected at once, and its connection then reaches the pod as if the Service had been awake")
-		if s.policy.AnswersHTTP() {
-			notes = append(notes, "the node answers no probe and shows no waiting page, since neither the controller nor the annotation hold has chosen the relay")
-		}
+		notes = append(notes, s.packetNotes()...)
 	}
 	if held && s.policy.Together {
 		notes = append(notes, "the whole namespace wakes with it")

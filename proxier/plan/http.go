@@ -79,3 +79,12 @@ func (s *Service) httpNotes() (notes []string) {
 	}
 	return notes
 }
+
+// packetNotes says what becomes of a TCP connection that is held as packets.
+func (s *Service) packetNotes() []string {
+	notes := []string{"the client is connected at once, and then reaches the pod as it would if the Service were awake"}
+	if s.policy.AnswersHTTP() {
+		notes = append(notes, "the node answers no probe and shows no waiting page, since neither the controller nor the annotation hold has chosen the relay")
+	}
+	return notes
+}

@@ -96,7 +96,7 @@ func descriptors(t *testing.T) int {
 }
 
 func TestEachConnectionHasItsOwnDeadlineAndLeavesNothing(t *testing.T) {
-	r := newRig(t, 100, held(0))
+	r := newRig(t, 100, held(0).Annotated(annotation.HoldTimeout, "2m"))
 	goroutines, open := goleak.IgnoreCurrent(), descriptors(t)
 	first := connect(t, held(0))
 	r.awaitLoad(t, 1)

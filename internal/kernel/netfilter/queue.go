@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"sync"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -29,10 +30,11 @@ const (
 )
 
 // A Queue is the socket of a netfilter queue. The libraries for that do not tell whether a verdict found
-// its packet. One goroutine may listen while another gives verdicts.
+// its packet. One goroutine may listen while any others give verdicts.
 type Queue struct {
 	conn   *Conn
 	number uint16
+	giving sync.Mutex
 }
 
 // A Packet is one that waits in a queue.
@@ -84,7 +86,7 @@ func OpenQueue(number uint16, length, copied uint32) (*Queue, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("binding netfilter queue %d, which another program may have: %w", number, err), conn.Close())
 	}
-	return &Queue{conn, number}, nil
+	return &Queue{conn: conn, number: number}, nil
 }
 
 // subscribe sends a request after which the kernel sends packets of its own accord.
@@ -156,6 +158,8 @@ func (q *Queue) Give(verdicts []Verdict) error {
 		}
 		b.End(start)
 	}
+	q.giving.Lock()
+	defer q.giving.Unlock()
 	return q.conn.send(b)
 }
 

@@ -79,6 +79,7 @@ func (u *Unidler) OpenQueue(numbers QueueNumbers) (*Queue, error) {
 			return nil, errors.Join(err, kernel.Close())
 		}
 	}
+	q.flows.Open()
 	q.resender.notify = make(chan struct{}, 1)
 	q.senders.Go(q.sendVerdicts)
 	q.senders.Go(q.resender.run)

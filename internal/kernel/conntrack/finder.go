@@ -17,6 +17,9 @@ type Finder struct {
 	conn *netfilter.Conn
 }
 
+// Open opens the socket ahead of need, when descriptors may have run out.
+func (f *Finder) Open() { f.ask(func(*netfilter.Conn) error { return nil }) }
+
 // IsReply reports whether a packet with these addresses answers a flow that was opened the other way.
 func (f *Finder) IsReply(from netip.AddrPort, to rules.Address) (reply bool) {
 	f.ask(func(conn *netfilter.Conn) error {

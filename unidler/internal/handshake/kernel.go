@@ -55,7 +55,9 @@ func openSockets(queue uint16, mark uint32) (*sockets, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &sockets{queue: q, toClients: rawSender{mark: mark}}, nil
+	k := &sockets{queue: q, toClients: rawSender{mark: mark}}
+	k.flows.Open()
+	return k, nil
 }
 
 func (k *sockets) close() {

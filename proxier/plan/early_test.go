@@ -25,7 +25,7 @@ var podAddress = rules.AddressOf(rules.TCP, netip.MustParseAddrPort("10.244.0.1:
 
 // become takes a state, which is "awake", "asleep" or a phase, and what the endpoint is.
 func (w *wakeup) become(state, endpoint string) *wakeup {
-	annotations := map[string]string{annotation.Unidle: "true", annotation.Release: "probe"}
+	annotations := map[string]string{annotation.Unidle: "true", annotation.Release: "probe", annotation.Hold: "relay"} // its release shows at once
 	if state != "awake" {
 		annotations[annotation.IdledAt] = "2026-01-01T00:00:00Z"
 	}
@@ -116,7 +116,7 @@ func TestWhichEndpointsAreUsedEarly(t *testing.T) {
 
 func TestExplainTellsOfTheProbes(t *testing.T) {
 	p := planner(func(*Settings, *rules.Abilities) {})
-	p.Apply(objects(map[string]string{annotation.Unidle: "true", annotation.Release: "probe", annotation.ReadinessProbes: `[{"scheme":"http","port":81,"path":"/a\n"}]`}, ""))
+	p.Apply(objects(map[string]string{annotation.Hold: "relay", annotation.Unidle: "true", annotation.Release: "probe", annotation.ReadinessProbes: `[{"scheme":"http","port":81,"path":"/a\n"}]`}, ""))
 	p.Plan(start)
 	got := fmt.Sprint(p.ExplainAddress(rules.AddressOf(rules.TCP, netip.MustParseAddrPort("10.96.0.10:80")), Client{Origin: FromPod}).Notes)
 	if want := `[the node tries the pods that are starting, and uses the first that passes the probe "http://:81/a\n" and accepts a connection]`; got != want {

@@ -236,6 +236,9 @@ func (s *Service) sleepNotes(port *rules.Port, held bool) (notes []string) {
 	if held && port.Hold == rules.Relay {
 		notes = append(notes, s.httpNotes()...)
 	}
+	if held && port.Hold == rules.Packet && port.Protocol == rules.TCP {
+		notes = append(notes, s.packetNotes()...)
+	}
 	if held && s.policy.Together {
 		notes = append(notes, "the whole namespace wakes with it")
 	}

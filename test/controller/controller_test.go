@@ -46,7 +46,7 @@ var tests = map[string]func(*tenant){
 		n.expose("web", optsIn...)
 		n.awaitReplicas("web", 0)
 		n.AwaitEvent(n.t, n.namespace, "web", "Asleep", "deployment/web")
-		n.callForPods("web")
+		n.callForWeb()
 		n.awaitReplicas("web", 2)
 		n.AwaitEvent(n.t, n.namespace, "web", "Waking", "deployment/web to 2")
 	},
@@ -117,7 +117,7 @@ func TestController(t *testing.T) {
 		c.forbid(t, "elbv2.k8s.aws/v1beta1", "targetgroupbindings")
 		c.startController(t)
 		n := sleeper.in(t)
-		n.callForPods("web")
+		n.callForWeb()
 		n.awaitReplicas("web", 2)
 		n.deploy("idle")
 		n.expose("idle", optsIn...)

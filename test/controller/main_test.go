@@ -152,10 +152,11 @@ func (n *tenant) expose(name string, annotations ...string) {
 	n.PutService(n.t, s.Object())
 }
 
-// callForPods takes a sleeping Service's endpoints away, and writes the Event that a node would.
+// callForWeb takes the endpoints of the sleeping Service web away, and writes the Event that a node would.
 // A controller that is still starting finds the Event in its first list, where the Event counts only if it is
 // later than the sleep. Its time is in whole seconds, and is therefore set ahead.
-func (n *tenant) callForPods(name string) {
+func (n *tenant) callForWeb() {
+	const name = "web"
 	n.PutSlices(n.t, lab.Service{Name: name, Namespace: n.namespace})
 	_, err := n.CoreV1().Events(n.namespace).Create(n.t.Context(), &corev1.Event{
 		ObjectMeta: metav1.ObjectMeta{Name: "call"}, Reason: report.NeedPods, LastTimestamp: metav1.NewTime(time.Now().Add(time.Hour)),

@@ -54,10 +54,10 @@ metadata: {name: web}
 spec: {scaleTargetRef: {name: web}, minReplicaCount: 1}`
 )
 
-func (n *tenant) awaitCondition(name, condition string) {
+func (n *tenant) awaitConditionOfWeb(condition string) {
 	n.t.Helper()
-	n.kubectl("", "wait", "--for=create", "--timeout=2m", "sleepgroup/"+name)
-	n.kubectl("", "wait", "--for=condition="+condition, "--timeout=2m", "sleepgroup/"+name)
+	n.kubectl("", "wait", "--for=create", "--timeout=2m", "sleepgroup/web")
+	n.kubectl("", "wait", "--for=condition="+condition, "--timeout=2m", "sleepgroup/web")
 }
 
 // sleepingWeb returns once the controller has no more to write.
@@ -75,12 +75,12 @@ func (n *tenant) sleepingWeb() {
 var recordTests = map[string]func(*tenant){
 	"kubectl shows the record, and waits for it": func(n *tenant) {
 		n.sleepingWeb()
-		n.awaitCondition("web", "Asleep")
+		n.awaitConditionOfWeb("Asleep")
 		n.PutSlices(n.t, lab.Service{Name: "web", Namespace: n.namespace})
 		n.kubectl("", "annotate", "--overwrite", "service/web", annotation.IdleAfter+"="+annotation.Never)
 		n.awaitReplicas("web", 2)
 		n.PutSlices(n.t, lab.Service{Name: "web", Namespace: n.namespace}.With("10.244.1.10"))
-		n.awaitCondition("web", "Awake")
+		n.awaitConditionOfWeb("Awake")
 		table := strings.Join(strings.Fields(n.kubectl("", "get", "sleepgroups")), " ")
 		lab.Must(n.t, lab.Has(table, "NAME PHASE LAST USE WAKES BLOCKER REASON web Awake 1 NeverSleeps it has wakeproxy.io/idle-after: never; remove that annotation"))
 	},
@@ -98,7 +98,7 @@ var recordTests = map[string]func(*tenant){
 	"a record that is deleted comes back with its counts": func(n *tenant) {
 		n.sleepingWeb()
 		n.kubectl("", "delete", "sleepgroup/web", "--wait=false")
-		n.awaitCondition("web", "Asleep")
+		n.awaitConditionOfWeb("Asleep")
 		n.kubectl("", "delete", "service/web")
 		n.awaitReplicas("web", 2)
 		n.kubectl("", "wait", "--for=delete", "--timeout=2m", "sleepgroup/web")
@@ -118,7 +118,7 @@ var recordTests = map[string]func(*tenant){
 			restored.kubectl(lab.JSON(&o), "apply", "--server-side", "-f", "-")
 		}
 		restored.awaitStatus("web is asleep")
-		restored.callForPods("web")
+		restored.callForWeb()
 		restored.awaitReplicas("web", 2)
 	},
 	"a count above the limit gets a Warning, and a command does not cut it": func(n *tenant) {

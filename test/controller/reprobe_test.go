@@ -38,7 +38,7 @@ var reprobeTests = map[string]func(*tenant){
 	"only the pods that a client waits for are annotated": func(n *tenant) {
 		n.startPod("unrelated", "other")
 		n.sleepingWeb()
-		n.callForPods("web")
+		n.callForWeb()
 		n.awaitReplicas("web", 2)
 		n.startPod("awaited", "web")
 		lab.Eventually(n.t, func() error {
@@ -48,7 +48,7 @@ var reprobeTests = map[string]func(*tenant){
 
 		n.kubectl("", "annotate", "--overwrite", "service/web", annotation.IdleAfter+"="+annotation.Never)
 		n.PutSlices(n.t, lab.Service{Name: "web", Namespace: n.namespace}.With("10.244.1.10"))
-		n.awaitCondition("web", "Awake")
+		n.awaitConditionOfWeb("Awake")
 		n.startPod("late", "web")
 		lab.Throughout(n.t, time.Second, func() error { return lab.Equal("the changes to a pod after the wake", n.reprobes("late"), 0) })
 	},

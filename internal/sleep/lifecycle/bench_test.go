@@ -195,10 +195,10 @@ func (b *bench) land() *bench {
 	return b.after(0)
 }
 
-// recordOf returns the record of a Service's group as of the last decision, or nil.
-func (b *bench) recordOf(service string) *record.SleepGroup {
+// recordOfWeb returns the record of web's group as of the last decision, or nil.
+func (b *bench) recordOfWeb() *record.SleepGroup {
 	for _, outcome := range b.last.Outcomes {
-		if s := outcome.Group.Service(service); s != nil && s.Group == outcome.Group {
+		if s := outcome.Group.Service("web"); s != nil && s.Group == outcome.Group {
 			return outcome.Record
 		}
 	}
@@ -209,7 +209,7 @@ func (b *bench) recordOf(service string) *record.SleepGroup {
 func (b *bench) says(want string) {
 	b.t.Helper()
 	status := "gone"
-	if r := b.recordOf("web"); r != nil {
+	if r := b.recordOfWeb(); r != nil {
 		status = strings.ToLower(string(r.Spec.Phase)) + ": " + r.Status.Reason
 	}
 	if !strings.HasPrefix(status, want) {

@@ -32,7 +32,7 @@ func (b *bench) chosen(service, want string) {
 // mentions checks that the last Event and the status of web's group both have some parts.
 func (b *bench) mentions(parts ...string) {
 	b.t.Helper()
-	for _, text := range []string{b.events[len(b.events)-1].Message, b.recordOf("web").Status.Reason} {
+	for _, text := range []string{b.events[len(b.events)-1].Message, b.recordOfWeb().Status.Reason} {
 		if slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(text, part) }) {
 			b.t.Errorf("%q lacks some of %q", text, parts)
 		}

@@ -12,7 +12,7 @@ import (
 
 func (b *bench) webSaved(want string) {
 	b.t.Helper()
-	status := b.recordOf("web").Status
+	status := b.recordOfWeb().Status
 	asleep := time.Duration(status.Savings.End(b.now).AsleepSeconds) * time.Second
 	if got := fmt.Sprintf("%v, %d wakes, %v, observed %v", asleep, status.Savings.Wakes, status.Frees, status.Savings.Observed); got != want {
 		b.t.Errorf("at %v:\ngot  %s\nwant %s", b.now.Sub(start), got, want)

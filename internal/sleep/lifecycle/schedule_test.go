@@ -39,7 +39,7 @@ func TestSchedules(t *testing.T) {
 			b.asUnit().annotateNamespace("awake=Thu 08:00-09:00 UTC")
 			b.asleep()
 			b.has(unitAsleep).runTo(1, 1, 8, 0).has(unitUp)
-			if got := b.recordOf("web").Status.Window.Closes.Hour(); got != 9 {
+			if got := b.recordOfWeb().Status.Window.Closes.Hour(); got != 9 {
 				b.t.Errorf("it closes at %d", got)
 			}
 		},

@@ -17,6 +17,19 @@ var connectedCost = amount{places: 1, memory: 1024 + handshake.FirstWindow}
 // ObstacleToHandshakes says why this process cannot serve a HandshakeQueue, or returns nil.
 func ObstacleToHandshakes() error { return handshake.Obstacle() }
 
+// NoteWindowScale says by how much the pods of a port scale their TCP windows. A waiting client is told that before there is a pod.
+func (u *Unidler) NoteWindowScale(service rules.Name, port string, shift uint8) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.noteWindowScale(service, port, shift)
+}
+
+func (u *Unidler) noteWindowScale(service rules.Name, port string, shift uint8) {
+	if ports := u.shifts[service]; ports != nil {
+		ports[port] = min(shift, tcp.MaxShift)
+	}
+}
+
 // A connected is the waiter of a TCP connection whose handshake has been finished. It is that connection's Owner.
 type connected struct {
 	waiter
@@ -51,9 +64,9 @@ func (q *Queue) answer(p netfilter.Packet, f flow) bool {
 		return false
 	}
 	timeout := s.HoldTimeout
-	shift := q.hostShift
-	if s.podOptions.Scales {
-		shift = s.podOptions.Shift
+	shift, known := u.shifts[s.name][s.targets[address].port.Name]
+	if !known {
+		shift = q.hostShift
 	}
 	u.mu.Unlock()
 	return q.handshakes.Answer(&syn, shift, timeout, q.adopt)
@@ -104,8 +117,8 @@ func (k *connected) MayJoin() bool {
 func (k *connected) Joined(pod tcp.Options) {
 	k.unidler.mu.Lock()
 	defer k.unidler.mu.Unlock()
-	if k.place != nil && pod.Scales {
-		k.service.podOptions = pod
+	if k.place != nil && pod.Scales && k.service.joinsAt(k.address) {
+		k.unidler.noteWindowScale(k.service.name, k.service.targets[k.address].port.Name, pod.Shift)
 	}
 	k.unidler.finish(&k.waiter, released)
 }

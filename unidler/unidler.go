@@ -20,7 +20,6 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/utils/clock"
 
-	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 	"github.com/wakeproxy/wakeproxy/internal/node/relay"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -104,7 +103,9 @@ type Unidler struct {
 	addresses map[rules.Address]*service
 	// attempts has the blocked connections that have a waiter.
 	attempts map[flow]*waiter
-	taken    amount
+	// shifts has the window scale that was last seen of each port's pods. It outlasts the time in which kube-proxy serves a Service.
+	shifts map[rules.Name]map[string]uint8
+	taken  amount
 	// takenBy is keyed by namespace.
 	takenBy map[string]amount
 }
@@ -132,8 +133,6 @@ type service struct {
 	// sticking is held, without the Unidler's lock, around Config.Stick.
 	sticking      sync.Mutex
 	warnedOfBlock bool
-	// podOptions are those of the last pod that a waiting connection was joined to, if that scaled its windows.
-	podOptions tcp.Options
 	// lastVerdicts is the latest batch that has a verdict on a packet of this Service, or nil.
 	lastVerdicts *verdicts
 
@@ -164,6 +163,7 @@ func New(c Config) *Unidler {
 		services:  map[rules.Name]*service{},
 		addresses: map[rules.Address]*service{},
 		attempts:  map[flow]*waiter{},
+		shifts:    map[rules.Name]map[string]uint8{},
 		takenBy:   map[string]amount{},
 		copier:    relay.NewCopier(),
 	}
@@ -236,6 +236,11 @@ func (u *Unidler) Committed(changes Changes) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	for name, now := range changes {
+		if now == nil {
+			delete(u.shifts, name)
+		} else if u.shifts[name] == nil {
+			u.shifts[name] = map[string]uint8{}
+		}
 		if u.services[name] != nil || now.mayHaveWaiters() {
 			u.update(u.service(name, now), now)
 		}

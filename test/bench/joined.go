@@ -103,13 +103,12 @@ func (w waker) compareThroughput(title, way, podBuffers string, upload bool) {
 	row(title, fmt.Sprintf("%.0f Mbit/s", waited), fmt.Sprintf("one that never waited, %.0f Mbit/s", ordinary), fmt.Sprintf("%.2f×", waited/ordinary))
 }
 
-// delay adds to the round trip of what the node forwards. Not every kernel has netem, so a queue keeps the packets.
-func (w waker) delay(roundTrip time.Duration) (end func()) {
+// delay holds up all that a client receives. Not every kernel has netem, so a queue keeps the packets.
+func (w waker) delay(client lab.Client, by time.Duration) (end func()) {
 	const number, length = 77, 1 << 16
-	node := w.network.Nodes[0].Host
 	var queue *netfilter.Queue
 	var err error
-	node.Do(func() { queue, err = netfilter.OpenQueue(number, length, 1) })
+	client.Do(func() { queue, err = netfilter.OpenQueue(number, length, 1) })
 	lab.Must(w.t, err)
 	type delayed struct {
 		id  uint32
@@ -118,7 +117,7 @@ func (w waker) delay(roundTrip time.Duration) (end func()) {
 	line := make(chan delayed, length)
 	go func() {
 		defer close(line)
-		queue.Listen(func(p netfilter.Packet) { line <- delayed{p.ID, time.Now().Add(roundTrip / 2)} }, func(netfilter.Receipt) {})
+		queue.Listen(func(p netfilter.Packet) { line <- delayed{p.ID, time.Now().Add(by)} }, func(netfilter.Receipt) {})
 	}()
 	go func() {
 		for p := range line {
@@ -127,7 +126,7 @@ func (w waker) delay(roundTrip time.Duration) (end func()) {
 		}
 	}()
 	rule := func(verb string) {
-		node.Run(w.t, "iptables-nft", verb, "FORWARD", "-j", "NFQUEUE", "--queue-num", fmt.Sprint(number))
+		client.Run(w.t, "iptables-nft", verb, "INPUT", "-j", "NFQUEUE", "--queue-num", fmt.Sprint(number))
 	}
 	rule("-A")
 	return func() {
@@ -139,7 +138,7 @@ func (w waker) delay(roundTrip time.Duration) (end func()) {
 func (w waker) throughputs() {
 	w.compareThroughput("upload on a relayed connection", "relay", "", true)
 	w.compareThroughput("upload on a joined connection", "packet", "", true)
-	defer w.delay(50 * time.Millisecond)()
+	defer w.delay(w.network.Pod(), 50*time.Millisecond)()
 	w.compareThroughput("with 50 ms of delay, a download on a joined connection", "packet", "", false)
 	w.compareThroughput("with 50 ms of delay, an upload", "packet", "", true)
 	w.compareThroughput("the same, to a pod whose tcp_rmem ends at 6 MiB", "packet", "4096 131072 6291456", true)

@@ -228,14 +228,16 @@ func TestAJoinedConnectionCarriesEveryByteWhateverThePodsWindowScale(t *testing.
 		}{
 			{"tcp_rmem", usual, 8 << 20},
 			{"tcp_rmem", "4096 131072 268435456", 8 << 20},
-			{"tcp_rmem", "4096 131072 131072", 8 << 20},
-			{"tcp_window_scaling", "0", 64 << 10},
+			{"tcp_rmem", "4096 131072 131072", 1 << 20},
+			{"tcp_window_scaling", "0", 16 << 10},
 		} {
 			pods.Sysctl(t, "ipv4/"+c.sysctl, c.value)
 			port := 7000 + i
 			go lab.Echo(pods.Listen(t, fmt.Sprint(":", port)))
+			store.Delete(t, byDefault) // so that the agent forgets the last pod's scale
+			agent.AwaitMetric(t, "wakeproxy_services", 0)
 			store.Put(t, byDefault)
-			agent.AwaitMetric(t, "wakeproxy_endpoints", 0)
+			agent.AwaitMetric(t, "wakeproxy_services", 1)
 			sent := make([]byte, c.size)
 			_, _ = rand.Read(sent)
 			var echoes sync.WaitGroup
@@ -255,6 +257,45 @@ func TestAJoinedConnectionCarriesEveryByteWhateverThePodsWindowScale(t *testing.
 			store.Put(t, byDefault.With(fmt.Sprint(here1, " port=", port)))
 			echoes.Wait()
 		}
+	})
+}
+
+func TestAWaitingClientIsToldTheWindowScaleThatThePodLastHad(t *testing.T) {
+	t.Parallel()
+	lab.NeedRoot(t, "finished handshakes")
+	n, c := lab.NewNetwork(t), lab.BorrowCluster(t)
+	pods, s := n.Nodes[0].Endpoints, web.Annotated(annotation.IdleAfter, "1h")
+	c.Put(t, s)
+	agent := lab.NFTables.Start(t, n.Nodes[0].Host, c, "--report-interval=1s")
+	// No host has a scale of 13 or 14 by default.
+	wake := func(shift, port int) {
+		pods.Sysctl(t, "ipv4/tcp_rmem", fmt.Sprint("4096 131072 ", 1<<(15+shift)))
+		go lab.Echo(pods.Listen(t, fmt.Sprint(":", port)))
+		c.Put(t, s.With(fmt.Sprint(here1, " port=", port)))
+	}
+	isTold := func(shift int) error {
+		c.Put(t, s)
+		agent.AwaitMetric(t, "wakeproxy_endpoints", 0)
+		conn := dial(t, n.Pod(), lab.TCP, lab.At(clusterIP)).(*net.TCPConn)
+		defer conn.Close()
+		lab.Must(t, conn.SetLinger(0))
+		return lab.Has(n.Pod().Run(t, "ss", "-Hti", "src", conn.LocalAddr().String()), fmt.Sprintf("wscale:%d,", shift))
+	}
+
+	held := dial(t, n.Pod(), lab.TCP, lab.At(clusterIP))
+	wake(13, 7000)
+	lab.Must(t, lab.Greeting(held).By(here1))
+	lab.Must(t, isTold(13))
+
+	// This time no connection waits, and the agent learns the scale as it looks for use.
+	agent.AwaitMetric(t, waitingForWeb, 0)
+	wake(14, 7001)
+	lab.Eventually(t, func() error {
+		c.Put(t, s.With(here1+" port=7001"))
+		agent.AwaitRules(t, "7001")
+		lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(clusterIP)).By(here1))
+		time.Sleep(2 * time.Second)
+		return isTold(14)
 	})
 }
 

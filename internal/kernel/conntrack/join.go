@@ -20,12 +20,12 @@ const (
 
 	attrSourceNAT, attrMark, attrDestinationNAT, attrReplyOffset, attrLabels = 6, 8, 13, 16, 22
 
-	natProto, natMinPort, natMaxPort          = 3, 1, 2
-	offsetPosition, offsetBefore, offsetAfter = 1, 2, 3
-	tcpOriginalFlags, tcpReplyFlags           = 4, 5
+	natProto, natMinPort, natMaxPort               = 3, 1, 2
+	offsetPosition, offsetBefore, offsetAfter      = 1, 2, 3
+	tcpReplyShift, tcpOriginalFlags, tcpReplyFlags = 3, 4, 5
 
 	statusAssured, statusConfirmed, statusFixedTimeout = 1 << 2, 1 << 3, 1 << 10
-	tcpFlagLiberal                                     = 1 << 3
+	tcpFlagScales, tcpFlagLiberal                      = 1 << 0, 1 << 3
 )
 
 // joinedTimeout stands until the next packet of a joined connection, which gives the entry the usual one.

@@ -55,6 +55,9 @@ type Flow struct {
 	Established, HalfClosed bool
 	// Closed is set for one that has ended.
 	Closed bool
+	// Scales is set for a TCP connection whose handshake has agreed on window scaling. ServerShift is then the server's scale.
+	Scales      bool
+	ServerShift uint8
 	// Joining is set for a SYN that the agent has sent to a pod for a waiting client.
 	Joining bool
 	// associated is set for an SCTP association that has got past its handshake.
@@ -95,7 +98,11 @@ func parseFlow(encoded netfilter.Attrs) Flow {
 			f.Translated = value.Uint()&statusDNAT != 0
 			f.Answered = value.Uint()&statusSeenReply != 0
 		case attrProtoInfo:
-			tcp := value.Get(infoTCP).Get(infoState).Uint()
+			info := value.Get(infoTCP)
+			flags := info.Get(tcpReplyFlags)
+			f.Scales = len(flags) > 0 && flags[0]&tcpFlagScales != 0
+			f.ServerShift = uint8(info.Get(tcpReplyShift).Uint())
+			tcp := info.Get(infoState).Uint()
 			f.HalfClosed = tcp == tcpFinWait || tcp == tcpCloseWait
 			sctp := value.Get(infoSCTP).Get(infoState).Uint()
 			f.Established = tcp == tcpEstablished || sctp == sctpEstablished

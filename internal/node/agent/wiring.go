@@ -73,11 +73,12 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 	}
 	if inCluster {
 		a.parts = append(a.parts, usage.NewWatcher(usage.Config{
-			Interval:  c.Hold.ReportInterval,
-			ProxyName: c.Settings.ProxyName,
-			Write:     usage.LeaseWriter(client.CoordinationV1(), c.Settings.NodeName, a.loop.Status().NodeUID),
-			CanHold:   a.holder.canHold,
-			Obstacle:  obstacle,
+			Interval:       c.Hold.ReportInterval,
+			ProxyName:      c.Settings.ProxyName,
+			Write:          usage.LeaseWriter(client.CoordinationV1(), c.Settings.NodeName, a.loop.Status().NodeUID),
+			CanHold:        a.holder.canHold,
+			Obstacle:       obstacle,
+			SawWindowScale: a.holder.NoteWindowScale,
 		}))
 	}
 	return a, nil

@@ -46,6 +46,8 @@ type scan struct {
 	used map[*plan.Plan]netip.Addr
 	// clients has up to maxNewcomers of them, for each member of a unit.
 	clients map[*plan.Plan][]netip.Addr
+	// shifts has the window scale of each endpoint that has had a TCP connection.
+	shifts map[netip.AddrPort]uint8
 	// doubts has the flows that wait for a tap's classification, and states all that the taps are asked about.
 	doubts map[tap.Connection][]doubt
 	states map[tap.Connection]tap.State
@@ -61,7 +63,7 @@ func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sig
 		node: node, local: local, now: now, before: before, sightings: sightings{}, used: map[*plan.Plan]netip.Addr{},
 		frontends: map[rules.Address]*plan.Plan{}, targets: map[rules.Address][]*plan.Plan{}, members: map[member]bool{},
 		pods: map[netip.Addr][]*plan.Plan{}, clients: map[*plan.Plan][]netip.Addr{},
-		doubts: map[tap.Connection][]doubt{}, states: map[tap.Connection]tap.State{},
+		shifts: map[netip.AddrPort]uint8{}, doubts: map[tap.Connection][]doubt{}, states: map[tap.Connection]tap.State{},
 	}
 	for _, p := range plans {
 		for i, port := range p.Ports {
@@ -106,6 +108,10 @@ func (s *scan) see(f conntrack.Flow) {
 		return
 	}
 
+	if toEndpoint && f.Scales {
+		s.shifts[f.Server] = f.ServerShift
+	}
+
 	was, seen := s.before[f.ID]
 	is := sighting{expires: s.now.Add(f.Timeout), established: f.Established, lastPacket: s.now}
 	// The kernel gives whole seconds, so only a larger step is a renewal. Smaller ones add up.
@@ -148,6 +154,20 @@ func (s *scan) count(p *plan.Plan, client netip.Addr, lastPacket time.Time) {
 	}
 	if p.Sleep.Watch.Together && len(s.clients[p]) < maxNewcomers && !slices.Contains(s.clients[p], client) {
 		s.clients[p] = append(s.clients[p], client)
+	}
+}
+
+// tellShifts passes on the window scale of one endpoint of each port.
+func (s *scan) tellShifts(plans []*plan.Plan, tell func(service rules.Name, port string, shift uint8)) {
+	for _, p := range plans {
+		for i, port := range p.Ports {
+			for _, endpoint := range p.Serving[i] {
+				if shift, known := s.shifts[endpoint]; known && port.Protocol == rules.TCP {
+					tell(p.Name, port.Name, shift)
+					break
+				}
+			}
+		}
 	}
 }
 

@@ -43,6 +43,8 @@ type Config struct {
 	CanHold func() bool
 	// Obstacle says why the node's other proxy keeps it from holding, or returns "".
 	Obstacle func() string
+	// SawWindowScale, unless it is nil, is told by how much the pods of a port scale their TCP windows.
+	SawWindowScale func(service rules.Name, port string, shift uint8)
 }
 
 // A Watcher follows the Services that have idle-after, and those being put to sleep by hand.
@@ -236,6 +238,9 @@ func (w *Watcher) look(mayReport bool) {
 	if len(plans) > 0 {
 		err = conntrack.Walk(sc.see)
 		sc.resolveDoubts(w.taps.Judge(sc.states))
+	}
+	if w.config.SawWindowScale != nil {
+		sc.tellShifts(plans, w.config.SawWindowScale)
 	}
 	r, findings := w.note(sc, plans, err, time.Now())
 	if !mayReport {

@@ -77,7 +77,7 @@ func TestIPTablesGetsThroughAClosedFirewall(t *testing.T) {
 			lab.Service{Name: "lb", IP: "10.96.0.12", Balancer: "198.51.100.3", ExternalLocal: true, HealthPort: 32000}.With(here1))
 		agent := p.Start(t, node, store)
 		waiting := n.Out().Patient().Start(lab.TCP, lab.At(nodePort))
-		agent.AwaitMetric(t, waitingForWeb, 1)
+		agent.AwaitLog(t, calledFor)
 		store.Put(t, byDefault.With(there1))
 		lab.Must(t, (<-waiting).By(there1))
 		lab.Must(t, n.Out().Patient().Try(lab.TCP, lab.At(nodePort)).By(there1))

@@ -27,6 +27,12 @@ func testFirstVisitors(s *site) {
 	goClient := s.client("client", "node2")
 	stranger := s.Inside(s.t, s.awaitPods("stranger", 1)[0]).Waiting(nodes.Patience)
 	haproxy := s.awaitPods("haproxy", 1)[0].Status.PodIP
+	var traefiksServices string
+	s.eventually(func() error {
+		ip := s.Kubectl(s.t, "", "get", "pods", "-n", "ingress", "-l", "app=traefik", "-o", "jsonpath={.items[*].status.podIP}")
+		traefiksServices = "http://" + ip + ":8080/api/http/services"
+		return lab.Equal("whether Traefik has an address", ip != "", true)
+	})
 
 	units := map[string]func(*site){}
 	for _, policy := range []string{"open", "guarded"} {
@@ -46,6 +52,9 @@ func testFirstVisitors(s *site) {
 				unit.eventually(func() error { return lab.Has(visit().Body, "from the slow pod") })
 				unit.wakeproxy("idle web")
 				unit.awaitAsleep("web")
+				if front == "traefik" { // it takes up a change at most every two seconds
+					unit.eventually(func() error { return lab.Has(goClient.Get(traefiksServices).Body, "http://"+ip+":") })
+				}
 
 				began := time.Now()
 				answer := make(chan lab.Page, 1)
@@ -113,5 +122,5 @@ func getAsGoDoes(from lab.Client, address string) lab.Page {
 			return conn, conn.SetDeadline(time.Time{})
 		},
 	}}
-	return lab.PageOf(client.Get("http://" + address))
+	return lab.Fetch(&client, "http://"+address)
 }

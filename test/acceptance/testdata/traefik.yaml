@@ -31,6 +31,7 @@ spec:
           args:
             - --entrypoints.web.address=:8000
             - --providers.kubernetesingress
+            - --api.insecure
             - --global.checknewversion=false
             - --global.sendanonymoususage=false
           readinessProbe: {tcpSocket: {port: 8000}, periodSeconds: 1}

@@ -244,11 +244,12 @@ func (c Client) Get(url string) Page {
 			return c.Waiting(cmp.Or(c.Timeout, 10*time.Second)).Dial(TCP, At(address))
 		},
 	}}
-	return PageOf(client.Get(url))
+	return Fetch(&client, url)
 }
 
-// PageOf reads a response.
-func PageOf(response *http.Response, err error) Page {
+// Fetch is Get with any client.
+func Fetch(client *http.Client, url string) Page {
+	response, err := client.Get(url)
 	if err != nil {
 		return Page{Body: err.Error()}
 	}

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"regexp"
 	"strings"
 	"sync"
 	"syscall"
@@ -109,8 +110,7 @@ func TestAWaitingConnectionIsJoinedThroughABridge(t *testing.T) {
 
 func TestADeniedClientNeverReachesThePod(t *testing.T) {
 	onEachAsRoot(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
-		s := byDefault.Annotated(annotation.HoldTimeout, "10s")
-		node, pod, store := n.Nodes[0].Host, n.Nodes[0].Endpoints, lab.NewManifests(t, s)
+		node, pod, store := n.Nodes[0].Host, n.Nodes[0].Endpoints, lab.NewManifests(t, byDefault)
 		// As Calico does, this policy knows a client by its link, and lets established connections by.
 		node.Feed(t, `table inet plugin { chain forward { type filter hook forward priority 0;
 			ct state established accept; iifname "cali-pod" tcp sport 7777 counter drop; }; }`, "nft", "-f", "-")
@@ -120,14 +120,15 @@ func TestADeniedClientNeverReachesThePod(t *testing.T) {
 		_, err := io.WriteString(denied, "let me in")
 		lab.Must(t, err)
 		agent.AwaitMetric(t, waitingForWeb, 2)
-		store.Put(t, s.With(here1))
+		store.Put(t, byDefault.With(here1))
 		lab.Must(t, lab.Greeting(admitted).By(here1))
+		lab.Eventually(t, func() error {
+			dropped := node.Run(t, "nft", "list", "table", "inet", "plugin")
+			return lab.Equal("whether the policy has yet to drop three SYNs", regexp.MustCompile(`packets [012] `).MatchString(dropped), false)
+		})
+		store.Delete(t, byDefault)
 		mustBeReset(t, "the denied connection", lab.Greeting(denied).Err)
-		agent.AwaitMetric(t, outcomes("timed_out"), 1)
 		lab.Must(t, lab.Has(pod.Run(t, "nft", "list", "table", "inet", "watch"), "packets 0 "))
-		if strings.Contains(node.Run(t, "nft", "list", "table", "inet", "plugin"), "packets 0 ") {
-			t.Error("the policy never saw the denied client")
-		}
 		lab.Eventually(t, func() error { return lab.Equal("the number of records", records(t, node), 0) })
 	})
 }

@@ -17,7 +17,8 @@ import (
 )
 
 var (
-	withoutSCTP = flag.String("run", "^TestScenarios|^TestASourceHash|^Test(ARestartWithNothing|RoundRobin|ServiceMetrics|ResetConnections|HeldPacketsKeep)/^nftables",
+	withoutSCTP = flag.String("run", "^TestScenarios|^TestASourceHash|^Test(ARestartWithNothing|RoundRobin|ServiceMetrics|ResetConnections|HeldPacketsKeep)/^nftables"+
+		"|^Test(AWaitingClientIsConnected|AWaitingConnection|ADeniedClient|APodThatRefuses|ARequestWhoseClient)",
 		"the tests to run first, as for go test; empty runs none")
 	withSCTP    = flag.String("run-with-sctp", "^TestVM", "the tests to run once the kernel has SCTP")
 	accelerator = flag.String("accel", "tcg", "QEMU's accelerator; kvm is far faster, but inside some virtual machines stops the guest for good")

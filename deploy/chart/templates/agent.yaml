@@ -43,7 +43,8 @@ spec:
             seccompProfile: {type: RuntimeDefault}
             capabilities:
               drop: [ALL]
-              # NET_RAW is for legacy iptables, for telling probes from use, and for sending again a held packet that the kernel has dropped.
+              # NET_RAW is for finishing a waiting client's handshake, for legacy iptables, for telling probes from use, and for
+              # sending again a held packet that the kernel has dropped.
               add: [NET_ADMIN, NET_RAW]
           resources: {{ toJson .Values.agent.resources }}
           readinessProbe:

@@ -368,6 +368,15 @@ func (b *bench) restart() {
 	}
 }
 
+// A later agent reads what this one has stored.
+func TestTheFormatOfARecord(t *testing.T) {
+	agreed := terms{Client: client, Service: service, ourSYN: 0x01020304, clientSYN: 0x05060708, offer: offer, shift: 10}
+	want := conntrack.Record{Client: client, Service: service, Notes: [12]byte{1, 2, 3, 4, 5, 6, 7, 8, 0x05, 0xb4, 0x7a, 3}, Timeout: 6 * time.Minute}
+	if got := agreed.record(5 * time.Minute); got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
+
 func TestStories(t *testing.T) {
 	for name, story := range stories {
 		t.Run(name, func(t *testing.T) {

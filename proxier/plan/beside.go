@@ -34,7 +34,7 @@ func (d *draft) goesAhead() bool {
 		return false
 	}
 	if g.needsUs {
-		g.neededUntil = d.now
+		g.neededUntil = d.Now
 	}
 	// The earlier agent may have been in the middle of the time that follows a wake.
 	if g.neededUntil.IsZero() && slices.ContainsFunc(d.out.Ports, d.isInherited) {
@@ -45,7 +45,7 @@ func (d *draft) goesAhead() bool {
 	g.needsUs = d.out.asleep || d.out.Held() || releasedEarly
 	// Nor can it learn which endpoints we have bound clients to, so those stay ours for as long as was promised.
 	grace := max(forwardingAfterWake, d.entry.service.affinity)
-	return g.needsUs || len(g.ports) > 0 || d.before(g.neededUntil.Add(grace))
+	return g.needsUs || len(g.ports) > 0 || d.Before(g.neededUntil.Add(grace))
 }
 
 func (d *draft) isInherited(p rules.Port) bool {

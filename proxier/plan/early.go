@@ -74,12 +74,12 @@ func (d *draft) followStartups() (serves bool) {
 			if e.terminating {
 				continue
 			}
-			s := cmp.Or(g.startups[e.ip], known[e.ip], &startup{seen: d.now, idledAt: state.IdledAt, wasReady: unwatched})
+			s := cmp.Or(g.startups[e.ip], known[e.ip], &startup{seen: d.Now, idledAt: state.IdledAt, wasReady: unwatched})
 			g.startups[e.ip] = s
 			s.wasReady = s.wasReady || e.ready
 			// Around a sleep of ours, any other pod may be about to end.
 			ofThisWake := !state.Own || state.Phase == annotation.Waking && s.idledAt.Equal(state.IdledAt)
-			s.starting = ofThisWake && !s.wasReady && d.before(s.seen.Add(policy.HoldTimeout))
+			s.starting = ofThisWake && !s.wasReady && d.Before(s.seen.Add(policy.HoldTimeout))
 			if !ofThisWake || !s.starting && !e.ready {
 				s.passed = nil
 			}

@@ -54,17 +54,6 @@ type portTimer struct {
 	released time.Time
 }
 
-// before reports whether it is earlier than t, and if so has the Service planned again at t.
-func (d *draft) before(t time.Time) bool {
-	if !d.now.Before(t) {
-		return false
-	}
-	if d.alarm.IsZero() || t.Before(d.alarm) {
-		d.alarm = t
-	}
-	return true
-}
-
 func (e *entry) hasReadyEndpoint() bool {
 	return e.hasEndpoint(func(e endpoint) bool { return e.ready && !e.terminating })
 }
@@ -148,7 +137,7 @@ func (d *draft) decideHolding() {
 	g := e.wakeTimers
 	// OpenShift's controller clears the state as it scales up, well before a pod is ready.
 	if g.wasIdled && !d.out.asleep {
-		g.holdUntil = d.now.Add(policy.HoldTimeout)
+		g.holdUntil = d.Now.Add(policy.HoldTimeout)
 		g.cameAt = time.Time{}
 	}
 	g.wasIdled = d.out.asleep
@@ -156,21 +145,21 @@ func (d *draft) decideHolding() {
 		g.holdUntil = time.Time{}
 	}
 	if g.cameAt.IsZero() && !g.holdUntil.IsZero() && e.hasReadyEndpoint() {
-		g.cameAt = d.now
+		g.cameAt = d.Now
 	}
-	if g.cameAt.IsZero() && d.before(g.holdUntil) {
+	if g.cameAt.IsZero() && d.Before(g.holdUntil) {
 		d.out.asleep = true
 		d.holding = true
 	}
 	for id, p := range g.ports {
 		gone := !slices.ContainsFunc(e.service.ports, func(sp servicePort) bool { return sp.portID == id.portID })
-		if gone || e.service.ignores(id.name) || !p.released.IsZero() && !d.before(p.released.Add(forwardingAfterWake)) {
+		if gone || e.service.ignores(id.name) || !p.released.IsZero() && !d.Before(p.released.Add(forwardingAfterWake)) {
 			delete(g.ports, id)
 		}
 	}
 	newPodServes := d.followStartups()
 	// The unidler must know the Service's pods for as long as it may keep a connection on which it has answered a probe.
-	if !d.holding && len(g.ports) == 0 && !d.before(g.relayedUntil.Add(plainhttp.KeepAliveTime+forwardingAfterWake)) {
+	if !d.holding && len(g.ports) == 0 && !d.Before(g.relayedUntil.Add(plainhttp.KeepAliveTime+forwardingAfterWake)) {
 		e.wakeTimers = nil
 		return
 	}
@@ -230,7 +219,7 @@ func (d *draft) isLate(id familyPort, candidates []candidate) bool {
 		return false
 	}
 	hasPod := slices.ContainsFunc(candidates, func(c candidate) bool { return c.ready && !c.terminating })
-	return !hasPod && d.before(d.entry.wakeTimers.holdUntil)
+	return !hasPod && d.Before(d.entry.wakeTimers.holdUntil)
 }
 
 // decideHold sets how a port is held, and reports whether it is held or lately was.
@@ -252,13 +241,13 @@ func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool)
 		remembered = true
 	} else if remembered {
 		if timer.released.IsZero() {
-			timer.released = d.now
-			d.before(d.now.Add(forwardingAfterWake))
+			timer.released = d.Now
+			d.Before(d.Now.Add(forwardingAfterWake))
 		}
 		if timer.held == rules.Relay {
 			g.relayedUntil = timer.released
 		}
-		if timer.held == rules.Packet && d.before(timer.released.Add(queueingAfterWake)) {
+		if timer.held == rules.Packet && d.Before(timer.released.Add(queueingAfterWake)) {
 			p.Hold = rules.Packet
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -189,10 +190,10 @@ func (p *Planner) Plan(now time.Time) []Change {
 				delete(p.entries, e.name)
 			}
 		} else {
-			d := draft{place: p.place, claims: p.claims, ignored: p.ignored, entry: e, now: now}
+			d := draft{place: p.place, claims: p.claims, ignored: p.ignored, entry: e, Clock: clock.Clock{Now: now}}
 			c.New = d.make()
-			if !d.alarm.IsZero() {
-				p.alarms[e] = d.alarm
+			if !d.Again.IsZero() {
+				p.alarms[e] = d.Again
 			}
 		}
 		e.plan = c.New

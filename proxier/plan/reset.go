@@ -41,9 +41,9 @@ func (d *draft) decidePresent() {
 		}
 		since, noted := e.missing[ip]
 		if !noted {
-			since = d.now
+			since = d.Now
 		}
-		if d.before(since.Add(moveGrace)) {
+		if d.Before(since.Add(moveGrace)) {
 			missing[ip] = since
 		}
 	}

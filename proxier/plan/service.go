@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
@@ -25,7 +26,8 @@ type draft struct {
 	claims  claims
 	ignored ignoredPods
 	entry   *entry
-	now     time.Time
+	// Clock learns when the Service is to be planned again.
+	clock.Clock
 
 	out     *Plan
 	entries int
@@ -33,7 +35,6 @@ type draft struct {
 	holding bool
 	// notHeld has the clients that are not, even then.
 	notHeld []netip.Prefix
-	alarm   time.Time
 
 	// balance and affinity are what this node does, whatever was asked. weighted is set if any slice has a weight.
 	balance  rules.Balance

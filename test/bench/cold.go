@@ -31,12 +31,12 @@ func cold(t *lab.Script) {
 
 	header("Cold starts, on real nodes", "release", "hold", "the program starts in", "probe period", "connect to listening", "listening to answer", "its longest")
 	for i, s := range []coldStart{
-		{"ready", "relay", 2 * time.Second, 10 * time.Second},
+		{"ready", "packet", 2 * time.Second, 10 * time.Second},
 		{"probe", "relay", 2 * time.Second, 10 * time.Second},
 		{"probe", "packet", 2 * time.Second, 10 * time.Second},
-		{"probe", "relay", 2 * time.Second, time.Minute},
-		{"ready", "relay", 0, 10 * time.Second},
-		{"probe", "relay", 0, 10 * time.Second},
+		{"probe", "packet", 2 * time.Second, time.Minute},
+		{"ready", "packet", 0, 10 * time.Second},
+		{"probe", "packet", 0, 10 * time.Second},
 	} {
 		service := s.create(t, c, i)
 		var starts, waits []time.Duration

@@ -35,18 +35,6 @@ spec:
   schedule: "0 0 1 1 *"
   jobTemplate: {spec: {template: {spec: {restartPolicy: Never, containers: [{name: report, image: lab}]}}}}`
 
-	// kedaDefinition has the names of KEDA's, and leaves the fields open.
-	kedaDefinition = `
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata: {name: scaledobjects.keda.sh}
-spec:
-  group: keda.sh
-  names: {kind: ScaledObject, plural: scaledobjects}
-  scope: Namespaced
-  versions:
-    - {name: v1alpha1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}`
-
 	scaledObject = `
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject

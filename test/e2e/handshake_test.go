@@ -186,8 +186,7 @@ func TestAWaitingConnectionOutlastsItsAgent(t *testing.T) {
 			lab.Must(t, lab.Greeting(conn).By(here1))
 		}
 		for _, conn := range talking {
-			echo := bufio.NewScanner(conn)
-			lab.Must(t, lab.Equal("whether it was echoed", echo.Scan() && echo.Scan() && echo.Text() == "hello", true))
+			talk{conn.(*net.TCPConn), t, bufio.NewReader(conn)}.reachedPod("hello\n")
 		}
 		mustBeReset(t, "the connection whose Service did not wake", lab.Greeting(inVain).Err)
 	})

@@ -17,22 +17,6 @@ import (
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
-// kedaDefinition has the names of KEDA's, and leaves the fields open.
-const kedaDefinition = `
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata: {name: scaledobjects.keda.sh}
-spec:
-  group: keda.sh
-  names: {kind: ScaledObject, plural: scaledobjects}
-  scope: Namespaced
-  versions:
-    - name: v1alpha1
-      served: true
-      storage: true
-      subresources: {status: {}}
-      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}`
-
 const scaledObject = `
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -80,7 +64,7 @@ func (n *tenant) standInForKEDA() (stop func() int) {
 
 // KEDA is installed while the controller runs.
 func testKEDA(n *tenant) {
-	n.Kubectl(n.t, kedaDefinition, "apply", "-f", "-")
+	n.Kubectl(n.t, lab.KEDADefinition, "apply", "-f", "-")
 	n.kubectl("wait", "--for=condition=Established", "crd/scaledobjects.keda.sh")
 	n.apply(fmt.Sprintf(scaledObject, 0))
 	address := n.app("web", 3, annotation.IdleAfter, "1h")

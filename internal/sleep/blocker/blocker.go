@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"

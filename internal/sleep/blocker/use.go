@@ -7,7 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"

@@ -8,7 +8,7 @@ import (
 
 	"k8s.io/client-go/util/workqueue"
 
-	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/request"

@@ -15,7 +15,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/apiaddr"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 	"github.com/wakeproxy/wakeproxy/rules"
 )

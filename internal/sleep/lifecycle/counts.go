@@ -7,7 +7,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"

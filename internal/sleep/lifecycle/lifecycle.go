@@ -17,7 +17,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/request"

@@ -7,8 +7,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/blocker"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"

@@ -13,7 +13,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"

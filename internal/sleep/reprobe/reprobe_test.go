@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/clock"
+	"github.com/wakeproxy/wakeproxy/internal/clock"
 )
 
 var start = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)

@@ -230,3 +230,19 @@ func Bulk(cidr string, offset int) string {
 	b := netip.MustParsePrefix(cidr).Addr().As4()
 	return netip.AddrFrom4([4]byte{b[0], b[1] + byte(offset>>16), b[2] + byte(offset>>8), byte(offset)}).String()
 }
+
+// KEDADefinition has the names of KEDA's, and leaves the fields open.
+const KEDADefinition = `
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: scaledobjects.keda.sh}
+spec:
+  group: keda.sh
+  names: {kind: ScaledObject, plural: scaledobjects}
+  scope: Namespaced
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}`

@@ -25,6 +25,8 @@ type news struct {
 	settings *plan.Settings
 	// passes are in the order in which they came.
 	passes []pass
+	// waiters says for some Services whether they have any.
+	waiters map[rules.Name]bool
 	// drift is why the rules must be written anew, if they must.
 	drift string
 	// since is when the oldest of the news came.

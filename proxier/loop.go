@@ -107,6 +107,16 @@ func (l *Loop) SetPassed(service rules.Name, ip netip.Addr, passed []rules.Addre
 	l.inbox.post(func(n *news) { n.passes = append(n.passes, pass{service, ip, passed}) })
 }
 
+// SetWaiters says whether connections with a finished handshake wait for a Service. Any goroutine may call it.
+func (l *Loop) SetWaiters(service rules.Name, some bool) {
+	l.inbox.post(func(n *news) {
+		if n.waiters == nil {
+			n.waiters = map[rules.Name]bool{}
+		}
+		n.waiters[service] = some
+	})
+}
+
 // SetSettings takes the place of Config.Settings, apart from the facts about the host. Any goroutine may call it.
 func (l *Loop) SetSettings(s plan.Settings) { l.inbox.post(func(n *news) { n.settings = &s }) }
 
@@ -192,6 +202,9 @@ func (l *Loop) receive(now time.Time) {
 	}
 	for _, p := range n.passes {
 		l.planner.SetPassed(p.service, p.ip, p.passed)
+	}
+	for service, some := range n.waiters {
+		l.planner.SetWaiters(service, some)
 	}
 	if n.drift != "" && !l.rewrite {
 		klog.InfoS("Repairing the rules", "reason", n.drift)

@@ -90,6 +90,7 @@ func (q *Queue) adopt(c *handshake.Connection, timeout time.Duration) handshake.
 	k := &connected{waiter{service: s, address: address, client: c.Client.Addr(), cost: connectedCost, mayGo: c.Try}, u}
 	k.ended = func(o outcome) {
 		s.metrics.count(o)
+		u.countConnected(s, -1)
 		if o != released {
 			c.Reset()
 		}
@@ -97,9 +98,18 @@ func (q *Queue) adopt(c *handshake.Connection, timeout time.Duration) handshake.
 	if s == nil {
 		c.Reset()
 	} else {
+		u.countConnected(s, 1)
 		u.admitFor(&k.waiter, timeout)
 	}
 	return k
+}
+
+func (u *Unidler) countConnected(s *service, more int) {
+	had := s.connected > 0
+	s.connected += more
+	if has := s.connected > 0; has != had && u.config.Waiters != nil {
+		u.config.Waiters(s.name, has)
+	}
 }
 
 func (k *connected) MayJoin() bool {
@@ -108,7 +118,7 @@ func (k *connected) MayJoin() bool {
 	if k.place == nil || len(k.service.destinations(k.address)) == 0 {
 		return false
 	}
-	if !k.service.joinsAt(k.address) { // the Service has opted out, or is kube-proxy's again
+	if !k.service.joinsAt(k.address) { // the port is no longer one that may be held
 		k.unidler.finish(&k.waiter, refused)
 	}
 	return k.place != nil

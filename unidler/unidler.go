@@ -41,6 +41,9 @@ type Config struct {
 	Call func(context.Context, Call) error
 	// Blocked is told, once for each Service, of a client that cannot reach the unidler's port.
 	Blocked func(service rules.Name, uid types.UID, client netip.Addr)
+	// Waiters is told when the first connection with a finished handshake begins to wait for a Service, and when the
+	// last one ends. It must not block.
+	Waiters func(service rules.Name, some bool)
 	// Stray is given a connection that the rules sent to the unidler's port for no Service that it holds, and must close it.
 	Stray func(conn net.Conn, to netip.AddrPort)
 	// Stick returns the endpoint that a client of a port with affinity is bound to, binding it to
@@ -116,6 +119,8 @@ type service struct {
 	*Service
 	targets map[rules.Address]target
 	waiting list.List // of *waiter, oldest first
+	// connected counts those that have a finished handshake.
+	connected int
 	// filtering counts the connections that have yet to show whether they are health checks.
 	filtering int
 	// Clients have waited from wantedSince, which is zero while it has its pods. lastWanted is when one last came or went.

@@ -45,7 +45,8 @@ func (d *draft) goesAhead() bool {
 	g.needsUs = d.out.asleep || d.out.Held() || releasedEarly
 	// Nor can it learn which endpoints we have bound clients to, so those stay ours for as long as was promised.
 	grace := max(forwardingAfterWake, d.entry.service.affinity)
-	return g.needsUs || len(g.ports) > 0 || d.Before(g.neededUntil.Add(grace))
+	d.out.BeyondKubeProxy = g.needsUs || g.hasWaiters
+	return d.out.BeyondKubeProxy || len(g.ports) > 0 || d.Before(g.neededUntil.Add(grace))
 }
 
 func (d *draft) isInherited(p rules.Port) bool {

@@ -59,6 +59,23 @@ func TestRulesGoAheadOfKubeProxysOnlyAroundASleep(t *testing.T) {
 	}
 }
 
+func TestRulesStayForAsLongAsConnectionsWait(t *testing.T) {
+	p := besidePlanner()
+	optedIn := map[string]string{annotation.Unidle: "true"}
+	p.Apply(objects(optedIn, ""))
+	expectAddresses(t, p, 0, websAddresses)
+	p.SetWaiters(web, true)
+	p.Apply(objects(optedIn, "node2"))
+	for _, after := range []time.Duration{0, time.Second, 4 * time.Minute} {
+		expectAddresses(t, p, after, websAddresses)
+	}
+	if plan := p.Plans()[0]; !plan.Ports[0].MayQueue || !plan.BeyondKubeProxy {
+		t.Errorf("%+v", plan)
+	}
+	p.SetWaiters(web, false)
+	expectAddresses(t, p, 4*time.Minute, noAddresses)
+}
+
 func TestWhatAnEarlierAgentServedGetsTheMinuteAgain(t *testing.T) {
 	for inherited, want := range map[string]string{"10.96.0.10": websAddresses, "10.96.0.11": noAddresses} {
 		p := planner(func(s *Settings, _ *rules.Abilities) {

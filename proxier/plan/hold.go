@@ -36,6 +36,8 @@ type wakeTimers struct {
 	// needsUs is set while kube-proxy could not serve the Service as we do, and neededUntil is when it last could not.
 	needsUs     bool
 	neededUntil time.Time
+	// hasWaiters is set while connections wait with a finished handshake. They need their rules, however long a ready pod refuses them.
+	hasWaiters bool
 	// relayedUntil is when a port last stopped being held by relay.
 	relayedUntil time.Time
 	// startups is nil unless the Service is released on a probe.
@@ -153,7 +155,7 @@ func (d *draft) decideHolding() {
 	}
 	for id, p := range g.ports {
 		gone := !slices.ContainsFunc(e.service.ports, func(sp servicePort) bool { return sp.portID == id.portID })
-		if gone || e.service.ignores(id.name) || !p.released.IsZero() && !d.Before(p.released.Add(forwardingAfterWake)) {
+		if gone || e.service.ignores(id.name) || !p.released.IsZero() && !d.Before(p.released.Add(forwardingAfterWake)) && !g.hasWaiters {
 			delete(g.ports, id)
 		}
 	}
@@ -166,6 +168,14 @@ func (d *draft) decideHolding() {
 	d.out.Sleep = sleepOf(e.service)
 	if newPodServes {
 		d.out.Sleep.ReleaseDelay = 0
+	}
+}
+
+// SetWaiters says whether connections with a finished handshake wait for a Service.
+func (p *Planner) SetWaiters(service rules.Name, some bool) {
+	if e := p.entries[service]; e != nil && e.wakeTimers != nil {
+		e.wakeTimers.hasWaiters = some
+		p.mark(e)
 	}
 }
 

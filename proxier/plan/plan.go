@@ -30,6 +30,8 @@ type Plan struct {
 	Problems []Problem `json:"problems,omitempty"`
 	// LeftToKubeProxy is set if the node has no rules of ours for it. The rest then only says how to find its use.
 	LeftToKubeProxy bool `json:"leftToKubeProxy,omitempty"`
+	// BeyondKubeProxy is set beside kube-proxy, while that could not serve the Service's clients even if it were up to date.
+	BeyondKubeProxy bool `json:"-"`
 
 	// ahead, unless it is nil, has the rules that go ahead of kube-proxy's.
 	ahead  *rules.Service

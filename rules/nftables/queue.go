@@ -44,7 +44,8 @@ func (l *layout) handshakeHooks(to sink) {
 		rule(setMark(l.node.Mark), enqueue(l.node.HandshakeQueue, l.queueViaXtables)),
 	}}
 	untracked := &chain{name: "handshake-untracked", rules: append([]piece{
-		rule(hasLabel(naming.QueuedLabel), isSYN, unconfirmed, setLabel(naming.JoiningLabel)),
+		rule(confirmed, back.now()),
+		rule(hasLabel(naming.QueuedLabel), isSYN, setLabel(naming.JoiningLabel)),
 		rule(hasLabel(naming.QueuedLabel), back.now()),
 		rule(protocolIs(rules.TCP), says("tcp flags & syn == syn", byteAt(tcpFlags), bitwise([]byte{syn}, []byte{0}), equals([]byte{syn})), back.now()),
 	}, l.byFrontend(to, func(n *lane) *set { return n.waiting })...)}
@@ -90,7 +91,7 @@ const statusConfirmed = 1 << 3 // IPS_CONFIRMED
 var (
 	invalid      = anyBit("ct state invalid", conntrack(expr.CtKeySTATE)(first), expr.CtStateBitINVALID)
 	newOrInvalid = anyBit("ct state invalid,new", conntrack(expr.CtKeySTATE)(first), expr.CtStateBitINVALID|expr.CtStateBitNEW)
-	unconfirmed  = says("ct status & confirmed == 0", conntrack(expr.CtKeySTATUS)(first), bitwise(host32(statusConfirmed), host32(0)), equals(host32(0)))
+	confirmed    = anyBit("ct status confirmed", conntrack(expr.CtKeySTATUS)(first), statusConfirmed)
 )
 
 func hasMark(mark uint32) piece {

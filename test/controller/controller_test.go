@@ -94,7 +94,7 @@ var tests = map[string]func(*tenant){
 }
 
 func TestController(t *testing.T) {
-	c := newCluster(t, bindingDefinition+"\n---"+kedaDefinition)
+	c := newCluster(t, bindingDefinition+"\n---"+lab.KEDADefinition)
 	sleeper := c.tenant(t)
 	t.Run("with its role", func(t *testing.T) {
 		sleeper.deploy("web")

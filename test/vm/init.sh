@@ -10,6 +10,7 @@ export WAKEPROXY_LAB_ROOT=/lab WAKEPROXY_BINARY=/lab/bin/wakeproxy XTABLES_LOCKF
 echo "Linux $(uname -r)"
 
 status=0
+modprobe br_netfilter || status=1
 run() {
 	[ -z "$1" ] || unshare --net e2e.test -test.v -test.parallel 1 -test.timeout 90m -vm -test.run "$1" || status=1
 }

@@ -89,6 +89,7 @@ func (a *agent) newHolder(hold unidler.Config, cleaner *conntrack.Cleaner, healt
 	settings := a.config.Settings
 	hold.Registerer = a.registry
 	hold.Refresh = cleaner.Refresh
+	hold.Waiters = a.loop.SetWaiters
 	hold.Blocked = func(service rules.Name, uid types.UID, client netip.Addr) {
 		a.events.portIsBlocked(service, uid, client, settings.UnidlerPort)
 	}

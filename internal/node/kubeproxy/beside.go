@@ -45,7 +45,7 @@ type beside struct {
 	mu sync.Mutex
 	// settings are the sync loop's.
 	settings plan.Settings
-	// ahead has the Services with rules of ours, and says whether each is held. lastChange is when any of those rules last changed.
+	// ahead has the Services with rules of ours, and says whether each is beyond kube-proxy. lastChange is when any of those rules last changed.
 	ahead      map[rules.Name]bool
 	lastChange time.Time
 }

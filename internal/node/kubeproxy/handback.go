@@ -27,7 +27,7 @@ func (b *beside) Committed(c plan.Commit) {
 	for _, change := range c.Changes {
 		delete(b.ahead, change.Name)
 		if change.New.Rules() != nil {
-			b.ahead[change.Name] = change.New.Held()
+			b.ahead[change.Name] = change.New.BeyondKubeProxy
 			b.lastChange = time.Now()
 		}
 	}
@@ -55,9 +55,9 @@ func (b *beside) CatchUpTime() time.Duration {
 // Part has the rules expire, if kube-proxy would refuse connections without them.
 func (b *beside) Part(ctx context.Context) {
 	b.mu.Lock()
-	held := slices.Collect(maps.Values(b.ahead))
+	beyond := slices.Collect(maps.Values(b.ahead))
 	b.mu.Unlock()
-	if len(held) == 0 || !b.backend.Expiry || !slices.Contains(held, true) && kubeProxyIsCurrent(ctx) {
+	if len(beyond) == 0 || !b.backend.Expiry || !slices.Contains(beyond, true) && kubeProxyIsCurrent(ctx) {
 		return
 	}
 	b.changeSettings(func(s *plan.Settings) { s.RulesExpire = time.Now().Add(afterlife).Truncate(time.Second) })

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -48,11 +49,18 @@ func (n *Namespace) policiesThatShut(s *Service, w *workload.Workload, port core
 	return shutting
 }
 
+// addedLabels are those that Kubernetes gives to pods, and that no template shows.
+var addedLabels = []string{appsv1.DefaultDeploymentUniqueLabelKey, appsv1.ControllerRevisionHashLabelKey, appsv1.StatefulSetPodNameLabel, appsv1.PodIndexLabel}
+
 // selects reports whether a policy may select a workload's pods, and whether it must. A pod can have more
 // labels than its template, such as those that the Service selects.
 func selects(p *networkingv1.NetworkPolicy, s *Service, w *workload.Workload) (may, must bool) {
 	selector, err := metav1.LabelSelectorAsSelector(&p.Spec.PodSelector)
 	if err != nil {
+		return true, false
+	}
+	requirements, _ := selector.Requirements()
+	if slices.ContainsFunc(requirements, func(r labels.Requirement) bool { return slices.Contains(addedLabels, r.Key()) }) {
 		return true, false
 	}
 	both := labels.Set{}

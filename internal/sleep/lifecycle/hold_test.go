@@ -126,6 +126,7 @@ func TestNetworkPoliciesThatRuleOutTheRelay(t *testing.T) {
 		ports, want string
 	}{
 		"one that denies all":            {[]string{denyAll}, "", "packet"},
+		"one for a pod by its name":      {[]string{`{podSelector: {matchLabels: {statefulset.kubernetes.io/pod-name: web-0}}}`}, "", "packet"},
 		"one for other pods":             {[]string{`{podSelector: {matchLabels: {app: db}}}`}, "", "relay"},
 		"one for a neighbour's egress":   {[]string{`{podSelector: {matchLabels: {app: db}}, policyTypes: [Egress]}`}, "", "packet"},
 		"one that allows all egress":     {[]string{`{policyTypes: [Egress], egress: [{}]}`}, "", "relay"},
@@ -172,6 +173,8 @@ func TestOtherGuardsThatRuleOutTheRelay(t *testing.T) {
 		"a pod that asks for it":           {template: `annotations: {sidecar.istio.io/inject: "true"}`, want: "packet", warning: "Istio's sidecar"},
 		"a pod that declines it":           {namespace: istio, template: `labels: {sidecar.istio.io/inject: "false"}`, want: "relay"},
 		"a pod that has it by hand":        {template: `labels: {sidecar.istio.io/inject: "false"}, annotations: {sidecar.istio.io/status: "{}"}`, want: "packet", warning: "Istio's sidecar"},
+		"Kuma's injection":                 {namespace: `labels: {kuma.io/sidecar-injection: enabled}`, want: "packet", warning: "Kuma"},
+		"Consul's injection":               {template: `annotations: {consul.hashicorp.com/connect-inject: "true"}`, want: "packet", warning: "Consul"},
 		"Linkerd's injection":              {namespace: linkerd, want: "packet", warning: "Linkerd"},
 		"a pod that asks for that":         {template: linkerd, want: "packet", warning: "Linkerd"},
 		"a pod that declines that":         {namespace: linkerd, template: `annotations: {linkerd.io/inject: disabled}`, want: "relay"},

@@ -12,7 +12,7 @@ var meshes = []struct {
 	name string
 	// keys are the labels or annotations by which a Namespace or a pod joins, with any value but one of offValues.
 	keys []string
-	// optsOut reports whether a pod stays out, whatever its Namespace says. It is nil if the pod has the sidecar already.
+	// optsOut reports whether a pod stays out, whatever its Namespace says. It is nil if only the pod has a say.
 	optsOut func(pod *metav1.ObjectMeta) bool
 }{
 	{"Istio's ambient mesh", []string{"istio.io/dataplane-mode"}, func(pod *metav1.ObjectMeta) bool { return pod.Labels["istio.io/dataplane-mode"] == "none" }},
@@ -20,6 +20,8 @@ var meshes = []struct {
 	{"Istio's sidecar", []string{"sidecar.istio.io/status"}, nil},
 	{"Linkerd's sidecar", []string{"linkerd.io/inject"}, func(pod *metav1.ObjectMeta) bool { return pod.Annotations["linkerd.io/inject"] == "disabled" }},
 	{"Linkerd's sidecar", []string{"linkerd.io/proxy-version"}, nil},
+	{"Kuma's sidecar", []string{"kuma.io/sidecar-injection"}, func(pod *metav1.ObjectMeta) bool { return pod.Labels["kuma.io/sidecar-injection"] == "disabled" }},
+	{"Consul's sidecar", []string{"consul.hashicorp.com/connect-inject"}, nil},
 }
 
 var offValues = []string{"", "none", "disabled", "false"}

@@ -22,7 +22,8 @@ const (
 	FirstWindow = 4 << 10
 	// widestWindow is what FirstWindow becomes under the largest window scale.
 	widestWindow = 1 << tcp.MaxShift
-	// segmentSize fits the least MTU that IPv6 allows. The client is told before the pod's MTU is known.
+	// segmentSize fits the least MTU that IPv6 allows. The client is told before the pod's MTU is known. The pod could not
+	// discover the path's MTU, since conntrack leaves the offset in the sequence number that an ICMP error quotes.
 	segmentSize = 1220
 
 	// The wait for an answer doubles with each silence, up to a limit for a pod and one for a client. The pause after a
@@ -31,7 +32,7 @@ const (
 	firstPause, lastPause                              = 10 * time.Millisecond, 500 * time.Millisecond
 	// maxUnanswered is how many tries in a row a client may ignore, which take some 20 s. Its address may be forged.
 	maxUnanswered = 8
-	// maxUnscaled is how many refusals it takes to join a pod that does not scale windows.
+	// maxUnscaled is how many tries it takes to join a pod that does not scale windows.
 	maxUnscaled = 8
 	// maxPacketsInTry ends a flood. The rules cannot limit the packets of a connection whose SYN has gone to a pod.
 	maxPacketsInTry = 256
@@ -79,7 +80,11 @@ type Connection struct {
 	endTurn func()
 	// silences and refusals count the tries that ended so, and unanswered the latest ones that the client ignored.
 	silences, refusals, unanswered int
-	packetsInTry                   int
+	// unscaled counts the pod's answers that had no window scale.
+	unscaled int
+	// lateAnswers is how many of the client's answers to earlier tries may still be on their way.
+	lateAnswers  int
+	packetsInTry int
 
 	// clientWindow is the field of the client's last segment.
 	clientWindow uint16
@@ -255,7 +260,6 @@ func (c *Connection) hearClient(s *tcp.Segment, canCarry bool) (syn []byte) {
 		c.keep(s, at)
 	default:
 		c.clientWindow = s.Window
-		c.unanswered = 0
 		return c.hearAnswer(at, canCarry)
 	}
 	return nil
@@ -279,18 +283,25 @@ func (c *Connection) keep(s *tcp.Segment, at int) {
 // hearAnswer takes in a bare ACK from a client that has sent so many bytes.
 func (c *Connection) hearAnswer(sent int, canCarry bool) (syn []byte) {
 	isHTTP := plainhttp.BeginsRequest(c.written)
+	// A FIN may have been lost, or be behind data that the window has no room for.
+	mayHideFIN := sent > len(c.written) || sent >= FirstWindow/2
+	asked := c.unanswered
+	c.unanswered = 0
 	switch {
 	case c.stage == awaitingCarrier && canCarry:
+		c.lateAnswers = asked - 1
 		c.await(awaitingPod)
 		return c.clientsSYN().Packet()
+	case c.lateAnswers > 0 && sent == 0: // it may be from before the window opened, and so says nothing of a request
+		c.lateAnswers--
 	case c.stage != awaitingRequest && c.stage != awaitingSignOfLife:
-	case sent > 0 && len(c.written) == 0 && !c.closed: // its first bytes were lost, and will come again
+	case len(c.written) == 0 && (c.length > 0 || sent > 0 && !c.closed): // its first bytes were lost, and will come again
 	case isHTTP && c.closed:
 		// Web servers too take that for the end of its interest. A client of another protocol may wait for the answer.
 		c.abandon()
-	case isHTTP && c.stage == awaitingRequest && sent >= FirstWindow/2 && !bytes.HasPrefix(c.written, []byte("PRI ")):
-		// A FIN may be behind data that the window has no room for. A closed socket answers new data with a reset, and
-		// the second byte of an HTTP/1 response is known. It is out of order, so the application sees nothing yet.
+	case isHTTP && c.stage == awaitingRequest && mayHideFIN && !bytes.HasPrefix(c.written, []byte("PRI ")):
+		// A closed socket answers new data with a reset, and the second byte of an HTTP/1 response is known. It is out of
+		// order, so the application sees nothing yet.
 		c.await(awaitingSignOfLife)
 		s := c.segment(tcp.ACK, 2, FirstWindow)
 		s.Payload = []byte("HTTP"[1:2])
@@ -303,7 +314,9 @@ func (c *Connection) hearAnswer(sent int, canCarry bool) (syn []byte) {
 
 func (c *Connection) clientsSYN() *tcp.Segment {
 	window := min(int(c.clientWindow)<<c.offer.Shift, 0xffff)
-	return &tcp.Segment{From: c.Client, To: c.Service, Flags: tcp.SYN, Seq: c.clientSYN, Window: uint16(window), Options: c.offer}
+	offer := c.offer
+	offer.MSS = min(offer.MSS, segmentSize)
+	return &tcp.Segment{From: c.Client, To: c.Service, Flags: tcp.SYN, Seq: c.clientSYN, Window: uint16(window), Options: offer}
 }
 
 // hearPod takes in an answer to the client's SYN. The pod's application learns nothing until the join.
@@ -313,8 +326,9 @@ func (c *Connection) hearPod(s *tcp.Segment) {
 	case s.Has(tcp.RST):
 		c.refused()
 	case !s.Is(tcp.SYN | tcp.ACK):
-	case c.offer.Scales && !s.Options.Scales && c.refusals < maxUnscaled:
+	case c.offer.Scales && !s.Options.Scales && c.unscaled < maxUnscaled:
 		// A pod whose backlog is full answers with a SYN cookie, which has no scale. It would misread the client's windows.
+		c.unscaled++
 		c.refused()
 	default:
 		flow, found, err := c.table.kernel.find(c.Client, c.Service)

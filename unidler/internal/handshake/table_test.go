@@ -27,6 +27,7 @@ var (
 	client, service = netip.MustParseAddrPort("10.244.1.2:49152"), netip.MustParseAddrPort("10.96.0.10:80")
 	pod, otherPod   = netip.MustParseAddrPort("10.244.2.10:8080"), netip.MustParseAddrPort("10.244.2.11:8080")
 	offer           = tcp.Options{MSS: 1460, SACK: true, Scales: true, Shift: 7}
+	passedOn        = tcp.Options{MSS: 1220, SACK: true, Scales: true, Shift: 7}
 )
 
 // A bench plays the kernel and the owner for one connection, and notes in words what is done.
@@ -156,7 +157,7 @@ func (b *bench) queue(s tcp.Segment) {
 	}
 	v := b.table.decide(p)
 	b.table.locked(func() {
-		if sent, _ := tcp.Parse(v.Replacement); v.Replacement != nil && sent.Is(tcp.SYN) && sent.Seq == clientSYN && sent.Options == offer {
+		if sent, _ := tcp.Parse(v.Replacement); v.Replacement != nil && sent.Is(tcp.SYN) && sent.Seq == clientSYN && sent.Options == passedOn {
 			b.flow = &conntrack.Flow{Client: client, Server: pod, Joining: true}
 			b.note("SYN")
 		} else if v.Action != netfilter.Drop {
@@ -227,8 +228,39 @@ var stories = map[string]func(*bench){
 	},
 	"a request whose first segment is lost is not joined unseen": func(b *bench) {
 		b.openWindow()
-		b.clientSends(tcp.ACK, len(request)+1, "")
+		b.clientSends(tcp.ACK, len(request)+6, "")
+		b.clientSends(tcp.ACK|tcp.FIN, len(request), "order")
+		b.clientSends(tcp.ACK, len(request)+6, "")
 		b.expect("")
+	},
+	"a request whose last segment is lost may have been closed": func(b *bench) {
+		b.openWindow()
+		b.clientSends(tcp.ACK, 0, request)
+		b.clientSends(tcp.ACK, len(request)+6, "")
+		b.expect(`"T" at 2`)
+	},
+	"a late answer to an earlier try does not pass for a client that has written nothing": func(b *bench) {
+		b.hasPod = true
+		b.c.Try()
+		b.expectAfter(firstPatience, "draw, draw")
+		b.clientSends(tcp.ACK, 0, "")
+		b.podSends(pod, tcp.SYN|tcp.ACK, offer)
+		b.clientSends(tcp.ACK, 0, "")
+		b.expect("SYN, window 4096, draw")
+		b.clientSends(tcp.ACK|tcp.FIN, 0, request)
+		b.clientSends(tcp.ACK, len(request)+1, "")
+		b.expect("abandoned, reset")
+	},
+	"a client whose first answer was lost is joined at the next try": func(b *bench) {
+		b.hasPod = true
+		b.c.Try()
+		b.expectAfter(firstPatience, "draw, draw")
+		for _, want := range []string{"SYN, window 4096, draw, draw", "SYN, window 4096, draw, pod gets 0+0, joined"} {
+			b.clientSends(tcp.ACK, 0, "")
+			b.podSends(pod, tcp.SYN|tcp.ACK, offer)
+			b.clientSends(tcp.ACK, 0, "")
+			b.expectAfter(2*firstPatience, want)
+		}
 	},
 	"the client of a large request is asked whether it is still there": func(b *bench) {
 		b.openWindow()
@@ -293,8 +325,12 @@ var stories = map[string]func(*bench){
 	},
 	"a SYN cookie is not joined at first, and a pod that never scales is in the end": func(b *bench) {
 		b.reachPod()
-		for refusals := range maxUnscaled {
-			b.podSends(pod, tcp.SYN|tcp.ACK, tcp.Options{MSS: 1460})
+		for refusals := range 2 * maxUnscaled {
+			if refusals < maxUnscaled { // it does not listen yet
+				b.podSends(pod, tcp.RST|tcp.ACK, tcp.Options{})
+			} else {
+				b.podSends(pod, tcp.SYN|tcp.ACK, tcp.Options{MSS: 1460})
+			}
 			for time.Sleep(doubled(firstPause, refusals, lastPause) / 2); b.stage() == awaitingTry; {
 				time.Sleep(time.Millisecond)
 			}

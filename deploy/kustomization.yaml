@@ -3,6 +3,11 @@ kind: Kustomization
 resources:
   - agent
   - controller
+# The Lease comes before the controller, which would otherwise race kubectl to create it.
+sortOptions:
+  order: legacy
+  legacySortOptions:
+    orderFirst: [Namespace, CustomResourceDefinition, ServiceAccount, Role, ClusterRole, RoleBinding, ClusterRoleBinding, ConfigMap, Lease]
 # No Service works before the agent does, so it needs the API server's real address:
 #   kubectl config view --minify -o jsonpath='{.clusters[0].cluster.server}'
 configMapGenerator:

@@ -58,7 +58,7 @@ func (c *caller) end() {
 // callForPods notes a connection, and starts a call if pods are lacking.
 func (u *Unidler) callForPods(w *waiter) {
 	s := w.service
-	if !s.lacksPods(s.targets[w.address]) {
+	if !s.lacksPods(s.targets[w.address]) || w.mayBeHealthCheck {
 		return
 	}
 	s.caller.newConnection = true

@@ -149,8 +149,12 @@ func (q *Queue) receive(p netfilter.Packet) {
 	case s.isAwakeAt(address):
 		q.give(s, verdict{id: p.ID, flow: f, outcome: released, copy: copyOf(p)}) // it is awake, and this one never waited
 	default:
-		provisional := f.to.Protocol == rules.TCP && s.targets[address].port == nil
-		q.hold(p, f, waiter{service: s, address: address, client: f.client.Addr(), cost: packetCost(p.Length), provisional: provisional})
+		w := waiter{service: s, address: address, client: f.client.Addr(), cost: packetCost(p.Length)}
+		if t := s.targets[address]; f.to.Protocol == rules.TCP {
+			w.provisional = t.port == nil
+			w.mayBeHealthCheck = t.answers != nil && t.answers.HealthChecks.Any()
+		}
+		q.hold(p, f, w)
 	}
 }
 

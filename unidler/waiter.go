@@ -20,6 +20,8 @@ type waiter struct {
 	timer   clock.Timer
 	// provisional is set for a SYN that came while its rules were changing. It meets them again once they have.
 	provisional bool
+	// mayBeHealthCheck is set for a SYN that the relay has yet to look at. It calls for no pods.
+	mayBeHealthCheck bool
 	// place is nil once the waiter has its outcome.
 	place *list.Element
 	// mayGo is called when there is somewhere to go, perhaps more than once. The waiter keeps its
@@ -47,14 +49,14 @@ func (u *Unidler) admitFor(w *waiter, timeout time.Duration) bool {
 	}
 	u.metrics.measure(s)
 	w.since = u.config.Clock.Now()
-	if s.lacksPods(s.targets[w.address]) {
+	if s.lacksPods(s.targets[w.address]) && !w.mayBeHealthCheck {
 		u.noteWanted(s)
 	}
 	w.place = s.waiting.PushBack(w)
 	u.take(s, w.cost)
 	s.metrics.waiting.Inc()
 	w.timer = u.after(timeout, func() {
-		s.waitedInVain = s.waitedInVain || w.place != nil && !s.hasEndpoints()
+		s.waitedInVain = s.waitedInVain || w.place != nil && !w.mayBeHealthCheck && !s.hasEndpoints()
 		u.finish(w, timedOut)
 	})
 	u.consider(w)

@@ -7,5 +7,10 @@ resources:
   - rbac.yaml
   - deployment.yaml
   - budget.yaml
+# The Lease comes before the controller, which would otherwise race kubectl to create it.
+sortOptions:
+  order: legacy
+  legacySortOptions:
+    orderFirst: [Namespace, CustomResourceDefinition, ServiceAccount, Role, ClusterRole, RoleBinding, ClusterRoleBinding, ConfigMap, Lease]
 components:
   - ../image

@@ -2,6 +2,7 @@ package acceptance
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -50,10 +51,14 @@ func testFirstVisitors(s *site) {
 					unit.apply("default-deny.yaml")
 				}
 				unit.eventually(func() error { return lab.Has(visit().Body, "from the slow pod") })
+				oldPod := "http://" + unit.awaitPods("web", 1)[0].Status.PodIP + ":"
 				unit.wakeproxy("idle web")
 				unit.awaitAsleep("web")
 				if front == "traefik" { // it takes up a change at most every two seconds
-					unit.eventually(func() error { return lab.Has(goClient.Get(traefiksServices).Body, "http://"+ip+":") })
+					unit.eventually(func() error {
+						servers := goClient.Get(traefiksServices + "/" + name + "-web-80@kubernetes").Body
+						return errors.Join(lab.Has(servers, "http://"+ip+":"), lab.Equal("whether it has the old pod", strings.Contains(servers, oldPod), false))
+					})
 				}
 
 				began := time.Now()

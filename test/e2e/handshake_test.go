@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"bufio"
 	"bytes"
 	"crypto/rand"
 	"fmt"
@@ -186,7 +185,10 @@ func TestAWaitingConnectionOutlastsItsAgent(t *testing.T) {
 			lab.Must(t, lab.Greeting(conn).By(here1))
 		}
 		for _, conn := range talking {
-			talk{conn.(*net.TCPConn), t, bufio.NewReader(conn)}.reachedPod("hello\n")
+			lab.Must(t, conn.(*net.TCPConn).CloseWrite())
+			answer, err := io.ReadAll(conn)
+			lab.Must(t, err)
+			lab.Must(t, lab.Has(string(answer), "\nhello\n"))
 		}
 		mustBeReset(t, "the connection whose Service did not wake", lab.Greeting(inVain).Err)
 	})

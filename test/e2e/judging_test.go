@@ -175,8 +175,12 @@ var judgingTests = map[string]func(*tenant){
 	"the client that woke it is named": func(n *tenant) {
 		pod := n.podOnNode1("client")
 		n.service("client", "client")
-		address := n.app("web", 1, unidle, "true")
+		// The lab's pods of one node share a network namespace, which takes no packet from one of its own addresses.
+		n.deploy(lab.Deployment("web", 1, map[string]string{lab.OnNode: "node2"}))
+		n.awaitPods("web", 1)
+		address := n.service("web", "web", unidle, "true")
 		n.run("idle", "web")
+		n.awaitWebHeld()
 		client := lab.Client{Host: n.Nodes[0].Endpoints, From: netip.MustParseAddr(pod.Status.PodIP)}
 		n.agents[0].AwaitRules(n.t, pod.Status.PodIP+" . 9000")
 		lab.Must(n.t, client.Patient().Try(lab.TCP, lab.At(address)).Is(lab.Answered))

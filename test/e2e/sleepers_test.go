@@ -3,6 +3,7 @@ package e2e
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -83,6 +84,12 @@ func (n *tenant) app(name string, replicas int32, annotations ...string) string 
 	shown := []string{n.namespace + "/" + name + ":"}
 	for _, pod := range n.pods(name) {
 		shown = append(shown, pod.Status.PodIP)
+	}
+	// On a busy machine it could sleep before the nodes have shown its pods, so its idle time comes afterwards.
+	annotations = slices.Clone(annotations)
+	if at := slices.Index(annotations, annotation.IdleAfter); at >= 0 && annotations[at+1] == idleAfter.String() {
+		annotations[at+1] = "1h"
+		defer n.annotate(name, annotation.IdleAfter+"="+idleAfter.String())
 	}
 	address := n.service(name, name, annotations...)
 	for _, a := range n.agents {

@@ -30,7 +30,9 @@ const (
 	// refusal doubles too.
 	firstPatience, patienceWithPod, patienceWithClient = 250 * time.Millisecond, time.Second, 4 * time.Second
 	firstPause, lastPause                              = 10 * time.Millisecond, 500 * time.Millisecond
-	// maxUnanswered is how many tries in a row a client may ignore, which take some 20 s. Its address may be forged.
+	// checkPeriod is how often a client is asked whether it is still there, while there is no pod. Its reset may have been lost.
+	checkPeriod = 20 * time.Second
+	// maxUnanswered is how many such checks or tries in a row a client may ignore. Its address may be forged.
 	maxUnanswered = 8
 	// maxUnscaled is how many tries it takes to join a pod that does not scale windows.
 	maxUnscaled = 8
@@ -74,11 +76,11 @@ type Connection struct {
 	wanted atomic.Bool
 
 	stage stage
-	// timer ends a wait for an answer, or the pause after a refusal.
+	// timer ends a wait for an answer, the pause after a refusal, or the time between two checks.
 	timer *time.Timer
 	// endTurn lets another connection begin a try. It is nil before the first.
 	endTurn func()
-	// silences and refusals count the tries that ended so, and unanswered the latest ones that the client ignored.
+	// silences and refusals count the tries that ended so, and unanswered the latest tries and checks that the client ignored.
 	silences, refusals, unanswered int
 	// unscaled counts the pod's answers that had no window scale.
 	unscaled int
@@ -135,6 +137,7 @@ func (c *Connection) try() {
 		c.joined(tcp.Options{})
 	case !c.owner.MayJoin() || !c.wanted.CompareAndSwap(false, true):
 		c.endTurn()
+		c.checkLater()
 	case c.unanswered >= maxUnanswered:
 		c.abandon()
 	default:
@@ -143,6 +146,18 @@ func (c *Connection) try() {
 		c.await(awaitingCarrier)
 		c.drawACK()
 	}
+}
+
+func (c *Connection) checkLater() {
+	c.after(checkPeriod, func() {
+		if c.unanswered >= maxUnanswered {
+			c.abandon()
+			return
+		}
+		c.unanswered++
+		c.checkLater()
+		c.drawACK()
+	})
 }
 
 // forgetSYN deletes the entry of a SYN that was sent to a pod. It reports whether the connection has any other entry.

@@ -179,6 +179,7 @@ func (t *Table) answer(c *Connection, timeout time.Duration) error {
 
 func (t *Table) add(c *Connection, timeout time.Duration, adopt Adopter) {
 	t.byClient[c.Client] = append(t.byClient[c.Client], c)
+	c.checkLater()
 	c.owner = adopt(c, timeout)
 }
 

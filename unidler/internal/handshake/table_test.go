@@ -177,7 +177,7 @@ func (b *bench) podSends(from netip.AddrPort, flags tcp.Flags, options tcp.Optio
 // reachPod goes as far as the SYN that the pod gets.
 func (b *bench) reachPod() {
 	b.Helper()
-	b.hasPod = true
+	b.setPod(true)
 	b.c.Try()
 	b.clientSends(tcp.ACK, 0, "")
 	b.expect("draw, SYN")
@@ -240,7 +240,7 @@ var stories = map[string]func(*bench){
 		b.expect(`"T" at 2`)
 	},
 	"a late answer to an earlier try does not pass for a client that has written nothing": func(b *bench) {
-		b.hasPod = true
+		b.setPod(true)
 		b.c.Try()
 		b.expectAfter(firstPatience, "draw, draw")
 		b.clientSends(tcp.ACK, 0, "")
@@ -252,7 +252,7 @@ var stories = map[string]func(*bench){
 		b.expect("abandoned, reset")
 	},
 	"a client whose first answer was lost is joined at the next try": func(b *bench) {
-		b.hasPod = true
+		b.setPod(true)
 		b.c.Try()
 		b.expectAfter(firstPatience, "draw, draw")
 		for _, want := range []string{"SYN, window 4096, draw, draw", "SYN, window 4096, draw, pod gets 0+0, joined"} {
@@ -284,7 +284,7 @@ var stories = map[string]func(*bench){
 		b.expect("window 0, window 0")
 	},
 	"a forger who lacks our number carries no SYN, and ends nothing": func(b *bench) {
-		b.hasPod = true
+		b.setPod(true)
 		b.c.Try()
 		b.queue(tcp.Segment{From: client, To: service, Flags: tcp.ACK, Seq: clientSYN + 1, Ack: b.ourSYN + 2})
 		b.clientSends(tcp.RST, 1<<20, "")
@@ -342,12 +342,19 @@ var stories = map[string]func(*bench){
 	},
 	"nothing is tried once the pod has gone, until there is another": func(b *bench) {
 		b.reachPod()
-		b.hasPod = false
-		b.expectAfter(time.Minute, "")
+		b.setPod(false)
+		b.expectAfter(checkPeriod, "")
 		b.reachPod()
 	},
+	"a client that has vanished is given up while there is no pod, and one that answers is not": func(b *bench) {
+		for range 2 * maxUnanswered {
+			b.expectAfter(checkPeriod, "draw")
+			b.clientSends(tcp.ACK, 0, "")
+		}
+		b.expectAfter(time.Hour, strings.Repeat("draw, ", maxUnanswered)+"abandoned, reset")
+	},
 	"a client that never answers is given up": func(b *bench) {
-		b.hasPod = true
+		b.setPod(true)
 		b.c.Try()
 		b.expectAfter(time.Minute, strings.Repeat("draw, ", maxUnanswered)+"abandoned, reset")
 	},
@@ -389,6 +396,8 @@ var stories = map[string]func(*bench){
 		}
 	},
 }
+
+func (b *bench) setPod(has bool) { b.table.locked(func() { b.hasPod = has }) }
 
 func (b *bench) stage() (s stage) {
 	synctest.Wait()

@@ -165,8 +165,8 @@ func applicationTests(controller string) map[string]func(*tenant) {
 				n.knock(lab.Client{Host: node.Endpoints, From: netip.MustParseAddr(pod.Status.PodIP)}, web)
 			}
 			n.annotateNamespace(annotation.IdleAfter + "=10s")
-			// The lab's pods go at once, and the knocking from their addresses then wakes it.
-			n.AwaitEvent(n.t, n.namespace, "web", "Asleep", "the rest of its unit")
+			// The lab's pods go at once, and the knocking from their addresses then wakes it, perhaps before the sleep is announced.
+			n.AwaitEvent(n.t, n.namespace, "api", "Waking", "deployment/worker to 3", "a connection is waiting")
 			n.awaitUnitUp()
 		},
 		"an outsider on a headless Service's port keeps a unit up": func(n *tenant) {

@@ -183,6 +183,7 @@ func applicationTests(controller string) map[string]func(*tenant) {
 			lab.Must(n.t, lab.Equal("the worker's first pod", n.pods("worker")[0].UID, before))
 			lab.Must(n.t, conn.Close())
 			n.awaitUnitAsleep()
+			n.AwaitEvent(n.t, n.namespace, "web", "Asleep", "the rest of its unit")
 		},
 		"a Job keeps a unit up, and wakes it": func(n *tenant) {
 			n.newUnit(annotation.IdleAfter + "=10s")

@@ -22,7 +22,8 @@ import (
 )
 
 // controllerGrace is how long a controller gets to do what the command could not, as it may have more rights and higher limits.
-const controllerGrace = 2 * time.Second
+// The controller may first wait 3 s for the endpoints of before the sleep to go.
+const controllerGrace = 10 * time.Second
 
 // Progress is how far a wake has got with a Service.
 type Progress int

@@ -47,21 +47,23 @@ func (q *Queue) serveHandshakes() {
 	q.listener.Go(q.handshakes.Listen)
 }
 
-// answer finishes the handshake of a connection that has to wait. It reports whether the packet has been dealt with.
-func (q *Queue) answer(p netfilter.Packet, f flow) bool {
+// answer finishes the handshake of a connection that has to wait. It reports whether the packet has been dealt with,
+// and if not, whether that is because its rules were changing.
+func (q *Queue) answer(p netfilter.Packet, f flow) (answered, early bool) {
 	syn, isTCP := tcp.Parse(p.Start)
 	if q.handshakes == nil || !isTCP || !syn.Is(tcp.SYN) {
-		return false
+		return false, false
 	}
 	if q.handshakes.Repeats(&syn) {
-		return true
+		return true, false
 	}
 	u := q.unidler
 	u.mu.Lock()
 	s, address := u.lookUp(f.to)
 	if s == nil || !s.joinsAt(address) || s.relaysAt(address) || s.isAwakeAt(address) || !u.hasRoom(s, connectedCost) {
+		early = s != nil && s.targets[address].port == nil
 		u.mu.Unlock()
-		return false
+		return false, early
 	}
 	timeout := s.HoldTimeout
 	shift, known := u.shifts[s.name][s.targets[address].port.Name]
@@ -69,7 +71,7 @@ func (q *Queue) answer(p netfilter.Packet, f flow) bool {
 		shift = q.hostShift
 	}
 	u.mu.Unlock()
-	return q.handshakes.Answer(&syn, shift, timeout, q.adopt)
+	return q.handshakes.Answer(&syn, shift, timeout, q.adopt), false
 }
 
 // joinsAt reports whether the rules for the waiting connections of an address are in place.

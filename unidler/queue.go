@@ -124,7 +124,10 @@ func (q *Queue) receive(p netfilter.Packet) {
 		ok = false
 	}
 
-	answered := ok && q.answer(p, f)
+	var answered, early bool
+	if ok {
+		answered, early = q.answer(p, f)
+	}
 
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -134,6 +137,8 @@ func (q *Queue) receive(p netfilter.Packet) {
 		q.give(nil, verdict{id: p.ID, action: netfilter.Drop})
 	case !ok || s == nil:
 		q.give(nil, verdict{id: p.ID})
+	case early && s.targets[address].port != nil: // the commit has ended meanwhile
+		q.give(s, verdict{id: p.ID, action: netfilter.Repeat})
 	case s.relaysAt(address) && held == nil && u.staying.Err() == nil:
 		// It waits behind no other verdict, and goes before the rules can change. An agent that is ending holds
 		// the SYN instead, which its client sends again to the next agent.

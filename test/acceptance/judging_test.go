@@ -32,7 +32,8 @@ func testFailedWakes(s *site) {
 		{"homeless", "cannot be scheduled", func(p *corev1.PodSpec) { p.NodeSelector = map[string]string{"no": "node"} }},
 		{"imageless", "cannot pull", func(p *corev1.PodSpec) { p.Containers[0].Image = "missing:lab" }},
 	}
-	node := lab.Client{Host: s.Nodes[0].Host}.Waiting(time.Second)
+	// A dial that gave up just as it was answered would close in the ordinary way.
+	node := lab.Client{Host: s.Nodes[0].Host}.Patient()
 	for i, f := range faults {
 		d := echoDeployment(f.name, 0, "")
 		f.edit(&d.Spec.Template.Spec)
@@ -46,6 +47,7 @@ func testFailedWakes(s *site) {
 			}
 			// After an ordinary close it would be held, and count as use, for that whole hour.
 			lab.Must(s.t, conn.(*net.TCPConn).SetLinger(0))
+			lab.Must(s.t, conn.SetDeadline(time.Now().Add(time.Second)))
 			lab.Greeting(conn)
 			lab.Must(s.t, conn.Close())
 			return lab.Equal("whether it has called for pods", len(s.Events(s.t, s.namespace, f.name, "NeedPods")) > 0, true)

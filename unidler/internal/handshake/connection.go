@@ -366,6 +366,7 @@ func (c *Connection) join() {
 		c.refused()
 		return
 	}
+	c.joined(c.pod.Options) // first, so that a client which has its answer no longer counts as waiting
 	next := tcp.Segment{From: c.Client, To: c.Service, Flags: tcp.ACK, Seq: c.clientSYN + 1, Ack: c.ourSYN + 1, Window: c.clientWindow}
 	c.table.kernel.toPod(&next, c.flow.Server.Addr())
 	next.Flags |= tcp.PSH
@@ -378,7 +379,6 @@ func (c *Connection) join() {
 		next.Payload = nil
 		c.table.kernel.toPod(&next, c.flow.Server.Addr())
 	}
-	c.joined(c.pod.Options)
 }
 
 func (c *Connection) joined(pod tcp.Options) {

@@ -195,7 +195,7 @@ var stories = map[string]func(*bench){
 	"a silent client is joined": func(b *bench) {
 		b.openWindow()
 		b.clientSends(tcp.ACK, 0, "")
-		b.expect("pod gets 0+0, joined")
+		b.expect("joined, pod gets 0+0")
 		if len(b.stored)+len(b.table.byClient) > 0 {
 			b.Error("something of it is left")
 		}
@@ -206,19 +206,19 @@ var stories = map[string]func(*bench){
 		b.clientSends(tcp.ACK, 500, strings.Repeat("x", 1500))
 		b.clientSends(tcp.ACK, 3000, "after a gap")
 		b.clientSends(tcp.ACK, 3011, "")
-		b.expect("pod gets 0+0, pod gets 0+1220, pod gets 1220+780, joined")
+		b.expect("joined, pod gets 0+0, pod gets 0+1220, pod gets 1220+780")
 	},
 	"no more than the window is kept": func(b *bench) {
 		b.openWindow()
 		b.clientSends(tcp.ACK|tcp.FIN, 0, strings.Repeat("x", 5000))
 		b.clientSends(tcp.ACK, 5001, "")
-		b.expect("pod gets 0+0, pod gets 0+1220, pod gets 1220+1220, pod gets 2440+1220, pod gets 3660+436, joined")
+		b.expect("joined, pod gets 0+0, pod gets 0+1220, pod gets 1220+1220, pod gets 2440+1220, pod gets 3660+436")
 	},
 	"a client of another protocol may close its side": func(b *bench) {
 		b.openWindow()
 		b.clientSends(tcp.ACK|tcp.FIN, 0, "a line\n")
 		b.clientSends(tcp.ACK, 8, "")
-		b.expect("pod gets 0+0, pod gets 0+7, pod gets 7+0 FIN, joined")
+		b.expect("joined, pod gets 0+0, pod gets 0+7, pod gets 7+0 FIN")
 	},
 	"a request whose client has closed is dropped": func(b *bench) {
 		b.openWindow()
@@ -255,7 +255,7 @@ var stories = map[string]func(*bench){
 		b.setPod(true)
 		b.c.Try()
 		b.expectAfter(firstPatience, "draw, draw")
-		for _, want := range []string{"SYN, window 4096, draw, draw", "SYN, window 4096, draw, pod gets 0+0, joined"} {
+		for _, want := range []string{"SYN, window 4096, draw, draw", "SYN, window 4096, draw, joined, pod gets 0+0"} {
 			b.clientSends(tcp.ACK, 0, "")
 			b.podSends(pod, tcp.SYN|tcp.ACK, offer)
 			b.clientSends(tcp.ACK, 0, "")
@@ -268,14 +268,14 @@ var stories = map[string]func(*bench){
 		b.clientSends(tcp.ACK, 2440, "")
 		b.expect(`"T" at 2`)
 		b.clientSends(tcp.ACK, 2440, "")
-		b.expect("pod gets 0+0, pod gets 0+1220, pod gets 1220+1220, joined")
+		b.expect("joined, pod gets 0+0, pod gets 0+1220, pod gets 1220+1220")
 	},
 	"a client of HTTP/2 is sent no byte of HTTP/1": func(b *bench) {
 		const preface = "PRI * HTTP/2.0\r\n"
 		b.openWindow()
 		b.clientSends(tcp.ACK, 0, preface+strings.Repeat("x", 2440-len(preface)))
 		b.clientSends(tcp.ACK, 2440, "")
-		b.expect("pod gets 0+0, pod gets 0+1220, pod gets 1220+1220, joined")
+		b.expect("joined, pod gets 0+0, pod gets 0+1220, pod gets 1220+1220")
 	},
 	"probes of the window are answered, and bare ACKs are not": func(b *bench) {
 		b.clientSends(tcp.ACK, 0, "")

@@ -5,7 +5,6 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/unidler/internal/handshake"
@@ -47,38 +46,26 @@ func (q *Queue) serveHandshakes() {
 	q.listener.Go(q.handshakes.Listen)
 }
 
-// answer finishes the handshake of a connection that has to wait. It reports whether the packet has been dealt with,
-// and if not, whether that is because its rules were changing.
-func (q *Queue) answer(p netfilter.Packet, f flow) (answered, early bool) {
-	syn, isTCP := tcp.Parse(p.Start)
-	if q.handshakes == nil || !isTCP || !syn.Is(tcp.SYN) {
-		return false, false
-	}
-	if q.handshakes.Repeats(&syn) {
-		return true, false
-	}
+// answer finishes the handshake of a connection that has to wait, and reports whether it has. It needs the Unidler's
+// lock, and gives that up while it answers.
+func (q *Queue) answer(syn *tcp.Segment, f flow) bool {
 	u := q.unidler
-	u.mu.Lock()
 	s, address := u.lookUp(f.to)
 	if s == nil || !s.joinsAt(address) || s.relaysAt(address) || s.isAwakeAt(address) || !u.hasRoom(s, connectedCost) {
-		early = s != nil && s.targets[address].port == nil
-		u.mu.Unlock()
-		return false, early
+		return false
 	}
 	timeout := s.HoldTimeout
-	shift, known := u.shifts[s.name][s.targets[address].port.Name]
+	shift, known := u.shifts[s.name][s.targets[address].joinable.Name]
 	if !known {
 		shift = q.hostShift
 	}
 	u.mu.Unlock()
-	return q.handshakes.Answer(&syn, shift, timeout, q.adopt), false
+	defer u.mu.Lock()
+	return q.handshakes.Answer(syn, shift, timeout, q.adopt)
 }
 
 // joinsAt reports whether the rules for the waiting connections of an address are in place.
-func (s *service) joinsAt(address rules.Address) bool {
-	port := s.targets[address].port
-	return port != nil && port.MayQueue
-}
+func (s *service) joinsAt(address rules.Address) bool { return s.targets[address].joinable != nil }
 
 func (q *Queue) adopt(c *handshake.Connection, timeout time.Duration) handshake.Owner {
 	u := q.unidler
@@ -130,7 +117,7 @@ func (k *connected) Joined(pod tcp.Options) {
 	k.unidler.mu.Lock()
 	defer k.unidler.mu.Unlock()
 	if k.place != nil && pod.Scales && k.service.joinsAt(k.address) {
-		k.unidler.noteWindowScale(k.service.name, k.service.targets[k.address].port.Name, pod.Shift)
+		k.unidler.noteWindowScale(k.service.name, k.service.targets[k.address].joinable.Name, pod.Shift)
 	}
 	k.unidler.finish(&k.waiter, released)
 }

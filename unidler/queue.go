@@ -7,6 +7,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/unidler/internal/handshake"
 	"github.com/wakeproxy/wakeproxy/unidler/internal/resend"
@@ -124,21 +125,21 @@ func (q *Queue) receive(p netfilter.Packet) {
 		ok = false
 	}
 
-	var answered, early bool
-	if ok {
-		answered, early = q.answer(p, f)
-	}
+	syn, isTCP := tcp.Parse(p.Start)
+	mayAnswer := ok && q.handshakes != nil && isTCP && syn.Is(tcp.SYN)
+	answered := mayAnswer && q.handshakes.Repeats(&syn)
 
 	u.mu.Lock()
 	defer u.mu.Unlock()
+	if mayAnswer && !answered {
+		answered = q.answer(&syn, f)
+	}
 	s, address := u.lookUp(f.to)
 	switch held := q.opening[f]; {
 	case answered:
 		q.give(nil, verdict{id: p.ID, action: netfilter.Drop})
 	case !ok || s == nil:
 		q.give(nil, verdict{id: p.ID})
-	case early && s.targets[address].port != nil: // the commit has ended meanwhile
-		q.give(s, verdict{id: p.ID, action: netfilter.Repeat})
 	case s.relaysAt(address) && held == nil && u.staying.Err() == nil:
 		// It waits behind no other verdict, and goes before the rules can change. An agent that is ending holds
 		// the SYN instead, which its client sends again to the next agent.

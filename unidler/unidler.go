@@ -146,11 +146,14 @@ type service struct {
 	releaseDelayOver bool
 }
 
-// A target is where the rules send connections to one address. It has only its answers while that is about to change.
+// A target is where the rules send connections to one address. While that is about to change, it has no port and no pool.
 type target struct {
 	// answers is of the same plan as the rest. That of a later one, in which the Service has woken, would
 	// call it unavailable for lacking the pods that this address is about to get.
 	answers *plainhttp.Service
+	// joinable is the port, if the rules for its waiting connections are in place. It lasts through a commit that
+	// keeps those rules, so that no client's handshake waits for the commit.
+	joinable *rules.Port
 
 	port *rules.Port
 	pool rules.Pool
@@ -204,9 +207,13 @@ func (u *Unidler) Committing(changes Changes) {
 func (u *Unidler) expect(s *service, now *Service) {
 	delayBegins := now.ReleaseDelay > 0 && s.ReleaseDelay == 0
 	for address, t := range targetsOf(now) {
-		if _, known := s.targets[address]; !known || t.pool.Size() == 0 || delayBegins {
+		if was, known := s.targets[address]; !known || t.pool.Size() == 0 || delayBegins {
+			changing := target{answers: now.HTTP}
+			if was.joinable != nil && t.port.Hold != rules.Relay {
+				changing.joinable = t.joinable
+			}
 			u.addresses[address] = s
-			s.targets[address] = target{answers: now.HTTP}
+			s.targets[address] = changing
 		}
 	}
 }
@@ -217,7 +224,11 @@ func targetsOf(s *Service) map[rules.Address]target {
 		port := &s.Ports[i]
 		for _, f := range port.Frontends {
 			refuses := f.Route == rules.Refuse && port.Hold == rules.NoHold
-			targets[f.Address] = target{answers: s.HTTP, port: port, pool: port.Balanced(f.Route), refuses: refuses}
+			t := target{answers: s.HTTP, port: port, pool: port.Balanced(f.Route), refuses: refuses}
+			if port.MayQueue {
+				t.joinable = port
+			}
+			targets[f.Address] = t
 		}
 	}
 	return targets

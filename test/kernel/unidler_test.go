@@ -189,6 +189,42 @@ func TestConnectionsOutwaitASlowSleepByHand(t *testing.T) {
 	lab.Must(t, lab.Greeting(conn).By("10.244.1.10"))
 }
 
+func TestAHandshakeDoesNotWaitForACommit(t *testing.T) {
+	if err := unidler.ObstacleToHandshakes(); err != nil {
+		t.Skip(err)
+	}
+	onEach(t, func(t *testing.T, p lab.Proxy) {
+		var slow atomic.Bool
+		writing, mayWrite := make(chan struct{}), make(chan struct{})
+		r := &rig{commits: make(chan struct{}, 1000), unidler: unidler.New(unidler.Config{PerService: 1000, PerNode: 1000, Descriptors: 2000})}
+		r.beforeWrite = func() {
+			if slow.Swap(false) {
+				close(writing)
+				<-mayWrite
+			}
+		}
+		t.Cleanup(r.unidler.Close)
+		config := proxier.Config{Settings: settings(), Observer: r}
+		queue, err := r.unidler.OpenQueue(unidler.QueueNumbers{Packets: 10276, Handshakes: config.Settings.HandshakeQueue(), Mark: 1 << config.Settings.MasqueradeBit})
+		lab.Must(t, err)
+		t.Cleanup(queue.Close)
+		r.feed, _, _ = run(t, config, open(t, p))
+		s := numbered(1).Annotated(annotation.Unidle, "true")
+		r.put(t, s)
+		<-r.commits
+
+		slow.Store(true)
+		finishWrite := sync.OnceFunc(func() { close(mayWrite) })
+		defer finishWrite()
+		r.put(t, s.Annotated(annotation.HoldTimeout, "10m"))
+		<-writing
+		conn := connect(t, s)
+		finishWrite()
+		r.put(t, s.With("10.244.1.10"))
+		lab.Must(t, lab.Greeting(conn).By("10.244.1.10"))
+	})
+}
+
 func TestHeldPacketsOutlastFailedSyncs(t *testing.T) {
 	onEach(t, func(t *testing.T, p lab.Proxy) {
 		t.Run("the write fails", func(t *testing.T) { releaseThroughFailures(t, p, errors.New("injected"), nil) })

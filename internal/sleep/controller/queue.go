@@ -19,6 +19,8 @@ const (
 	// After a decision, a component rests for a multiple of the time that it took. The number of decisions in a
 	// sleep or a wake then does not grow with the component, as its number of changes does.
 	urgentRest, routineRest = 8, 30
+	// longestDecision is the most that counts towards a rest. A decision that took longer was kept from the CPU.
+	longestDecision = 100 * time.Millisecond
 	// Reports are gathered for reportDelay before they lead to a decision.
 	reportDelay = 100 * time.Millisecond
 	// Decisions that can wait are put off to the next multiple of batchPeriod. Waking up for each by itself
@@ -65,6 +67,10 @@ type lastDecision struct {
 	forClient, settling bool
 }
 
+func (d *lastDecision) restsUntil(multiple time.Duration) time.Time {
+	return d.ended.Add(multiple * min(d.took, longestDecision))
+}
+
 func (n *namespaceState) forget(d *lastDecision) {
 	for _, r := range d.refs {
 		if n.last[r] == d {
@@ -99,9 +105,9 @@ func (q *workQueue) put(n *namespaceState, r workload.Ref, delay time.Duration) 
 	switch last := n.last[r]; {
 	case last == nil:
 	case last.forClient:
-		at = clock.Later(at, last.ended.Add(urgentRest*last.took))
+		at = clock.Later(at, last.restsUntil(urgentRest))
 	case queue == q.routine: // the first call never waits
-		at = clock.Later(at, last.ended.Add(routineRest*last.took))
+		at = clock.Later(at, last.restsUntil(routineRest))
 	}
 	if due, found := n.due[r]; !found || at.Before(due) {
 		n.due[r] = at

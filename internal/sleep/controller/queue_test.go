@@ -106,6 +106,16 @@ func TestALargeComponentRestsButNotForACall(t *testing.T) {
 	})
 }
 
+func TestADecisionThatWasStalledEarnsNoLongRest(t *testing.T) {
+	inBubble(t, func(t *testing.T, q *workQueue) {
+		q.noteChange(webIn("shop"), true)
+		expect(t, work(q, q.routine, taking(5*time.Second)), "web")
+		q.noteChange(webIn("shop"), true)
+		time.Sleep(3 * time.Second)
+		expect(t, work(q, q.routine, taking(1)), "web")
+	})
+}
+
 func TestAChangeDuringADecisionLeadsToAnother(t *testing.T) {
 	inBubble(t, func(t *testing.T, q *workQueue) {
 		web := webIn("shop")

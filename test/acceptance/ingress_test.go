@@ -18,7 +18,8 @@ func testNginxBehindTraefik(s *site) {
 	s.kubectl("patch", "deployment", "hello", "-p",
 		`{"spec":{"template":{"spec":{"containers":[{"name":"web","lifecycle":{"preStop":{"sleep":{"seconds":5}}}}]}}}}`)
 	s.AwaitRollout(s.t, s.namespace, "deployment/hello")
-	s.kubectl("create", "ingress", "hello", "--rule=/*=hello:http")
+	// Other tests share this Traefik. A rule for all paths would get their requests whenever their own route is missing.
+	s.kubectl("create", "ingress", "hello", "--rule=/=hello:http", "--rule=/index.html=hello:http")
 	s.awaitPods("hello", 1)
 	s.eventually(func() error {
 		return lab.Has(s.outside().Waiting(5*time.Second).Get(ingressURL).Body, "Welcome to nginx")

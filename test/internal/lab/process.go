@@ -73,12 +73,16 @@ func (h *Host) Start(t T, c Command) *Process {
 	t.Helper()
 	p := h.start(t, c)
 	t.Cleanup(func() {
+		fate := "still ran"
+		if !p.Running() {
+			fate = "had ended with " + p.cmd.ProcessState.String()
+		}
 		p.Kill()
 		if _, report, found := strings.Cut(p.Log(), "WARNING: DATA RACE"); found {
 			t.Errorf("%s on %s has a data race:%.6000s", filepath.Base(c.Args[0]), h.Name, report)
 		}
 		if t.Failed() {
-			t.Logf("%s on %s:\n%s", filepath.Base(c.Args[0]), h.Name, tail(p.Log()))
+			t.Logf("%s on %s %s:\n%s", filepath.Base(c.Args[0]), h.Name, fate, tail(p.Log()))
 		}
 	})
 	return p

@@ -110,6 +110,15 @@ func (g cgroup) make(t lab.T) {
 	}
 }
 
+// weighAsManyThreads is for the cgroup that has all nodes. By default the scheduler gives a cgroup of version 1 no
+// more than it gives one thread outside, so on a busy machine those nodes would stand still for seconds.
+func (g cgroup) weighAsManyThreads(t lab.T) {
+	const oneThread, threads = 1024, 8
+	if slices.Contains(strings.Split(g.Controllers, ","), "cpu") {
+		lab.Must(t, os.WriteFile(filepath.Join(g.Dir, "cpu.shares"), fmt.Append(nil, threads*oneThread), 0))
+	}
+}
+
 // removeCgroup removes only folders: their files go with them, and cannot be removed before.
 func removeCgroup(dir string) error {
 	entries, err := os.ReadDir(dir)

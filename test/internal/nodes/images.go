@@ -73,6 +73,7 @@ func Prepare(t lab.T) {
 	lab.RunOutside(t, lab.Root(), "go", "list", "-deps", "./hack/image")
 	for _, g := range labCgroups(t) {
 		g.make(t)
+		g.weighAsManyThreads(t)
 	}
 }
 

@@ -98,7 +98,7 @@ func sleepOf(s *Service) *Sleep {
 		IgnoredSources:  policy.Ignore,
 		IgnoredPorts:    s.ignoredPorts,
 		IgnoreSilent:    policy.IgnoreSilent,
-		Together:        policy.Together,
+		Together:        policy.PodList != "",
 	}
 	return &Sleep{IdledAt: policy.State.IdledAt, HoldTimeout: policy.HoldTimeout, ReleaseDelay: releaseDelay(policy), Watch: watch}
 }

@@ -24,16 +24,12 @@ type podGroup struct {
 	addresses []netip.Prefix
 }
 
-func unitOf(service rules.Name) rules.Name {
-	return rules.Name{Namespace: service.Namespace, Name: annotation.UnitName}
-}
-
 func (e *entry) ignoredGroups() []rules.Name {
 	switch {
 	case e.service == nil:
 		return nil
-	case e.service.policy.Together:
-		return append(slices.Clip(e.service.policy.IgnorePods), unitOf(e.name))
+	case e.service.policy.PodList != "":
+		return append(slices.Clip(e.service.policy.IgnorePods), e.podList())
 	}
 	return e.service.policy.IgnorePods
 }
@@ -88,7 +84,7 @@ func (x ignoredPods) addresses(name rules.Name, here *place) []netip.Prefix {
 		return g.addresses
 	}
 	for other, e := range x.entries {
-		if other.Namespace == name.Namespace && other.Name != annotation.UnitName {
+		if other.Namespace == name.Namespace && !annotation.IsPodList(other.Name) {
 			g.addresses = e.appendPods(g.addresses, here)
 		}
 	}
@@ -128,37 +124,16 @@ func (d *draft) decideIgnored() {
 		sleep.Watch.IgnoredSources = slices.Concat(sleep.Watch.IgnoredSources, pods)
 	}
 	d.notHeld = sleep.Watch.IgnoredSources
-	if !policy.Together {
+	if policy.PodList == "" {
 		return
 	}
-	sleep.Watch.IgnoredSources = slices.Concat(sleep.Watch.IgnoredSources, d.ignored.addresses(unitOf(d.entry.name), d.place))
+	sleep.Watch.IgnoredSources = slices.Concat(sleep.Watch.IgnoredSources, d.ignored.addresses(d.entry.podList(), d.place))
 	// A unit's own pods must not wake it. But while it wakes, the first that are up wait for the others.
 	waking := d.out.asleep && (!policy.State.Idled() || policy.State.Phase == annotation.Waking)
 	if !waking {
 		d.notHeld = sleep.Watch.IgnoredSources
 	}
 	d.watchHeadless()
-}
-
-// watchHeadless has this node see the use of a unit's pods that a headless Service leads to. The
-// controller lists those as serving.
-func (d *draft) watchHeadless() {
-	unit := d.ignored.entries[unitOf(d.entry.name)]
-	if unit == nil {
-		return
-	}
-	for _, s := range unit.slices {
-		for _, pod := range s.endpoints {
-			if !pod.serving || pod.node != d.self {
-				continue
-			}
-			d.out.Sleep.Watch.Here = append(d.out.Sleep.Watch.Here, pod.ip)
-			d.out.Sleep.Watch.Hosted = true
-			for _, p := range s.ports {
-				d.out.Sleep.Watch.Headless = append(d.out.Sleep.Watch.Headless, rules.Address{IP: pod.ip, Protocol: p.protocol, Port: p.port})
-			}
-		}
-	}
 }
 
 func (s *Service) ignores(port string) bool { return slices.Contains(s.ignoredPorts, port) }

@@ -66,6 +66,9 @@ type Policy struct {
 	NeverSleeps bool
 	// Together is set if the Service is a member of its namespace's unit.
 	Together bool
+	// PodList names the slices that list the pods of the Service's group, whose traffic among themselves is not use.
+	// It is "" if there are none.
+	PodList string
 	// Awake is empty if BadSchedule is set.
 	Awake       Schedule
 	BadSchedule bool
@@ -218,7 +221,9 @@ func (p *Policy) set(key, value string) (err error) {
 	case Observe:
 		p.Observe, err = boolean(value, false)
 	case Together:
-		p.Together, err = boolean(value, false)
+		if p.Together, err = boolean(value, false); p.Together {
+			p.PodList = UnitName
+		}
 	case Inherited:
 		_, err = decodeDefaults(value)
 	case IgnoreSilent:

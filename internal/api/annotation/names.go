@@ -14,6 +14,9 @@ const PlaceholderManager = "controller.wakeproxy.io"
 // UnitName stands for a Service's on the slices that list the pods of a unit. No Service can have it.
 const UnitName = "wakeproxy.unit"
 
+// IsPodList reports whether the name on a slice stands for the pods of a group, and not for a Service.
+func IsPodList(name string) bool { return strings.HasPrefix(name, "wakeproxy.") }
+
 var ownersKeys = slices.Concat(inheritable, trafficKeys, []string{Targets, DependsOn, Together})
 
 // knownKeys is sorted. In this order ours follow OpenShift's, and so win.

@@ -62,7 +62,7 @@ func (s *scan) judgeOf(p *plan.Plan, f conntrack.Flow, toEndpoint bool) judge {
 	case f.Address.Protocol != rules.TCP || slices.Contains(tunnelPorts, f.Server.Port()) || !p.Sleep.Watch.HealthChecksAreNotUse && !shared:
 		return conntrackAlone
 	case s.isLocal(server) && !toEndpoint && !slices.Contains(p.Sleep.Watch.Tapped, f.Server): // it is held
-		if slices.ContainsFunc(s.local, func(ip netip.Addr) bool { return rules.Contains(p.Sleep.Watch.IgnoredSources, ip) }) {
+		if slices.ContainsFunc(s.local, p.Sleep.Watch.Ignores) {
 			return conntrackAlone // the pod's node may ignore the relay
 		}
 		return otherNode
@@ -70,7 +70,7 @@ func (s *scan) judgeOf(p *plan.Plan, f conntrack.Flow, toEndpoint bool) judge {
 		return tapHere
 	case rules.Has(p.Sleep.Watch.Here, server) || !toEndpoint:
 		return conntrackAlone
-	case s.members[member{p, seenAs}] || rules.Contains(p.Sleep.Watch.IgnoredSources, seenAs):
+	case s.members[member{p, seenAs}] || p.Sleep.Watch.Ignores(seenAs):
 		return conntrackAlone // it is masqueraded as a client that the pod's node ignores
 	}
 	return otherNode

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
-	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 const (
@@ -21,7 +20,7 @@ type newcomers map[netip.Addr]visit
 type visit struct{ first, last time.Time }
 
 // note takes in the clients of a scan, and forgets those that are now ignored or have long gone.
-func (n newcomers) note(clients []netip.Addr, ignored []netip.Prefix, now time.Time) {
+func (n newcomers) note(clients []netip.Addr, isIgnored func(netip.Addr) bool, now time.Time) {
 	for _, client := range clients {
 		v, known := n[client]
 		if !known {
@@ -31,7 +30,7 @@ func (n newcomers) note(clients []netip.Addr, ignored []netip.Prefix, now time.T
 		n[client] = v
 	}
 	for client, v := range n {
-		if rules.Contains(ignored, client) || now.Sub(v.last) > 3*listingTime {
+		if isIgnored(client) || now.Sub(v.last) > 3*listingTime {
 			delete(n, client)
 		}
 	}
@@ -62,7 +61,7 @@ func (s *service) noteUse(sc *scan, p *plan.Plan, ended time.Time) {
 	if s.newcomers == nil {
 		s.newcomers = newcomers{}
 	}
-	s.newcomers.note(clients, p.Sleep.Watch.IgnoredSources, ended)
+	s.newcomers.note(clients, p.Sleep.Watch.Ignores, ended)
 	cameBefore := ended.Add(-listingTime)
 	if p.Sleep.Watch.SettlingVersion != "" {
 		cameBefore = ended

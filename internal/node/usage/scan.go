@@ -144,7 +144,7 @@ func (s *scan) see(f conntrack.Flow) {
 func (s *scan) ignores(p *plan.Plan, client netip.Addr) bool {
 	// A host-network endpoint has the node's address, which all of the node's clients share.
 	internal := s.members[member{p, client}] && !s.isLocal(client)
-	return internal || rules.Contains(p.Sleep.Watch.IgnoredSources, client)
+	return internal || p.Sleep.Watch.Ignores(client)
 }
 
 func (s *scan) count(p *plan.Plan, client netip.Addr, lastPacket time.Time) {

@@ -39,6 +39,9 @@ type Service struct {
 	Tapped                []netip.AddrPort
 }
 
+// Ignores reports whether a client's connections are not use.
+func (s *Service) Ignores(client netip.Addr) bool { return rules.Contains(s.IgnoredSources, client) }
+
 // Reporting says whether a Service is in a node's reports.
 type Reporting int
 

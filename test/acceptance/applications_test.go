@@ -77,7 +77,7 @@ func testPreviewEnvironment(s *site) {
 	s.apply("preview.yaml")
 	awaitWhole()
 
-	s.kubectl("annotate", "namespace", s.namespace, annotation.IdleAfter+"=10s", annotation.Together+"=true")
+	s.kubectl("annotate", "namespace", s.namespace, annotation.IdleAfter+"=10s", annotation.Together+"=true", annotation.CronJobs+"=suspend")
 	awaitNoPods()
 	status := s.wakeproxy("status -o wide")
 	lab.Must(s.t, lab.Has(status, "namespace/preview", "asleep", "10m", "16Mi", "cronjob/report", "statefulset/replica"))
@@ -101,7 +101,7 @@ func testPreviewEnvironment(s *site) {
 	})
 	awaitNoPods()
 
-	s.kubectl("annotate", "namespace", s.namespace, annotation.IdleAfter+"-", annotation.Together+"-")
+	s.kubectl("annotate", "namespace", s.namespace, annotation.IdleAfter+"-", annotation.Together+"-", annotation.CronJobs+"-")
 	awaitWhole()
 	s.eventually(func() error {
 		written := s.kubectl("get", "services,endpointslices", "-o", "yaml")

@@ -35,7 +35,9 @@ func TestFreshInstall(t *testing.T) {
 		"probe":     testReleaseOnProbe,
 		"reprobe":   testProbingAgain,
 	})
-	s.together(map[string]func(*site){"preview": testPreviewEnvironment, "ingress": testNginxBehindTraefik, "visitors": testFirstVisitors})
+	s.together(map[string]func(*site){
+		"preview": testPreviewEnvironment, "ingress": testNginxBehindTraefik, "visitors": testFirstVisitors, "shapes": testCommonShapes,
+	})
 
 	// The example has had no client, and has only its own annotation to go by.
 	s.awaitAsleep("hello")

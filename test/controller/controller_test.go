@@ -94,7 +94,7 @@ var tests = map[string]func(*tenant){
 }
 
 func TestController(t *testing.T) {
-	c := newCluster(t, bindingDefinition+"\n---"+lab.KEDADefinition)
+	c := newCluster(t, bindingDefinition+"\n---"+lab.KEDADefinition+"\n---"+metricsDefinition)
 	sleeper := c.tenant(t)
 	t.Run("with its role", func(t *testing.T) {
 		sleeper.deploy("web")
@@ -102,7 +102,7 @@ func TestController(t *testing.T) {
 		sleeper.in(t).awaitStatus("web is awake: no controller has written its SleepGroup yet")
 		c.startController(t)
 		var all sync.WaitGroup
-		for _, table := range []map[string]func(*tenant){tests, recordTests, holdTests, reprobeTests} {
+		for _, table := range []map[string]func(*tenant){tests, recordTests, holdTests, reprobeTests, inspectionTests} {
 			for name, test := range table {
 				all.Go(func() { t.Run(name, func(t *testing.T) { test(c.tenant(t)) }) })
 			}

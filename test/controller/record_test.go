@@ -30,7 +30,7 @@ const (
 	cronJob = `
 apiVersion: batch/v1
 kind: CronJob
-metadata: {name: report}
+metadata: {name: report, annotations: {wakeproxy.io/cronjobs: suspend}}
 spec:
   schedule: "0 0 1 1 *"
   jobTemplate: {spec: {template: {spec: {restartPolicy: Never, containers: [{name: report, image: lab}]}}}}`

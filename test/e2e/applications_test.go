@@ -62,7 +62,7 @@ func (n *tenant) checkRefusedAndAsleep(service, address string) {
 const cronJob = `
 apiVersion: batch/v1
 kind: CronJob
-metadata: {name: report, labels: {app: report}, annotations: {team: shop}}
+metadata: {name: report, labels: {app: report}, annotations: {team: shop, wakeproxy.io/cronjobs: suspend}}
 spec:
   schedule: "0 0 1 1 *"
   jobTemplate: {spec: {template: {spec: {restartPolicy: Never, containers: [{name: report, image: lab}]}}}}`
@@ -74,7 +74,7 @@ func (n *tenant) awaitSuspended(want string) {
 	})
 }
 
-// newUnit has the Services web and api, a worker and a CronJob.
+// newUnit has the Services web and api, a worker, and a CronJob that sleeps with it.
 func (n *tenant) newUnit(annotations ...string) (web string) {
 	web = n.app("web", 2)
 	n.app("api", 1)

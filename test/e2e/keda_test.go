@@ -87,10 +87,10 @@ func testKEDA(n *tenant) {
 	lab.Must(n.t, lab.Equal("the count that KEDA is paused at", paused(), ""))
 	n.staysUp("web")
 
-	n.kubectl("annotate", "scaledobject/web", workload.PausedForSleep+"=true", workload.PausedReplicas+"=3")
+	n.kubectl("annotate", "scaledobject/web", annotation.PausedForSleep+"=true", workload.PausedReplicas+"=3")
 	lab.Eventually(n.t, func() error {
 		object := n.kubectl("get", "scaledobject/web", "-o", "json")
-		return lab.Equal("whether its owner's pause has our mark", strings.Contains(object, workload.PausedForSleep), false)
+		return lab.Equal("whether its owner's pause has our mark", strings.Contains(object, annotation.PausedForSleep), false)
 	})
 	lab.Must(n.t, lab.Equal("the count that KEDA is paused at", paused(), "3"))
 }

@@ -86,7 +86,7 @@ spec:
                       down: {type: boolean, description: Something else has scaled its workloads to zero.}
                       frees: {type: object, properties: {pods: {type: integer}, milliCPU: {type: integer}, memoryBytes: {type: integer}}}
                 together: {type: boolean, description: The group is a whole namespace.}
-                otherWorkloads: {type: array, items: {type: string}, description: The workloads that sleep with a unit and serve none of its Services.}
+                otherWorkloads: {type: array, items: {type: string}, description: The workloads that sleep with the group and serve none of its Services.}
                 window:
                   type: object
                   description: The window that is open, or else the next.

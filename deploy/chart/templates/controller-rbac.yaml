@@ -18,11 +18,15 @@ rules:
   - apiGroups: [""]
     resources: [nodes, namespaces]
     verbs: [list, watch]
-  # To say why a wake has failed, to see an init container at work, and to tell a unit's own traffic from use.
+  # To say why a wake has failed, to inspect a group's pods before it sleeps, and to tell its own traffic from use.
   # A patch has kubelet probe a starting pod again. The admission policy wakeproxy-controller narrows it to one annotation.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]
+  # Pods that use CPU keep their group awake.
+  - apiGroups: [metrics.k8s.io]
+    resources: [pods]
+    verbs: [list]
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch, create, patch]

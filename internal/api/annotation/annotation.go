@@ -57,6 +57,7 @@ const (
 
 // A Policy is what a Service's annotations say. A bad value leaves its field at the default.
 type Policy struct {
+	Treatment
 	// OptedIn is set if the owner asks for connections to be held.
 	OptedIn bool
 	unidle  bool
@@ -97,10 +98,11 @@ type Policy struct {
 	// Targets is empty if the Service's selector is to find them.
 	Targets []Target
 	// NoTargets leaves scaling to others.
-	NoTargets     bool
-	DependsOn     []string
-	NoPlaceholder bool
-	State         State
+	NoTargets bool
+	DependsOn []string
+	// NoPlaceholder and WantsPlaceholder are both unset if the owner has not chosen.
+	NoPlaceholder, WantsPlaceholder bool
+	State                           State
 	// Errors has one entry for each bad annotation.
 	Errors []error
 }
@@ -176,7 +178,7 @@ const maxErrors = 10
 func (p *Policy) set(key, value string) (err error) {
 	switch key {
 	case IdleAfter:
-		p.NeverSleeps = value == Never
+		p.NeverSleeps = isNever(value)
 		if p.NeverSleeps {
 			return nil
 		}
@@ -245,8 +247,15 @@ func (p *Policy) set(key, value string) (err error) {
 		})
 	case Placeholder:
 		publish, err := boolean(value, true)
-		p.NoPlaceholder = !publish
+		p.NoPlaceholder, p.WantsPlaceholder = !publish, publish && err == nil
 		return err
+	case LocalData, CPUThreshold, CronJobs:
+		return p.Treatment.set(key, value)
+	case PodListKey:
+		if !IsPodList(value) {
+			return errors.New("want the name of a list of pods")
+		}
+		p.PodList = value
 	case Balance, ResetConnections, Weight: // ParseTraffic reads these
 	default:
 		return p.State.set(key, value)

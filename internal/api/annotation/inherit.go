@@ -15,8 +15,11 @@ type Defaults map[string]string
 // inheritable has the owner's annotations that mean the same for any Service.
 var inheritable = []string{
 	IdleAfter, Unidle, HoldTimeout, Hold, Release, IgnoreSources, IgnorePorts, IgnoreSilent, Paused, Placeholder, Awake, Observe,
-	ProbePaths, ProbeAgents, WaitingPage,
+	ProbePaths, ProbeAgents, WaitingPage, LocalData, CPUThreshold,
 }
+
+// onlyForNamespace has the defaults that a Service cannot have by itself.
+var onlyForNamespace = []string{Together, CronJobs}
 
 // maxDefaultLength bounds a value that is copied to every Service of a namespace.
 const maxDefaultLength = 16 << 10
@@ -102,9 +105,9 @@ func checkPlace(key, value string, inherited bool) error {
 	switch {
 	case inherited && len(value) > maxDefaultLength:
 		return fmt.Errorf("a default can have at most %d bytes", maxDefaultLength)
-	case key == Together && !inherited:
+	case slices.Contains(onlyForNamespace, key) && !inherited:
 		return errors.New("it belongs on the Namespace")
-	case key != Together && inherited && !slices.Contains(inheritable, key):
+	case inherited && !slices.Contains(inheritable, key) && !slices.Contains(onlyForNamespace, key):
 		return errors.New("it belongs on a Service, and not on the Namespace")
 	}
 	return nil

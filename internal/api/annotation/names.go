@@ -2,6 +2,7 @@ package annotation
 
 import (
 	"fmt"
+	"hash/crc32"
 	"slices"
 	"strings"
 
@@ -14,10 +15,18 @@ const PlaceholderManager = "controller.wakeproxy.io"
 // UnitName stands for a Service's on the slices that list the pods of a unit. No Service can have it.
 const UnitName = "wakeproxy.unit"
 
+// PodsOfLabel is on the slices that list the pods of a group that is no unit. It names the Service that owns them.
+const PodsOfLabel = prefix + "pods-of"
+
+// PodListOf returns the name on those slices. It must fit a label's value, as a Service's name only just does.
+func PodListOf(service string) string {
+	return fmt.Sprintf("wakeproxy.%s.%08x", strings.TrimRight(service[:min(len(service), 40)], "-"), crc32.ChecksumIEEE([]byte(service)))
+}
+
 // IsPodList reports whether the name on a slice stands for the pods of a group, and not for a Service.
 func IsPodList(name string) bool { return strings.HasPrefix(name, "wakeproxy.") }
 
-var ownersKeys = slices.Concat(inheritable, trafficKeys, []string{Targets, DependsOn, Together})
+var ownersKeys = slices.Concat(inheritable, trafficKeys, onlyForNamespace, []string{Targets, DependsOn})
 
 // knownKeys is sorted. In this order ours follow OpenShift's, and so win.
 var knownKeys = slices.Sorted(slices.Values(slices.Concat(ownersKeys, StateKeys)))

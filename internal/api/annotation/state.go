@@ -22,6 +22,8 @@ const (
 	ReadinessProbes = prefix + "readiness-probes"
 	// WakeFailed is written only where nodes answer HTTP.
 	WakeFailed = prefix + "wake-failed"
+	// PodListKey is written only where a group that is no unit needs a PodList.
+	PodListKey = prefix + "pod-list"
 	// Inherited has the Service's Defaults. Agents may not read a Namespace, so the controller writes them here.
 	Inherited = prefix + "inherited"
 	// SavingsKey has a prefix of its own. An older controller leaves awake a Service with an unknown annotation
@@ -33,7 +35,7 @@ const (
 )
 
 // StateKeys are all of those.
-var StateKeys = []string{IdledAt, UnidleTargets, PhaseKey, AwakeUntil, HoldChosen, ReadinessProbes, WakeFailed, Inherited, SavingsKey, OpenShiftIdledAt, OpenShiftTargets}
+var StateKeys = []string{IdledAt, UnidleTargets, PhaseKey, AwakeUntil, HoldChosen, ReadinessProbes, WakeFailed, PodListKey, Inherited, SavingsKey, OpenShiftIdledAt, OpenShiftTargets}
 
 // State is where a Service stands between awake and asleep.
 type State struct {

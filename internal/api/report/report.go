@@ -41,7 +41,7 @@ type Report struct {
 	ProxyName string `json:"proxyName,omitempty"`
 	// CannotHold is set if the node would refuse connections to any Service once it sleeps.
 	CannotHold bool `json:"cannotHold,omitempty"`
-	// Obstacle says why, if that is the node's network plugin or its kube-proxy. Then not even a sleep by hand is safe.
+	// Obstacle says why, if that is the node's network plugin or its kube-proxy.
 	Obstacle string `json:"obstacle,omitempty"`
 	// Confirms answers for every Service that settles at this version or an earlier one. The node had
 	// rules to hold it before it last looked for use, and has nothing against the sleep but what Services says.

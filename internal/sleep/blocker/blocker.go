@@ -30,12 +30,16 @@ const (
 	Doubt
 	// Last is for a check that is made only if no other has found anything, as it costs requests or would only add noise.
 	Last
+	// FromInspection is for a blocker that only another inspection of the pods can lift.
+	FromInspection
 )
 
 // The reasons that the lifecycle knows by name.
 const (
 	Paused        record.Reason = "Paused"
 	FrontEnd      record.Reason = "FrontEndCannotWake"
+	BadWorkload   record.Reason = "BadWorkloadAnnotation"
+	CannotHold    record.Reason = "NodeCannotHold"
 	InUse         record.Reason = "InUse"
 	NotWatched    record.Reason = "NotWatchedLongEnough"
 	Dependent     record.Reason = "DependentIsAwake"
@@ -58,9 +62,12 @@ var checks = []check{
 	{"NeverSleeps", Absolute | Wakes, neverSleeps},
 	{"NoService", Absolute | Wakes, noService},
 	{"Operator", Absolute | Warns, anyMember(isOperated)},
+	{"LocalData", Absolute | Warns, anyWorkload(hasLocalData)},
+	{"DoNotDisrupt", Absolute | Warns, anyWorkload(asksToStay)},
 	{FrontEnd, Absolute | Wakes, anyService(behindFrontEnd)},
 	{"BadAnnotation", Absolute | Warns, anyMember(hasBadAnnotation)},
 	{"BadSchedule", Absolute | Wakes | Warns, anyService(hasBadSchedule)},
+	{BadWorkload, Absolute | Wakes | Warns, hasUnreadAnnotation},
 	{"NoAddress", Absolute | Warns, anyMember(hasNoAddress)},
 	{"NotOptedIn", Absolute | Wakes, anyMember(hasNotOptedIn)},
 	{"NoWorkload", Absolute | Warns, anyMember(hasNoWorkload)},
@@ -73,7 +80,8 @@ var checks = []check{
 	{"KEDA", Absolute | Warns, anyWorkload(isUnfitForKEDA)},
 	{"SharedWorkload", Absolute | Warns, sharedWithOthers},
 	{"JobRunning", Absolute | Wakes, jobIsRunning},
-	{"Window", Absolute | Wakes, anyService(isInWindow)},
+	{"CronJobDue", Absolute | Wakes, cronJobIsDue},
+	{"Window", Absolute | Wakes, isInWindow},
 	{WritesUndone, Absolute | Wakes, writesAreUndone},
 	{Unfinished, Wakes, wakeIsUnfinished},
 	{"NoIdleAfter", 0, anyRunning(hasNoIdleAfter)},
@@ -81,15 +89,19 @@ var checks = []check{
 	{"RolloutFailed", Warns, inRollout(workload.Stuck)},
 	{"RollingOut", 0, inRollout(workload.RollingOut)},
 	{"RolloutUnobserved", Doubt, inRollout(workload.Unobserved)},
-	{"NodeCannotHold", Doubt, nodeIsObstructed},
+	{CannotHold, Doubt | Wakes, nodeCannotHold},
 	{InUse, 0, anyRunning(isInUse)},
 	{Dependent, 0, dependentIsAwake},
-	{"UnitTooLarge", Warns, unitIsTooLarge},
-	{"UnresolvedEndpoint", Warns, unresolvedLeadsIntoUnit},
+	{"HeadlessClient", Warns, clientCannotWake},
+	{"TooManyPods", Warns, hasTooManyPods},
+	{"UnresolvedEndpoint", Warns, unresolvedLeadsToPod},
 	{"NodeCannotReport", Doubt | Last, anyRunning(isUnseen)},
 	{NotWatched, Doubt | Last, anyRunning(isWatchedTooBriefly)},
-	{"UnitPodsUnknown", Doubt | Last, unitPodsAreUnknown},
+	{"PodsUnknown", Doubt | Last, podsAreUnknown},
 	{"InitContainer", Doubt | Last, anyRunning(isInitializing)},
+	{"PodAsksToStay", FromInspection | Last, podAsksToStay},
+	{"Busy", FromInspection | Last, podIsBusy},
+	{"InspectionFailed", FromInspection | Doubt | Warns | Last, inspectionHasFailed},
 	{RequestFailed, Doubt | Warns, requestHasFailed},
 	{Observed, Absolute | Wakes, anyService(isObserved)},
 }
@@ -103,9 +115,12 @@ type Facts struct {
 	// Running has the members whose use counts: all but those that something else has scaled to zero.
 	Running []*group.Service
 	// Restore has the workloads that a wake would scale up.
-	Restore []workload.Ref
-	Idle    *IdleTimer
-	Unit    group.UnitPods
+	Restore   []workload.Ref
+	Idle      *IdleTimer
+	Inspector *Inspector
+	Listed    group.ListedPods
+	// UsualWake is how long a wake takes, or 0.
+	UsualWake time.Duration
 	// Replicas returns a workload's count, or 0 if it is not known.
 	Replicas func(workload.Ref) int32
 	// Pods returns what the pods of a Service with no ready endpoint say, or else has them read.
@@ -162,6 +177,13 @@ func found(format string, args ...any) *finding {
 func (f *finding) withRemedy(format string, args ...any) *finding {
 	f.remedy = fmt.Sprintf(format, args...)
 	return f
+}
+
+func refused(why *group.Refusal) *finding {
+	if why == nil {
+		return nil
+	}
+	return &finding{message: why.Cause, remedy: why.Remedy}
 }
 
 // foundUntil returns nil once a time has come.

@@ -10,14 +10,16 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 )
 
-// behindFrontEnd finds a load balancer that sends only to pods. It passes by both the nodes' rules and the
-// placeholder, so its clients could not wake the Service.
-func behindFrontEnd(_ *Facts, s *group.Service) *finding {
-	frontEnd, remedy := frontEndOf(s)
-	if frontEnd == "" {
+// behindFrontEnd finds a load balancer that sends only to pods, and so passes by both the nodes' rules and the
+// placeholder. It also finds a front end that the placeholder would mislead.
+func behindFrontEnd(f *Facts, s *group.Service) *finding {
+	if frontEnd, remedy := frontEndOf(s); frontEnd != "" {
+		return found("it is behind %s, whose clients could not wake it", frontEnd).withRemedy("%s", remedy)
+	}
+	if s.Passive {
 		return nil
 	}
-	return found("it is behind %s, whose clients could not wake it", frontEnd).withRemedy("%s", remedy)
+	return refused(f.MisreadsPlaceholder(s))
 }
 
 func frontEndOf(s *group.Service) (frontEnd, remedy string) {

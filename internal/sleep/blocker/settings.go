@@ -1,7 +1,9 @@
 package blocker
 
 import (
+	"cmp"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
@@ -34,7 +36,7 @@ func neverSleeps(f *Facts) *finding {
 		return found
 	}
 	return anyWorkload(func(f *Facts, r workload.Ref) *finding {
-		if w := f.Workloads[r]; w == nil || !w.NeverSleeps {
+		if !f.NeverSleeps(r) {
 			return nil
 		}
 		return found("%s"+never, r).withRemedy(removeIt)
@@ -54,6 +56,21 @@ func hasBadAnnotation(_ *Facts, s *group.Service) *finding {
 		return found("%v", s.Policy.Errors[0]).withRemedy("correct that annotation")
 	case s.Unknown != nil:
 		return found("%v", s.Unknown).withRemedy("correct that annotation")
+	}
+	return nil
+}
+
+func hasUnreadAnnotation(f *Facts) *finding {
+	refs := slices.Clip(f.Sleepers)
+	for _, w := range f.Jobs {
+		if w.Kind == workload.CronJob {
+			refs = append(refs, w.Ref())
+		}
+	}
+	for _, r := range refs {
+		if err := f.Unread(r); err != nil {
+			return found("%v", err).withRemedy("correct or remove that annotation")
+		}
 	}
 	return nil
 }
@@ -123,12 +140,22 @@ func sharedWithOthers(f *Facts) *finding {
 	return nil
 }
 
-func isInWindow(f *Facts, s *group.Service) *finding {
-	window := s.Policy.Awake.Next(f.Clock.Now)
-	if f.Clock.Before(window.Opens) || !f.Clock.Before(window.Closes) {
-		return nil
+func isInWindow(f *Facts) *finding {
+	isOpen := func(whose string, windows annotation.Schedule) *finding {
+		window := windows.Next(f.Clock.Now)
+		if f.Clock.Before(window.Opens) || !f.Clock.Before(window.Closes) {
+			return nil
+		}
+		return found("%s is open until %s, by the annotation %s", whose, window.Closes.Format("Mon 15:04 MST"), annotation.Awake)
 	}
-	return found("its window is open until %s, by the annotation %s", window.Closes.Format("Mon 15:04 MST"), annotation.Awake)
+	return cmp.Or(
+		anyService(func(_ *Facts, s *group.Service) *finding { return isOpen("its window", s.Policy.Awake) })(f),
+		anyWorkload(func(_ *Facts, r workload.Ref) *finding {
+			if windows := f.WindowsOf(r); len(windows) > 0 {
+				return isOpen("the window of "+r.String(), windows)
+			}
+			return nil
+		})(f))
 }
 
 func hasNoIdleAfter(_ *Facts, s *group.Service) *finding {

@@ -18,7 +18,10 @@ import (
 // witness, and in a large cluster some agent has always restarted lately.
 const othersWatch = 10 * time.Minute
 
-const runAgent = "run the agent there, or move the pod"
+const (
+	runAgent   = "run the agent there, or move the pod"
+	checkAgent = "look at that node's agent"
+)
 
 // An IdleTimer has what the nodes' reports do not say of a group's idle time. Without it, the idle time goes by
 // the reports alone. Its zero value is ready for use.
@@ -27,6 +30,7 @@ type IdleTimer struct {
 	since    time.Time
 	stopped  bool
 	services map[types.UID]*serviceTimer
+	steps    map[workload.Ref]rolloutStep
 }
 
 type serviceTimer struct {
@@ -51,6 +55,7 @@ func (t *IdleTimer) of(s *group.Service, now time.Time) *serviceTimer {
 func (f *Facts) UpdateIdleTimer() {
 	t, now := f.Idle, f.Clock.Now
 	stopped := f.Spec.Phase == record.Down || anyService(isPaused)(f) != nil
+	f.noteRolloutSteps()
 	for _, r := range f.Sleepers {
 		rollout := f.rolloutOf(r)
 		t.since = clock.Later(t.since, rollout.Ended)
@@ -111,12 +116,19 @@ func (f *Facts) blindNode(s *group.Service) string {
 	return ""
 }
 
-// nodeIsObstructed is not Absolute, since a node that follows no Service writes no report. A sleep by hand asks later.
-func nodeIsObstructed(f *Facts) *finding {
+// nodeCannotHold is not Absolute, since a node that follows no Service writes no report. A sleep by hand asks later.
+func nodeCannotHold(f *Facts) *finding {
 	if err := f.Fleet.Obstacle(); err != nil {
-		return found("%v", err)
+		return found("%v", err).withRemedy(checkAgent)
 	}
-	return nil
+	return anyMember(func(_ *Facts, s *group.Service) *finding {
+		for _, usage := range f.Fleet.Services[s.Key()].Usage {
+			if usage.CannotHold {
+				return found("node %s cannot hold its connections", usage.Node).withRemedy(checkAgent)
+			}
+		}
+		return nil
+	})(f)
 }
 
 func isInUse(f *Facts, s *group.Service) *finding {
@@ -131,9 +143,8 @@ func isInUse(f *Facts, s *group.Service) *finding {
 	return nil
 }
 
-// isUnseen says where a Service could be in use with nobody to tell, or could not be held.
+// isUnseen says where a Service could be in use with nobody to tell.
 func isUnseen(f *Facts, s *group.Service) *finding {
-	const checkAgent = "look at that node's agent"
 	if f.Fleet.Err != nil {
 		return found("%v", f.Fleet.Err).withRemedy("see whether the controller runs, and what it logs")
 	}
@@ -144,11 +155,6 @@ func isUnseen(f *Facts, s *group.Service) *finding {
 		return found("it has a pod on node %s, where no agent sees its use", node).withRemedy(runAgent)
 	}
 	evidence := f.Fleet.Services[s.Key()]
-	for _, usage := range evidence.Usage {
-		if usage.CannotHold {
-			return found("node %s cannot hold its connections", usage.Node).withRemedy(checkAgent)
-		}
-	}
 	for _, node := range s.Nodes {
 		// While it settles, each node's confirmation is awaited, and its pod may just have gone.
 		if !isWitness(evidence, node) && f.Spec.Phase != record.Settling {

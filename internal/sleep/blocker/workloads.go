@@ -11,8 +11,8 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// initTime is how long an init container keeps a group awake. It is a Deployment's default deadline.
-const initTime = 10 * time.Minute
+// progressDeadline is a Deployment's default. It bounds an init container, and each step of a StatefulSet's rollout.
+const progressDeadline = 10 * time.Minute
 
 func isOperated(_ *Facts, s *group.Service) *finding {
 	if s.Operated == nil {
@@ -50,9 +50,12 @@ func hasTooManyReplicas(f *Facts, r workload.Ref) *finding {
 	return found("%s has %d replicas, and would wake with only %d", r, f.Replicas(r), f.MaxWakeReplicas).withRemedy("raise the controller's --max-wake-replicas")
 }
 
+func hasLocalData(f *Facts, r workload.Ref) *finding { return refused(f.LosesData(r)) }
+func asksToStay(f *Facts, r workload.Ref) *finding   { return refused(f.AsksToStay(r)) }
+
 func hasHazard(f *Facts, r workload.Ref) *finding {
-	for _, w := range append(slices.Clip(f.Owned[r]), f.Workloads[r]) {
-		if w != nil && w.Hazard != nil {
+	for _, w := range f.Parts(r) {
+		if w.Hazard != nil {
 			return found("scaling %s to zero would %s", w.Ref(), w.Hazard.Loss).withRemedy("%s", w.Hazard.Remedy)
 		}
 	}
@@ -85,14 +88,44 @@ func isUnfitForKEDA(f *Facts, r workload.Ref) *finding {
 	return nil
 }
 
+// A rolloutStep is the latest of a workload that does not record when it made it.
+type rolloutStep struct {
+	workload.Progress
+	since time.Time
+}
+
+func (f *Facts) noteRolloutSteps() {
+	known := f.Idle.steps
+	f.Idle.steps = nil
+	for _, r := range f.Sleepers {
+		for _, w := range f.Parts(r) {
+			if w.Rollout.Progress == nil || w.Replicas == 0 {
+				continue
+			}
+			step, seen := known[w.Ref()]
+			if !seen || step.Progress != *w.Rollout.Progress {
+				step = rolloutStep{*w.Rollout.Progress, f.Clock.Now}
+			}
+			if f.Idle.steps == nil {
+				f.Idle.steps = map[workload.Ref]rolloutStep{}
+			}
+			f.Idle.steps[w.Ref()] = step
+		}
+	}
+}
+
 // rolloutOf returns how far a workload that runs has got. A kind that is not watched shows that in what it owns.
 func (f *Facts) rolloutOf(r workload.Ref) (worst workload.Rollout) {
 	activeSets := 0
-	for _, w := range append(slices.Clip(f.Owned[r]), f.Workloads[r]) {
-		if w == nil || w.Replicas == 0 {
+	for _, w := range f.Parts(r) {
+		if w.Replicas == 0 {
 			continue
 		}
-		worst = workload.Rollout{Phase: max(worst.Phase, w.Rollout.Phase), Ended: clock.Later(worst.Ended, w.Rollout.Ended)}
+		rollout := w.Rollout
+		if step, known := f.Idle.steps[w.Ref()]; known && !f.Clock.Within(progressDeadline, step.since) {
+			rollout = workload.Rollout{Phase: step.Failed, Ended: step.since.Add(progressDeadline)}
+		}
+		worst = workload.Rollout{Phase: max(worst.Phase, rollout.Phase), Ended: clock.Later(worst.Ended, rollout.Ended)}
 		if w.Kind == workload.ReplicaSet {
 			activeSets++
 		}
@@ -123,8 +156,8 @@ func isInitializing(f *Facts, s *group.Service) *finding {
 	if f.Spec.Phase != record.Awake {
 		return nil
 	}
-	if pods, known := f.Pods(s); known && !f.Clock.Within(initTime, pods.InitSince) {
+	if pods, known := f.Pods(s); known && !f.Clock.Within(progressDeadline, pods.InitSince) {
 		return nil
 	}
-	return found("its pods get %v for an init container", initTime)
+	return found("its pods get %v for an init container", progressDeadline)
 }

@@ -57,10 +57,7 @@ func (c *Client) controllerHasStopped(ctx context.Context) (bool, error) {
 func (c *Client) RemoveState(ctx context.Context) (lost, failed error) {
 	err := c.eachGroup(ctx, metav1.NamespaceAll, func(namespace string, g *group.Group) {
 		lost = errors.Join(lost, c.lostCounts(ctx, namespace, g))
-		var requests []request.Request
-		if g.OwnsUnitSlices {
-			requests = request.ForSlices(g.UnitSlices(), nil)
-		}
+		requests := request.ForSlices(g.PodSlices(), nil)
 		for _, s := range g.Services {
 			requests = append(requests, request.ForSlices(s.Placeholders, nil)...)
 			removal := map[string]string{}

@@ -62,13 +62,15 @@ func (s *Sender) Send(ctx context.Context, api *API, action request.Action) requ
 		}
 	case request.RemoveMark:
 		kind, _ := r.ScaledObject.Ref().Adapter()
-		body := patchOf(r.ScaledObject.ResourceVersion, workload.Patch{Annotations: map[string]*string{workload.PausedForSleep: nil}})
+		body := patchOf(r.ScaledObject.ResourceVersion, workload.Patch{Annotations: map[string]*string{annotation.PausedForSleep: nil}})
 		result.Err = body.asMerge(api.request(http.MethodPatch, kind.Location(), s.Namespace).Name(r.ScaledObject.Name)).Do(ctx).Error()
 	case request.ReadPods:
 		list, err := api.CoreV1().Pods(s.Namespace).List(ctx, metav1.ListOptions{LabelSelector: r.Selector.String(), Limit: maxPodsRead})
 		if result.Err = err; err == nil {
 			result.Pods = workload.OfPods(list.Items)
 		}
+	case request.Inspect:
+		result.Inspection = api.inspect(ctx, s.Namespace, r)
 	case request.WriteSlice:
 		result.Count.Version, result.Err = api.write(ctx, Slices.Resource, s.Namespace, r.Slice)
 	case request.DeleteSlice:

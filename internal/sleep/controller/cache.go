@@ -64,10 +64,8 @@ func (c *Controller) objects(n *namespaceState, first workload.Ref) (refs []work
 		if r.Kind == group.ServiceKind {
 			each(c.cache.slices, serviceIndex, n.name+"/"+r.Name, o.Add)
 		}
-		if r == group.UnitRef {
-			o.Pods, o.PodsListed = c.units.of(n.name)
-		}
 	}
+	o.Pods, o.PodsListed = c.pods.of(n.name, refs)
 	for _, index := range c.cache.shared {
 		each(index, cache.NamespaceIndex, n.name, o.Add)
 	}

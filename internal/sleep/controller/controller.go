@@ -59,7 +59,7 @@ type Controller struct {
 	metrics         *metrics
 	events          eventrecord.EventRecorder
 	cache           caches
-	units           unitPods
+	pods            watchedPods
 	policies        otherPolicies
 	reprober        *reprober
 	nodes           *nodes
@@ -92,7 +92,7 @@ func New(config *rest.Config, settings Settings, registerer prometheus.Registere
 		return nil, err
 	}
 	c := &Controller{settings: settings, forClients: forClients, api: api, metrics: newMetrics(registerer), queue: newWorkQueue(), reprober: newReprober()}
-	c.units.watches = map[string]*podWatch{}
+	c.pods.watches = map[string]*podWatch{}
 	c.nodes = newNodes(c.queue)
 	c.dispatcher = dispatcher{spawn: c.running.Go, namespaces: map[string]*backlog{}}
 	return c, nil
@@ -167,6 +167,7 @@ func (c *Controller) decide(ctx context.Context, k key) {
 		c.carryOut(ctx, n.name, outcome)
 		c.watchAwaitedPods(ctx, outcome)
 	}
+	c.watchPods(ctx, n.name, refs, objects.PodsListed, decision)
 	c.queue.end(n, last, name, decision.Again)
 	c.metrics.measure(n, refs, &in, decision)
 }

@@ -13,15 +13,17 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// A Group is what sleeps and wakes as one: a Service, the Services of one workload, or a whole unit.
+// A Group is what sleeps and wakes as one: a Service, the Services of one workload or of workloads that a headless Service ties together, or a whole unit.
 type Group struct {
 	*Namespace
 	// Name is that of its record.
 	Name string
 	// IsUnit is set if it is a whole namespace.
 	IsUnit bool
-	// OwnsUnitSlices is set if the slices that list a unit's pods exist, and are this group's to keep or to remove.
-	OwnsUnitSlices bool
+	// PodList is the name on the slices that list its pods, or "" if the nodes need none.
+	PodList string
+	// ownsUnitSlices is set if the slices that list a unit's pods exist, and are this group's to keep or to remove.
+	ownsUnitSlices bool
 	// Members are the Services whose connections keep it awake and wake it, in order of name. A record that has
 	// outlasted its Services has none.
 	Members []*Service
@@ -32,6 +34,8 @@ type Group struct {
 	Services []*Service
 	// Sleepers are the workloads that a sleep stops, in order. Unserved are those of them that are no member's.
 	Sleepers, Unserved []workload.Ref
+	// Jobs are the Jobs and CronJobs that it must be up for.
+	Jobs []*workload.Workload
 	// Records are the stored records that speak of its Services or its workloads.
 	Records []*record.SleepGroup
 }
@@ -56,9 +60,15 @@ func Resolve(o Objects, limits workload.Limits) (*Namespace, []*Group) {
 			groupOf(s.Name).addMember(s)
 		}
 	}
+	for _, r := range n.peers {
+		if g := bySet[sets.find(r)]; g != nil && !n.isTarget(r) {
+			g.Unserved = append(g.Unserved, r)
+		}
+	}
 	for _, s := range n.Services {
 		if s.takesPart() && s.Group.Members[0] == s {
 			s.Group.findWorkloads()
+			s.Group.findHeadlessClients()
 		}
 	}
 	for _, s := range n.Services {
@@ -71,8 +81,8 @@ func Resolve(o Objects, limits workload.Limits) (*Namespace, []*Group) {
 		g := groupOf(r.Name)
 		g.Records = append(g.Records, r)
 	}
-	if len(n.UnitSlices()) > 0 {
-		groupOf(annotation.UnitName).OwnsUnitSlices = true
+	if len(n.unitSlices()) > 0 {
+		groupOf(annotation.UnitName).ownsUnitSlices = true
 	}
 	for g := range maps.Values(bySet) {
 		g.Name = g.chooseName()
@@ -102,6 +112,7 @@ func (n *Namespace) tieServices() disjointSets {
 	for _, r := range n.unserved {
 		sets.join(UnitRef, r)
 	}
+	n.tiePeers(sets)
 	return sets
 }
 
@@ -119,8 +130,9 @@ func (g *Group) addMember(s *Service) {
 // findWorkloads finds the bystanders too.
 func (g *Group) findWorkloads() {
 	if g.IsUnit {
-		g.Unserved = g.WithScalers(g.unserved)
+		g.Unserved, g.Jobs, g.PodList = g.unserved, slices.Clip(g.jobs), annotation.UnitName
 	}
+	g.Unserved = g.WithScalers(g.Unserved)
 	g.Sleepers = slices.Clone(g.Unserved)
 	for _, s := range g.Members {
 		g.Sleepers = append(g.Sleepers, g.WithScalers(s.Targets)...)

@@ -11,9 +11,14 @@ import (
 )
 
 // NodeSettings returns the annotations that tell the nodes what they may not read themselves: a Service's defaults,
-// and how to hold and release its connections. An empty value removes an annotation.
+// its group's pods, and how to hold and release its connections. An empty value removes an annotation.
 func (n *Namespace) NodeSettings(s *Service) map[string]string {
+	podList := ""
+	if g := s.Group; g.IsMember(s) && !g.IsUnit {
+		podList = g.PodList
+	}
 	return map[string]string{
+		annotation.PodListKey:      podList,
 		annotation.Inherited:       s.inherited.Encode(),
 		annotation.HoldChosen:      n.holdToChoose(s),
 		annotation.ReadinessProbes: n.probesToPublish(s),

@@ -52,10 +52,10 @@ func (x *Index) Set(r workload.Ref, object metav1.Object) (affected []workload.R
 	switch object := object.(type) {
 	case *corev1.Service:
 		was, _ := old.(*corev1.Service)
-		return x.tieService(object, was != nil && maps.Equal(was.Spec.Selector, object.Spec.Selector))
+		return x.tieService(object, was != nil && maps.Equal(was.Spec.Selector, object.Spec.Selector) && isHeadless(was) == isHeadless(object))
 	case *workload.Workload:
 		was, _ := old.(*workload.Workload)
-		return x.tieWorkload(object, was != nil && maps.Equal(was.PodLabels, object.PodLabels))
+		return x.tieWorkload(object, was != nil && maps.Equal(was.PodLabels, object.PodLabels) && slices.Equal(was.Hosts, object.Hosts))
 	case *record.SleepGroup:
 		return x.tie(r, append(x.limits.CountsOf(object.Spec.Restore).Refs(), ServiceRef(r.Name)))
 	}
@@ -88,14 +88,19 @@ func (x *Index) tieService(s *corev1.Service, sameSelector bool) (loosened []wor
 		candidates = slices.Values(x.ties[ServiceRef(s.Name)])
 	}
 	for r := range candidates {
-		if w, ok := x.objects[r].(*workload.Workload); ok && w.MayBeSelectedBy(s.Spec.Selector) {
+		if w, ok := x.objects[r].(*workload.Workload); ok && concerns(s, w) {
 			ties = append(ties, r)
 		}
 	}
 	return x.tie(ServiceRef(s.Name), ties)
 }
 
-func (x *Index) tieWorkload(w *workload.Workload, sameLabels bool) (loosened []workload.Ref) {
+// concerns reports whether a workload may be behind a Service, or is a client that could not wake it.
+func concerns(s *corev1.Service, w *workload.Workload) bool {
+	return w.MayBeSelectedBy(s.Spec.Selector) || isHeadless(s) && w.Dials(s)
+}
+
+func (x *Index) tieWorkload(w *workload.Workload, sameLabelsAndHosts bool) (loosened []workload.Ref) {
 	var ties []workload.Ref
 	if w.SpeaksForOwner() {
 		ties = append(ties, w.Owner)
@@ -104,15 +109,15 @@ func (x *Index) tieWorkload(w *workload.Workload, sameLabels bool) (loosened []w
 		ties = append(ties, w.Scaler.Target)
 	}
 	loosened = x.tie(w.Ref(), ties)
-	if sameLabels {
+	if sameLabelsAndHosts {
 		return loosened
 	}
 	loosened = append(loosened, x.tieSelectorsAgain(w.Ref())...)
-	if w.PodLabels == nil {
+	if w.PodLabels == nil && w.Hosts == nil {
 		return loosened
 	}
 	for from, object := range x.objects {
-		if s, ok := object.(*corev1.Service); ok && w.MayBeSelectedBy(s.Spec.Selector) {
+		if s, ok := object.(*corev1.Service); ok && concerns(s, w) {
 			x.tie(from, append(slices.Clone(x.ties[from]), w.Ref()))
 		}
 	}

@@ -60,10 +60,11 @@ func (n *Namespace) inherit() {
 		s.State = s.Policy.State
 		s.Unknown = annotation.Unknown(s.Annotations, s.inherited)
 	}
-	if settings := n.objects.Settings; settings != nil && annotation.ParseWith(nil, settings.Defaults).TakesPart() {
+	if n.defaults.TakesPart() {
 		for _, s := range n.Services {
 			onlyWay := slices.ContainsFunc(s.Targets, func(r workload.Ref) bool { return !n.isServed(r) && n.maySleep(r) })
-			s.leftOut = s.Operated != nil || s.Headless && onlyWay
+			isKept := slices.ContainsFunc(s.Targets, func(r workload.Ref) bool { return n.whyKept(r) != nil })
+			s.leftOut = s.Operated != nil || s.Headless && onlyWay || !s.Passive && isKept
 		}
 	}
 }

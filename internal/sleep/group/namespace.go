@@ -27,7 +27,7 @@ type Objects struct {
 	PolicyDoubt   error
 	// Settings is nil if the Namespace could not be read. Each Service then keeps the defaults that it has stored.
 	Settings *Settings
-	// Pods has all of the namespace, if it is a unit and PodsListed is set.
+	// Pods has all of the namespace, if PodsListed is set. They are listed only where a group has a PodList.
 	Pods       []*Pod
 	PodsListed bool
 }
@@ -69,15 +69,19 @@ type Namespace struct {
 	Operated map[workload.Ref]*workload.Workload
 	// Unresolved are the Services that have endpoints of no known workload. If that workload slept, their clients could not wake it.
 	Unresolved []*Service
-	// RunningJob is the first by name in a unit, or nil.
-	RunningJob *workload.Workload
 
 	objects Objects
-	byName  map[string]*Service
+	// defaults is what the Namespace's own annotations say.
+	defaults *annotation.Policy
+	byName   map[string]*Service
 	// users has the Services that select or target each workload.
 	users map[workload.Ref][]*Service
-	// unserved has, in order, a unit's CronJobs and the workloads that none of its members serves.
+	// unserved has, in order, the CronJobs that a unit suspends and the workloads that none of its members serves.
 	unserved []workload.Ref
+	// jobs has, in order, a unit's Jobs and its other CronJobs.
+	jobs []*workload.Workload
+	// peers has, in order, the workloads that a headless Service ties to others.
+	peers []workload.Ref
 }
 
 func newNamespace(o Objects, limits workload.Limits) *Namespace {
@@ -85,6 +89,10 @@ func newNamespace(o Objects, limits workload.Limits) *Namespace {
 		Limits: limits, objects: o, byName: map[string]*Service{}, users: map[workload.Ref][]*Service{},
 		Workloads: map[workload.Ref]*workload.Workload{}, Scalers: map[workload.Ref]*workload.Workload{},
 		Owned: map[workload.Ref][]*workload.Workload{}, Operated: map[workload.Ref]*workload.Workload{},
+	}
+	n.defaults = annotation.Default
+	if o.Settings != nil {
+		n.defaults = annotation.ParseWith(nil, o.Settings.Defaults)
 	}
 	for _, w := range o.Workloads {
 		n.addWorkload(w)
@@ -99,6 +107,7 @@ func newNamespace(o Objects, limits workload.Limits) *Namespace {
 	}
 	n.inherit()
 	n.findUnserved()
+	n.findDialers()
 	for _, slice := range o.Slices {
 		if s := n.byName[slice.Service]; s != nil {
 			s.addSlice(slice)
@@ -131,16 +140,19 @@ func (n *Namespace) addWorkload(w *workload.Workload) {
 }
 
 func (n *Namespace) addService(object *corev1.Service) {
-	s := &Service{Service: object, owners: annotation.OwnersOf(object.Annotations)}
+	s := &Service{Service: object, Headless: isHeadless(object), owners: annotation.OwnersOf(object.Annotations)}
 	s.ownPolicy = annotation.ParseWith(s.owners, nil)
-	_, labelled := s.Labels[corev1.IsHeadlessService]
-	s.Headless = labelled || s.Spec.ClusterIP == "" || s.Spec.ClusterIP == corev1.ClusterIPNone
 	n.byName[s.Name] = s
 	for _, t := range s.ownPolicy.Targets {
 		if r, err := n.RefOf(t); err == nil {
 			delete(n.Operated, r) // whoever names a workload vouches for its operator
 		}
 	}
+}
+
+func isHeadless(s *corev1.Service) bool {
+	_, labelled := s.Labels[corev1.IsHeadlessService]
+	return labelled || s.Spec.ClusterIP == "" || s.Spec.ClusterIP == corev1.ClusterIPNone
 }
 
 // finish works out what depends on a Service's policy and its slices.
@@ -155,6 +167,7 @@ func (n *Namespace) finish(s *Service) {
 			s.Dependencies = append(s.Dependencies, dependency)
 		}
 	}
+	s.hasUnreadTarget = !s.Passive && slices.ContainsFunc(s.Targets, func(r workload.Ref) bool { return n.Unread(r) != nil })
 	unexplained := len(s.selects) == 0 && len(s.Policy.Targets) == 0 && !s.Policy.NoTargets
 	if unexplained && (s.Ready || len(s.Nodes) > 0) && (!s.Passive || s.Policy.NeverSleeps) {
 		n.Unresolved = append(n.Unresolved, s)
@@ -176,9 +189,4 @@ func (n *Namespace) WithScalers(refs []workload.Ref) []workload.Ref {
 		}
 	}
 	return all
-}
-
-// maySleep reports false for a workload that is left to its operator, or that has idle-after: never.
-func (n *Namespace) maySleep(r workload.Ref) bool {
-	return n.Operated[r] == nil && (n.Workloads[r] == nil || !n.Workloads[r].NeverSleeps)
 }

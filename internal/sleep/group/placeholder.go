@@ -56,7 +56,7 @@ func (s *Service) WantedPlaceholders(fleet reports.View, onlyPresent bool) (want
 			ObjectMeta: metav1.ObjectMeta{
 				Name:            name,
 				Labels:          placeholderLabels(s.Name),
-				OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Service", Name: s.Name, UID: s.UID, Controller: new(true)}},
+				OwnerReferences: s.asOwner(),
 			},
 			AddressType: discoveryv1.AddressType(family),
 			Endpoints: []discoveryv1.Endpoint{{
@@ -74,6 +74,10 @@ func (s *Service) WantedPlaceholders(fleet reports.View, onlyPresent bool) (want
 		wanted = append(wanted, slice)
 	}
 	return wanted
+}
+
+func (s *Service) asOwner() []metav1.OwnerReference {
+	return []metav1.OwnerReference{{APIVersion: "v1", Kind: "Service", Name: s.Name, UID: s.UID, Controller: new(true)}}
 }
 
 // placeholderLabels hide a placeholder from kube-proxy, which lists no slice that is labelled headless. It

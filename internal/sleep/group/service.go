@@ -38,6 +38,8 @@ type Service struct {
 	// Operated is a workload that it selects and that is left to its operator.
 	Operated     *workload.Workload
 	Dependencies []*Service
+	// Dialers are, for a headless Service, the workloads whose pod templates have its DNS name.
+	Dialers []*workload.Workload
 	// PodBindings names the TargetGroupBindings that send to its pods.
 	PodBindings []string
 
@@ -45,6 +47,8 @@ type Service struct {
 	// Nodes has those with an endpoint that can be in use.
 	Nodes        []string
 	Placeholders []*discoveryv1.EndpointSlice
+	// PodLists are the slices that it owns, and that list the pods of its group.
+	PodLists []*discoveryv1.EndpointSlice
 
 	// owners has the annotations that its owner has given it, and ownPolicy is what they alone say.
 	owners    map[string]string
@@ -53,6 +57,8 @@ type Service struct {
 	member    bool
 	// leftOut is set if the Namespace has opted in, and the Service inherits nothing although it has a workload.
 	leftOut bool
+	// hasUnreadTarget is set if a target has an annotation of ours that cannot be honoured.
+	hasUnreadTarget bool
 	// selects has the workloads whose pods are its endpoints.
 	selects []workload.Ref
 	// someEndpoints has the first address of each slice.
@@ -72,17 +78,19 @@ func (s *Service) takesPart() bool {
 
 // HasSettings reports whether the Service's owner or its Namespace has said anything about its sleep.
 func (s *Service) HasSettings() bool {
-	return annotation.Any(s.owners) || s.Unknown != nil || len(s.inherited) > 0 || s.leftOut
+	return annotation.Any(s.owners) || s.Unknown != nil || len(s.inherited) > 0 || s.leftOut || s.hasUnreadTarget
 }
 
 // needsGroup is true even of a Service that only has an annotation or a slice to be removed.
 func (s *Service) needsGroup() bool {
-	return s.HasSettings() || annotation.Any(s.Annotations) || len(s.Placeholders) > 0
+	return s.HasSettings() || annotation.Any(s.Annotations) || len(s.Placeholders)+len(s.PodLists) > 0
 }
 
 func (s *Service) addSlice(slice *Slice) {
-	if slice.Placeholder != nil {
-		s.Placeholders = append(s.Placeholders, slice.Placeholder)
+	if slice.IsPodList {
+		s.PodLists = append(s.PodLists, slice.Own)
+	} else if slice.Own != nil {
+		s.Placeholders = append(s.Placeholders, slice.Own)
 	}
 	s.Ready = s.Ready || slice.Ready
 	s.someEndpoints = append(s.someEndpoints, slice.FirstEndpoint)

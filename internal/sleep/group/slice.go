@@ -1,6 +1,7 @@
 package group
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"unique"
@@ -18,8 +19,9 @@ import (
 type Slice struct {
 	metav1.ObjectMeta
 	Service string
-	// Placeholder is the whole slice if it is one of ours. The fields below are then empty.
-	Placeholder *discoveryv1.EndpointSlice
+	// Own is the whole slice if it is one of ours: a placeholder, unless IsPodList is set. The fields below are then empty.
+	Own       *discoveryv1.EndpointSlice
+	IsPodList bool
 	// Ready is set if some endpoint is, and nodes has those with an endpoint that can be in use.
 	Ready bool
 	nodes []unique.Handle[string]
@@ -36,7 +38,8 @@ func OfSlice(o *discoveryv1.EndpointSlice) *Slice {
 		Service:    o.Labels[discoveryv1.LabelServiceName],
 	}
 	if o.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager {
-		s.Placeholder = o
+		s.Own, s.IsPodList = o, annotation.IsPodList(s.Service)
+		s.Service = cmp.Or(o.Labels[annotation.PodsOfLabel], s.Service)
 		return s
 	}
 	if len(o.Ports) == 0 { // Kubernetes puts here the pods that have none of the named target ports
@@ -49,9 +52,11 @@ func OfSlice(o *discoveryv1.EndpointSlice) *Slice {
 		s.FirstEndpoint, _ = apiaddr.ParseIP(o.Endpoints[0].Addresses[0])
 	}
 	for _, e := range o.Endpoints {
-		ready := ptr.Deref(e.Conditions.Ready, true)
-		s.Ready = s.Ready || ready && !ptr.Deref(e.Conditions.Terminating, false)
-		if e.NodeName == nil || !ready && !ptr.Deref(e.Conditions.Serving, true) {
+		ready, terminating := ptr.Deref(e.Conditions.Ready, true), ptr.Deref(e.Conditions.Terminating, false)
+		s.Ready = s.Ready || ready && !terminating
+		// A pod that is not ready may still have clients. One that is being deleted too ends whether or not its Service
+		// sleeps, and on a node that is down it stays listed for ever.
+		if e.NodeName == nil || terminating && !ready && !ptr.Deref(e.Conditions.Serving, true) {
 			continue
 		}
 		if node := unique.Make(*e.NodeName); !slices.Contains(s.nodes, node) {

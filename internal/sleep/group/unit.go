@@ -1,7 +1,6 @@
 package group
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 
@@ -18,9 +17,12 @@ func (n *Namespace) findUnserved() {
 	}
 	for _, r := range slices.SortedFunc(maps.Keys(n.Workloads), workload.CompareRefs) {
 		switch w := n.Workloads[r]; {
-		case n.isJobOfUnit(w) && w.Replicas > 0:
-			n.RunningJob = cmp.Or(n.RunningJob, w)
-		case n.maySleep(r) && !n.isServed(r) && (w.PodLabels != nil || w.Kind == workload.CronJob):
+		case n.isJobOfUnit(w):
+			n.jobs = append(n.jobs, w)
+		case !n.maySleep(r):
+		case w.Kind == workload.CronJob && n.TreatmentOf(r).SuspendsCronJobs != annotation.Yes:
+			n.jobs = append(n.jobs, w)
+		case !n.isServed(r) && (w.PodLabels != nil || w.Kind == workload.CronJob):
 			n.unserved = append(n.unserved, r)
 		}
 	}
@@ -33,14 +35,4 @@ func (n *Namespace) isServed(r workload.Ref) bool {
 
 func (n *Namespace) isJobOfUnit(w *workload.Workload) bool {
 	return w != nil && w.Kind == workload.Job && !w.NeverSleeps && n.maySleep(w.Owner)
-}
-
-// KeptRunning returns the operators' workloads that go on running while a unit sleeps, in order.
-func (g *Group) KeptRunning() (kept []*workload.Workload) {
-	for _, r := range slices.SortedFunc(maps.Keys(g.Operated), workload.CompareRefs) {
-		if w := g.Operated[r]; g.IsUnit && w.Replicas > 0 && !g.Sleeps(w.Owner) {
-			kept = append(kept, w)
-		}
-	}
-	return kept
 }

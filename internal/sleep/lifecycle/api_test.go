@@ -76,6 +76,11 @@ type api struct {
 	// placed has the node of each workload's endpoints, if that is not node1.
 	placed map[string]string
 	pods   workload.Pods
+	// cpu is what the metrics API says of the pod of each workload, or nil if there is no such API.
+	cpu        map[string]int64
+	metricsErr error
+	// inspections counts the requests for that.
+	inspections int
 }
 
 func newAPI() *api {
@@ -113,6 +118,11 @@ func (a *api) add(kind schema.GroupKind, name string, replicas int32) {
 	a.editWorkload(name, func(w *workload.Workload) {
 		*w = workload.Workload{ObjectMeta: w.ObjectMeta, Kind: kind, Replicas: replicas}
 	})
+}
+
+// annotateWorkload replaces a workload's annotations. It takes them as annotate does.
+func (a *api) annotateWorkload(name string, pairs ...string) {
+	a.editWorkload(name, func(w *workload.Workload) { w.WorkloadPolicy = annotation.ParseWorkload(changesOf(pairs)) })
 }
 
 // addScaler makes the ScaledObject keda.
@@ -209,7 +219,8 @@ func (a *api) objects() group.Objects {
 func podOf(owner workload.Ref, ip string) *group.Pod {
 	pod := &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: owner.Name + "-" + ip},
-		Spec:       corev1.PodSpec{NodeName: "node1"}, Status: corev1.PodStatus{PodIPs: []corev1.PodIP{{IP: ip}}},
+		Spec:       corev1.PodSpec{NodeName: "node1"},
+		Status:     corev1.PodStatus{PodIPs: []corev1.PodIP{{IP: ip}}, Conditions: []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue}}},
 	}
 	if owner.Name != "" {
 		pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: owner.Kind.Group + "/v1", Kind: owner.Kind.Kind, Name: owner.Name, Controller: new(true)}}
@@ -319,7 +330,28 @@ func (a *api) do(action request.Action) request.Result {
 	if result.Err == nil {
 		result.Count, result.Err = a.send(action.Request)
 	}
+	if r, ok := action.Request.(request.Inspect); ok {
+		result.Inspection = a.inspect(r)
+	}
 	return result
+}
+
+func (a *api) inspect(r request.Inspect) group.Inspection {
+	found := group.Inspection{Pods: a.objects().Pods}
+	if r.CPU {
+		a.inspections++
+		found.MetricsErr = a.metricsErr
+	}
+	if r.CPU && a.cpu != nil {
+		found.MilliCPU = map[string]int64{}
+		for _, p := range found.Pods {
+			of, _, _ := strings.Cut(p.Name, "-")
+			if used, known := a.cpu[of]; known {
+				found.MilliCPU[p.Name] = used
+			}
+		}
+	}
+	return found
 }
 
 // brief puts a write in a few words, and a read in none.
@@ -360,7 +392,7 @@ func brief(sent request.Request) string {
 }
 
 func kindOfSlice(slice *discoveryv1.EndpointSlice) string {
-	if group.OfSlice(slice).Service == annotation.UnitName {
+	if group.OfSlice(slice).IsPodList {
 		return "pods"
 	}
 	return "placeholder"

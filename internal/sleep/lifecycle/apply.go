@@ -85,8 +85,8 @@ func (s *step) wantedWrites() (writes []request.Action) {
 		}
 		add(background, request.ForSlices(service.Placeholders, s.wantedPlaceholders(service))...)
 	}
-	if unit := s.facts.Unit; !unit.Unlisted && !s.in.ByHand {
-		add(background, request.ForSlices(unit.Present, unit.Wanted)...)
+	if pods := s.facts.Listed; !pods.Unlisted && !s.in.ByHand {
+		add(background, request.ForSlices(s.PodSlices(), pods.Wanted)...)
 	}
 	return writes
 }
@@ -214,10 +214,10 @@ func (s *step) wantedPlaceholders(service *group.Service) []*discoveryv1.Endpoin
 	switch {
 	case service.Policy.NoPlaceholder || service.Policy.Paused || s.in.GiveUp:
 		return nil
+	case !service.State.Own && (!service.Policy.OptedIn || service.Ready || s.MisreadsPlaceholder(service) != nil):
+		return nil
 	case service.State.Own:
 		return service.WantedPlaceholders(s.in.Fleet, s.in.ByHand)
-	case !service.Policy.OptedIn || service.Ready:
-		return nil
 	}
 	// Pods may start more slowly than a wake's time-out. Their clients must be held, and counted, until then.
 	return service.WantedPlaceholders(s.in.Fleet, s.in.ByHand || !scaledDown)

@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"errors"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -42,6 +43,8 @@ type benchNode struct {
 	joined, restarted time.Time
 	silent            bool
 	obstacle          string
+	// cannotHold has the Services that it would refuse connections to.
+	cannotHold []string
 	// used has the Services that it sees in use.
 	used map[string]bool
 }
@@ -84,6 +87,8 @@ func (b *bench) reportOf(name string, n *benchNode) report.Report {
 	}
 	for service := range b.services {
 		switch {
+		case slices.Contains(n.cannotHold, service):
+			r.Services[namespace+"/"+service] = report.Service{Quiet: watched, CannotHold: true}
 		case n.used[service]:
 			r.Services[namespace+"/"+service] = report.Service{Used: true}
 		case b.nodeOf(service) == name && b.isReady(service):

@@ -5,10 +5,14 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/intstr"
 	"sigs.k8s.io/yaml"
 
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/mesh"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 // bind adds a group.TargetGroupBinding with a spec.
@@ -92,4 +96,66 @@ func TestFrontEnds(t *testing.T) {
 			b.after(time.Hour).has(unitUp).says("awake: Service web: it is behind")
 		},
 	})
+}
+
+func TestFrontEndsThatAPlaceholderWouldMislead(t *testing.T) {
+	balancer := func(edit func(*corev1.Service)) func(*bench) {
+		return func(b *bench) {
+			b.editWeb(func(s *corev1.Service) {
+				s.Spec.Type = corev1.ServiceTypeLoadBalancer
+				edit(s)
+			})
+		}
+	}
+	ports := func(first, second intstr.IntOrString, annotations ...string) func(*bench) {
+		return func(b *bench) {
+			b.editWorkload("web", func(w *workload.Workload) {
+				w.Ports = []workload.NamedPort{{Name: "http", Protocol: corev1.ProtocolTCP, Number: 8080}}
+			})
+			b.editWeb(func(s *corev1.Service) {
+				s.Spec.Ports = []corev1.ServicePort{{Name: "public", Port: 80, TargetPort: first}, {Name: "admin", Port: 8080, TargetPort: second}}
+			})
+			b.annotate("web", annotations...)
+		}
+	}
+	inMesh := func(b *bench) {
+		b.annotate("web", "hold=")
+		b.editWorkload("web", func(w *workload.Workload) {
+			w.Mesh = mesh.MarksOf(&metav1.ObjectMeta{Annotations: map[string]string{"linkerd.io/inject": "enabled"}})
+		})
+	}
+	number, byName := intstr.FromInt32, intstr.FromString("http")
+	const kubeVIP = "it is behind kube-vip"
+	for name, c := range map[string]struct {
+		given func(*bench)
+		// why is "" for a Service that sleeps.
+		why string
+	}{
+		"kube-vip, by its annotation": {balancer(func(s *corev1.Service) { s.Annotations["kube-vip.io/vipHost"] = "node1" }), kubeVIP},
+		"kube-vip, by its label":      {balancer(func(s *corev1.Service) { s.Labels = map[string]string{"implementation": "kube-vip"} }), kubeVIP},
+		"kube-vip, by its class":      {balancer(func(s *corev1.Service) { s.Spec.LoadBalancerClass = new("kube-vip.io/kube-vip-class") }), kubeVIP},
+		"a Service that it ignores":   {balancer(func(s *corev1.Service) { s.Annotations["kube-vip.io/ignore"] = "true" }), ""},
+		"another load balancer":       {balancer(func(*corev1.Service) {}), ""},
+		"a mesh":                      {inMesh, "it is behind Linkerd's sidecar, whose clients could not wake it, or only in plain text"},
+
+		"a target port that is another port": {ports(number(8080), number(9090)), "while it slept, ingress-nginx would send requests for its port 80 to its port 8080"},
+		"with no placeholder":                {ports(number(8080), number(9090), "placeholder=false"), ""},
+		"one that is given by name":          {ports(byName, number(9090)), ""},
+		"two ports that lead to the same":    {ports(number(8080), number(8080)), ""},
+		"one of them by name":                {ports(number(8080), byName), ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := newBench(t)
+			c.given(b)
+			if c.why != "" {
+				b.after(time.Hour).has("web=3").mentions(c.why, `set wakeproxy.io/placeholder: "true"`)
+				if b.goDown("web"); len(b.placeholders) > 0 {
+					t.Errorf("at zero it has %v", b.placeholders)
+				}
+				b.scale("web", 3)
+				b.podsFollow().annotate("web", "placeholder=true")
+			}
+			b.after(time.Hour).has("web=0")
+		})
+	}
 }

@@ -191,7 +191,7 @@ func newHistory(t *testing.T, seed int, seen map[string]int) *history {
 
 // becomeUnit leaves all to the Namespace's annotations, and adds two CronJobs and KEDA.
 func (h *history) becomeUnit() {
-	h.annotateNamespace(fmt.Sprint("idle-after=", idleAfter), fmt.Sprint("hold-timeout=", holdTimeout), "together=true")
+	h.annotateNamespace(fmt.Sprint("idle-after=", idleAfter), fmt.Sprint("hold-timeout=", holdTimeout), "together=true", "cronjobs=suspend")
 	h.add(workload.CronJob, "cron", 1)
 	h.add(workload.CronJob, "retired", 0)
 	h.addScaler(workload.Scaler{Target: ref(workload.Deployment, "worker")})

@@ -21,7 +21,7 @@ func TestAnIndexFollowsEdits(t *testing.T) {
 		members, _ := x.Component(r)
 		return slices.SortedFunc(slices.Values(members), workload.CompareRefs)
 	}
-	a := newAPI()
+	a := &bench{api: newAPI()}
 	index := group.NewIndex(limits)
 	for step := range 2000 {
 		edited := name()
@@ -37,10 +37,18 @@ func TestAnIndexFollowsEdits(t *testing.T) {
 			delete(a.services, edited)
 		case isService:
 			a.addService(edited, name(), []string{"depends-on=" + name(), "targets=deployment/" + name(), "", ""}[random.IntN(4)], "unidle=true")
+			if random.IntN(3) == 0 {
+				a.addHeadless(edited, name())
+			}
 		case deletes:
 			delete(a.workloads, edited)
 		default:
-			a.editWorkload(edited, func(w *workload.Workload) { w.PodLabels = map[string]string{"app": name()} })
+			a.editWorkload(edited, func(w *workload.Workload) {
+				w.PodLabels = map[string]string{"app": name()}
+			})
+			if random.IntN(2) == 0 {
+				a.dials(edited, name())
+			}
 		}
 		var object metav1.Object
 		if s := a.services[edited]; isService && s != nil {

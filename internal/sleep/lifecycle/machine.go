@@ -23,14 +23,17 @@ type Machine struct {
 	status                      record.Status
 	store                       store
 
-	requests request.Tracker
-	counts   map[workload.Ref]*count
-	memories map[types.UID]*serviceMemory
-	idle     blocker.IdleTimer
+	requests  request.Tracker
+	counts    map[workload.Ref]*count
+	memories  map[types.UID]*serviceMemory
+	idle      blocker.IdleTimer
+	inspector blocker.Inspector
 	// hadService is when the group was last known to have one.
 	hadService time.Time
 
-	sleep sleep
+	// preparingSince is when the last stretch began in which only the controller's own requests held up a sleep.
+	preparingSince time.Time
+	sleep          sleep
 	// sleepRequested is set from a request by hand until that is taken up or refused.
 	sleepRequested bool
 	// wake is nil unless the phase is Waking. wakeRequests have yet to begin one, or to join it.
@@ -100,7 +103,7 @@ func newStep(m *Machine, g *group.Group, in *Input, c *clock.Clock, others map[*
 		}
 	}
 	s := &step{Machine: m, Group: g, in: in, clock: c, others: others, requested: map[dependentsWake]bool{}}
-	s.facts = blocker.Facts{Group: g, Clock: c, Fleet: in.Fleet, Idle: &m.idle, Unit: g.UnitPods(c), Replicas: s.replicas}
+	s.facts = blocker.Facts{Group: g, Clock: c, Fleet: in.Fleet, Idle: &m.idle, Inspector: &m.inspector, Listed: g.ListPods(c), Replicas: s.replicas}
 	s.facts.Pods = func(service *group.Service) (workload.Pods, bool) { return s.podsOf(service, resyncPeriod) }
 	s.rememberServices()
 	for _, r := range in.Results[g.Name] {
@@ -144,6 +147,11 @@ func (s *step) applyResult(r request.Result) {
 		// If the pods cannot be read, all goes on with no word of them.
 		if service := s.Service(sent.Service); service != nil && service.Group == s.Group && (r.Err == nil || r.Failed()) {
 			s.memoryOf(service).pods, s.memoryOf(service).podsReadAt = r.Pods, s.clock.Now
+		}
+		return
+	case request.Inspect:
+		if r.Err == nil && s.spec.Phase == record.Awake {
+			s.facts.TakeInspection(r.Inspection)
 		}
 		return
 	case request.ReadScale:

@@ -69,8 +69,13 @@ func (s *step) stayAwake() {
 	if len(s.Members) > 0 && !slices.ContainsFunc(s.Members, func(m *group.Service) bool { return !s.allAtZero(m.Targets) || m.Ready }) {
 		s.spec.Phase = record.Down
 	}
-	s.observe()
-	if s.facts.Spec.Phase != record.Awake || s.spec.Phase != record.Awake || len(s.blockers) > 1 || len(s.blockers) == 1 && s.blockers[0].Reason != blocker.RequestFailed {
+	wasAwake := s.facts.Spec.Phase == record.Awake && s.spec.Phase == record.Awake
+	uninspected := wasAwake && !s.in.ByHand && !s.wouldBeAsleep() && s.facts.NeedsInspection(s.blockers)
+	if uninspected {
+		s.want(request.Inspect{Selector: s.PodSelector(), CPU: s.facts.HeedsCPU()})
+	}
+	s.observe(uninspected)
+	if !wasAwake || len(s.blockers) > 1 || len(s.blockers) == 1 && s.blockers[0].Reason != blocker.RequestFailed {
 		return
 	}
 	counts, known := s.countsToRecord(s.clock.Now.Add(-countAge))
@@ -82,12 +87,17 @@ func (s *step) stayAwake() {
 		s.block("the counts of its workloads are being read")
 	case len(counts) == 0:
 		s.block("none of its workloads has replicas")
+	case uninspected:
+		s.block("its pods are being inspected")
 	default:
 		s.beginSleep(counts, false)
 	}
 }
 
 func (s *step) block(message string) {
+	if !isPreparing(s.status) {
+		s.preparingSince = s.clock.Now
+	}
 	s.blockers = []blocker.Blocker{{Blocker: record.Blocker{Reason: blocker.Preparing, Message: message}}}
 }
 
@@ -138,7 +148,7 @@ func (s *step) beginSleep(counts workload.Counts, forced bool) {
 	}
 	s.spec = record.Spec{Phase: record.Settling, IdledAt: at, Forced: forced, Stopping: s.spec.Stopping}
 	s.restore, s.sleep, s.sleepRequested, s.status.LastRefusal = counts, s.newSleep(), false, record.Refusal{}
-	s.sleep.begunHere = true
+	s.sleep.begunHere, s.inspector = true, blocker.Inspector{}
 }
 
 // countsToRecord adds the present counts to those that are recorded, which stand for the workloads at zero. A kind
@@ -164,6 +174,7 @@ func (s *step) settle() {
 	}
 	timeout := settleTimeout + s.in.Fleet.Patience
 	absolute := blocker.First(s.blockers, blocker.Absolute)
+	cannotHold := slices.IndexFunc(s.blockers, func(b blocker.Blocker) bool { return b.Reason == blocker.CannotHold })
 	switch {
 	case s.in.ByHand:
 	case s.sleep.failure != nil:
@@ -178,9 +189,9 @@ func (s *step) settle() {
 		s.requestWake(wakeRequest{cause: "its sleep was called off: " + s.explain(s.blockers[0]), keepsIdleTime: true})
 	case !s.clock.Within(timeout, s.sleep.since):
 		s.abortSleep(fmt.Sprintf("within %v, the nodes did not confirm that they hold its connections, or its objects could not be written", timeout))
-	case s.spec.Forced && s.isHeld() && s.in.Fleet.Obstacle() != nil:
+	case s.spec.Forced && s.isHeld() && cannotHold >= 0:
 		// Only now are the reports fresh: a node writes none while it follows no Service.
-		s.abortSleep(s.in.Fleet.Obstacle().Error())
+		s.abortSleep(s.explain(s.blockers[cannotHold]))
 	case s.isHeld() && (s.spec.Forced || s.dependentsAreHeld(map[*step]bool{s: true})):
 		s.stopWorkloads()
 	}
@@ -303,8 +314,9 @@ func (s *step) wouldBeAsleep() bool {
 }
 
 // observe counts an observed group as asleep while nothing else keeps it awake.
-func (s *step) observe() {
+func (s *step) observe(uninspected bool) {
 	switch savings := &s.status.Savings; {
+	case uninspected:
 	case savings.Observed && s.facts.Spec.Phase == record.Awake && len(s.blockers) == 1 && s.blockers[0].Reason == blocker.Observed:
 		*savings = savings.Begin(s.clock.Now)
 	case !savings.AsleepSince.IsZero():

@@ -86,8 +86,8 @@ func (s *step) reasons() (parts []string) {
 	default:
 		parts = []string{first}
 	}
-	for _, w := range s.KeptRunning() {
-		parts = append(parts, w.ControlledBy()+", so it keeps running")
+	for _, why := range s.KeptRunning() {
+		parts = append(parts, why.Cause+", so it keeps running", why.Remedy)
 	}
 	return parts
 }
@@ -116,6 +116,7 @@ func (s *step) describeServices() {
 	status.Services, status.Frees, status.Window, status.Together = nil, record.Resources{}, record.Window{}, s.IsUnit
 	status.OtherWorkloads = namesOf(s.Unserved[:min(len(s.Unserved), annotation.MaxListLength)])
 	counted, unserved := map[workload.Ref]bool{}, s.Unserved
+	var windows annotation.Schedule
 	for _, service := range s.Services {
 		if !s.IsMember(service) && !service.HasSettings() {
 			continue
@@ -130,9 +131,13 @@ func (s *step) describeServices() {
 		if use := s.in.Fleet.Services[service.Key()].Last; use.At.After(status.LastUse.At.Add(time.Second)) {
 			status.LastUse = record.Use{At: record.Time(use.At), Node: use.Node, Client: use.Client.WithZone("")}
 		}
-		if next := service.Policy.Awake.Next(s.clock.Now); !next.Opens.IsZero() && (status.Window.Opens.IsZero() || next.Opens.Before(status.Window.Opens)) {
-			status.Window = record.Window{Window: next, Zone: next.Opens.Location().String()}
-		}
+		windows = append(windows, service.Policy.Awake...)
+	}
+	for _, r := range s.Sleepers {
+		windows = append(windows, s.WindowsOf(r)...)
+	}
+	if next := windows.Next(s.clock.Now); !next.Opens.IsZero() {
+		status.Window = record.Window{Window: next, Zone: next.Opens.Location().String()}
 	}
 }
 
@@ -190,7 +195,7 @@ func (s *step) warnOfBlockers() {
 			s.warn(nil, reason, s.explain(b))
 		}
 	}
-	if b := blocker.First(s.blockers, blocker.Warns); b != nil && meantToSleep && s.spec.Phase == record.Awake {
+	if b := blocker.First(s.blockers, blocker.Warns); b != nil && (meantToSleep || b.Reason == blocker.BadWorkload) && s.spec.Phase == record.Awake {
 		warnOf(*b, SleepRefused)
 	}
 	for _, b := range s.blockers {

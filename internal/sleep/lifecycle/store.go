@@ -78,6 +78,10 @@ func isInUse(status record.Status) bool {
 	return slices.ContainsFunc(status.Blockers, func(b record.Blocker) bool { return b.Reason == blocker.InUse })
 }
 
+func isPreparing(status record.Status) bool {
+	return len(status.Blockers) == 1 && status.Blockers[0].Reason == blocker.Preparing
+}
+
 var gistSeed = maphash.MakeSeed()
 
 // gistOf is a digest of a status, without what any report can change: when, where and by whom the group was last used.
@@ -135,6 +139,8 @@ func (s *step) saveRecord() {
 		write.Priority = max(s.priority(), request.ForWake)
 	case s.in.Fleet.Err != nil && !s.in.ByHand && s.clock.Within(reportsWait, s.store.since):
 		return // a new leader would otherwise write every record twice
+	case isPreparing(next.Status) && s.clock.Within(statusPause, s.preparingSince):
+		return // the sleep is most likely about to be written
 	case s.store.record == nil:
 	case gistOf(next.Status) != s.store.gist || isInUse(next.Status) && !isInUse(s.store.record.Status):
 		if s.clock.Within(statusPause, s.store.writtenAt) && !s.in.ByHand {

@@ -7,9 +7,12 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
@@ -62,6 +65,34 @@ var transitions = map[string]func(*bench){
 		const status = "awake: node node1 cannot hold connections: it has Cilium"
 		b.after(time.Hour).did("", status)
 		b.idle().after(0).did("web: +idled-at forced +unidle-targets, SleepRefused, +placeholder, "+isWoken, status)
+	},
+	"asleep is woken when a node turns out unable to hold, until that is mended": func(b *bench) {
+		b.asleep()
+		b.join("node2", longAgo).obstacle = "it has Cilium"
+		b.after(0).has("web=3").podsFollow().after(time.Hour).has("web=3").says("awake: node node2 cannot hold connections: it has Cilium")
+		b.nodes["node2"].obstacle = ""
+		b.after(0).has("web=0")
+	},
+	"also if that is so only for this Service": func(b *bench) {
+		b.addApp("other", 1)
+		b.asleep()
+		b.join("node2", longAgo).cannotHold = []string{"web"}
+		b.after(0).has("other=0 web=3").podsFollow().after(time.Hour).says("awake: node node2 cannot hold its connections")
+	},
+	"awake with a StatefulSet that never becomes ready sleeps after a Deployment's deadline": func(b *bench) {
+		b.rollout(workload.Rollout{Phase: workload.RollingOut, Progress: &workload.Progress{}})
+		b.after(9 * time.Minute).says("awake: deployment/web is in mid-rollout")
+		b.after(10 * time.Minute).has("web=3").after(time.Minute).has("web=0")
+	},
+	"unless its old pods serve": func(b *bench) {
+		b.rollout(workload.Rollout{Phase: workload.RollingOut, Progress: &workload.Progress{Failed: workload.Stuck}})
+		b.after(time.Hour).did("SleepRefused", "awake: the rollout of deployment/web has failed while its old pods serve")
+	},
+	"awake with a pod that is not ready on a node that is down stays awake": func(b *bench) {
+		b.otherSlices = append(b.otherSlices, unreadyOn("down", false))
+		b.after(time.Hour).did("", "awake: it has a pod on node down, where no agent sees its use")
+		b.otherSlices[0] = unreadyOn("down", true)
+		b.after(time.Hour).has("web=0")
 	},
 	"asleep has its placeholder hidden from kube-proxy, though an earlier release wrote it": func(b *bench) {
 		b.asleep()
@@ -471,4 +502,13 @@ func BenchmarkDecidingForAServiceInUse(b *testing.B) {
 			b.Fatal(outcome.Actions)
 		}
 	}
+}
+
+// unreadyOn returns a slice of web's, with a pod that does not serve.
+func unreadyOn(node string, terminating bool) *group.Slice {
+	return group.OfSlice(&discoveryv1.EndpointSlice{
+		ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: "web"}},
+		Ports:      []discoveryv1.EndpointPort{{}},
+		Endpoints:  []discoveryv1.Endpoint{{NodeName: &node, Conditions: discoveryv1.EndpointConditions{Ready: new(false), Serving: new(false), Terminating: &terminating}}},
+	})
 }

@@ -21,7 +21,7 @@ const (
 	unitAsleep = "api=0 cron=0 retired=0 web=0 worker=0"
 )
 
-// asUnit has two Services, a worker with none, and two CronJobs of which one is suspended.
+// asUnit has two Services, a worker with none, and two CronJobs that sleep with it, of which one is suspended.
 func (b *bench) asUnit() *bench {
 	b.underDefaults("together=true")
 	b.addApp("api", 2, "idle-after=", "hold=")
@@ -29,6 +29,9 @@ func (b *bench) asUnit() *bench {
 	b.ready["worker"] = true
 	b.add(workload.CronJob, "cron", 1)
 	b.add(workload.CronJob, "retired", 0)
+	for _, name := range []string{"cron", "retired"} {
+		b.annotateWorkload(name, "cronjobs=suspend")
+	}
 	return b
 }
 

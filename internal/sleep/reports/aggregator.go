@@ -134,7 +134,7 @@ func (a *Aggregator) Sum(now time.Time) Change {
 		a.listNodes()
 	}
 	switch {
-	case nodesChanged || is.fault != was.fault || is.reporting != was.reporting:
+	case nodesChanged || is.fault != was.fault || is.obstructed != was.obstructed || is.reporting != was.reporting:
 		return ForAll
 	case is.confirmed != was.confirmed || !is.awaitedSince.Equal(was.awaitedSince):
 		return ForSettling

@@ -1,6 +1,7 @@
 package reports
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -45,7 +46,6 @@ const (
 	neverReported
 	stoppedReporting
 	unreadable
-	cannotHold
 )
 
 func emptySummary() Summary { return Summary{confirmed: math.MaxUint64} }
@@ -81,8 +81,7 @@ func (s *Summary) addReport(n *Node, r *Report, now time.Time) {
 	case r.overdue(now):
 		s.noteFault(n, stoppedReporting, nil)
 	case r.CannotHold:
-		s.noteFault(n, cannotHold, nil)
-		s.noteObstacle(n, r.Obstacle)
+		s.noteObstacle(n, cmp.Or(r.Obstacle, "its agent has not got its port or its queue"))
 	}
 	s.confirmed = min(s.confirmed, r.Confirms)
 	// Two different names are enough to show that no Service is known to every node.
@@ -104,7 +103,7 @@ func (s *Summary) noteFault(n *Node, f fault, cause error) {
 }
 
 func (s *Summary) noteObstacle(n *Node, obstacle string) {
-	if obstacle != "" && (s.obstacle == "" || n.Name < s.obstructed) {
+	if s.obstacle == "" || n.Name < s.obstructed {
 		s.obstacle = obstacle
 		s.obstructed = n.Name
 	}
@@ -130,8 +129,6 @@ func (s Summary) Problem(proxyName string) error {
 		return fmt.Errorf("node %s has stopped reporting", s.faulty)
 	case unreadable:
 		return fmt.Errorf("node %s: %w", s.faulty, s.unreadable)
-	case cannotHold:
-		return fmt.Errorf("node %s cannot hold its connections", s.faulty)
 	case noFault:
 	}
 	if !s.reporting {

@@ -113,6 +113,17 @@ func (r ReadPods) identity() identity {
 	return identity{subject: subject{group.ServiceRef(r.Service), true}}
 }
 
+// Inspect lists the pods of a group that is about to sleep and, with CPU, asks the metrics API what they use.
+type Inspect struct {
+	Selector labels.Set
+	CPU      bool
+}
+
+func (r Inspect) String() string { return "inspecting the pods" }
+func (r Inspect) identity() identity {
+	return identity{subject: subject{workload.Ref{Kind: schema.GroupKind{Kind: "Pod"}}, true}}
+}
+
 // WriteSlice creates a slice or, if it has a resourceVersion, replaces it.
 type WriteSlice struct{ Slice *discoveryv1.EndpointSlice }
 
@@ -217,8 +228,9 @@ type Result struct {
 	Err error
 	// Count is the workload's after a ReadScale or a Scale. After a WriteRecord it has the record's resourceVersion.
 	Count workload.Count
-	// Pods is the answer to a ReadPods.
-	Pods workload.Pods
+	// Pods is the answer to a ReadPods, and Inspection to an Inspect. That has its own errors.
+	Pods       workload.Pods
+	Inspection group.Inspection
 }
 
 // ErrWithdrawn is the result of an action that was still waiting for its turn when its group was decided again.

@@ -7,14 +7,12 @@ import (
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 )
 
-const (
-	// PausedReplicas is the annotation by which KEDA keeps a workload at a count, and stops scaling it.
-	PausedReplicas = "autoscaling.keda.sh/paused-replicas"
-	// PausedForSleep is the mark that tells our pause from the owner's.
-	PausedForSleep = "wakeproxy.io/paused-for-sleep"
-)
+// PausedReplicas is the annotation by which KEDA keeps a workload at a count, and stops scaling it.
+const PausedReplicas = "autoscaling.keda.sh/paused-replicas"
 
 // otherPauses are the annotations that stop some of KEDA's scaling, and leave the count as it is.
 var otherPauses = []string{"autoscaling.keda.sh/paused", "autoscaling.keda.sh/paused-scale-in", "autoscaling.keda.sh/paused-scale-out"}
@@ -36,7 +34,7 @@ type Scaler struct {
 func OfScaledObject(o *unstructured.Unstructured) *Workload {
 	annotations := o.GetAnnotations()
 	count, hasCount := annotations[PausedReplicas]
-	mark, marked := annotations[PausedForSleep]
+	mark, marked := annotations[annotation.PausedForSleep]
 	// If someone has removed only KEDA's annotation, a wake still has to remove ours.
 	ours := mark == "true" && (count == "0" || !hasCount)
 	w := withoutPods(o, ScaledObject, oneIf(count != "0" && !ours))
@@ -68,10 +66,10 @@ func (w *Workload) PausedByOwner() bool {
 
 func switchScaledObject(on bool) Patch {
 	if on {
-		return Patch{Annotations: map[string]*string{PausedReplicas: nil, PausedForSleep: nil}}
+		return Patch{Annotations: map[string]*string{PausedReplicas: nil, annotation.PausedForSleep: nil}}
 	}
-	return Patch{Annotations: map[string]*string{PausedReplicas: new("0"), PausedForSleep: new("true")}}
+	return Patch{Annotations: map[string]*string{PausedReplicas: new("0"), annotation.PausedForSleep: new("true")}}
 }
 
 // touchScaledObject leaves a stale mark, which is then removed as any other is.
-var touchScaledObject = Patch{Annotations: map[string]*string{PausedForSleep: new("false")}}
+var touchScaledObject = Patch{Annotations: map[string]*string{annotation.PausedForSleep: new("false")}}

@@ -13,6 +13,16 @@ type Rollout struct {
 	Phase RolloutPhase
 	// Ended is when it ended or passed its deadline, if that is recorded.
 	Ended time.Time
+	// Progress is set while a kind that has no deadline of its own is RollingOut.
+	Progress *Progress
+}
+
+// Progress changes with each step of a rollout. One that stands still for a Deployment's default deadline has failed.
+type Progress struct {
+	generation     int64
+	updated, ready int32
+	// Failed is the phase that it then has.
+	Failed RolloutPhase
 }
 
 // A RolloutPhase is a step of a Rollout.
@@ -75,17 +85,28 @@ func deploymentRollout(d *appsv1.Deployment) Rollout {
 }
 
 // statefulSetRollout counts one that is held back, by a partition or by OnDelete, as unfinished: from zero,
-// every pod would get the new template. A StatefulSet has no deadline.
+// every pod would get the new template.
 func statefulSetRollout(s *appsv1.StatefulSet) Rollout {
-	status := s.Status
-	wanted := ptr.Deref(s.Spec.Replicas, 1)
+	status, strategy := s.Status, s.Spec.UpdateStrategy
+	onDelete := strategy.Type == appsv1.OnDeleteStatefulSetStrategyType
+	unfinished := status.CurrentRevision != status.UpdateRevision
 	switch {
 	case status.ObservedGeneration < s.Generation:
 		return Rollout{Phase: Unobserved}
 	case s.Generation == 1:
-		return rollingOutIf(status.ReadyReplicas < wanted)
-	case s.Spec.UpdateStrategy.Type == appsv1.OnDeleteStatefulSetStrategyType:
-		return rollingOutIf(status.UpdatedReplicas < status.Replicas)
+		unfinished = status.ReadyReplicas < ptr.Deref(s.Spec.Replicas, 1)
+	case onDelete:
+		unfinished = status.UpdatedReplicas < status.Replicas
 	}
-	return rollingOutIf(status.CurrentRevision != status.UpdateRevision)
+	if !unfinished {
+		return Rollout{}
+	}
+	progress := &Progress{generation: s.Generation, updated: status.UpdatedReplicas, ready: status.ReadyReplicas}
+	oldPodsServe := s.Generation > 1 && status.UpdatedReplicas < status.Replicas && status.ReadyReplicas > 0
+	if oldPodsServe && (onDelete || strategy.RollingUpdate != nil && ptr.Deref(strategy.RollingUpdate.Partition, 0) > 0) {
+		progress = nil
+	} else if oldPodsServe {
+		progress.Failed = Stuck
+	}
+	return Rollout{Phase: RollingOut, Progress: progress}
 }

@@ -85,3 +85,29 @@ func TestTheRolloutOfAStatefulSet(t *testing.T) {
 		}
 	}
 }
+
+func TestWhatAStatefulSetsRolloutBecomesIfItStandsStill(t *testing.T) {
+	for name, c := range map[string]struct {
+		generation                int64
+		updated, ready, partition int32
+		want                      RolloutPhase
+	}{
+		"its first, never ready":         {1, 2, 0, 0, RolledOut},
+		"its first, half ready":          {1, 2, 1, 0, RolledOut},
+		"a later one, with no pod ready": {2, 0, 0, 0, RolledOut},
+		"with an old pod that serves":    {2, 1, 1, 0, Stuck},
+		"held at a partition":            {2, 1, 2, 1, RollingOut},
+	} {
+		s := &appsv1.StatefulSet{ObjectMeta: metav1.ObjectMeta{Generation: c.generation}}
+		s.Spec.Replicas, s.Spec.UpdateStrategy.RollingUpdate = new(int32(2)), &appsv1.RollingUpdateStatefulSetStrategy{Partition: &c.partition}
+		s.Status = appsv1.StatefulSetStatus{ObservedGeneration: c.generation, Replicas: 2, UpdatedReplicas: c.updated, ReadyReplicas: c.ready, UpdateRevision: "b"}
+		rollout := OfStatefulSet(s).Rollout
+		got := rollout.Phase
+		if rollout.Progress != nil {
+			got = rollout.Progress.Failed
+		}
+		if got != c.want || rollout.Phase != RollingOut {
+			t.Errorf("%s: %v becomes %v, want %v", name, rollout.Phase, got, c.want)
+		}
+	}
+}

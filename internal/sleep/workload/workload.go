@@ -50,7 +50,9 @@ type Workload struct {
 	Kind schema.GroupKind
 	// PodLabels is nil for one that no selector is to find, as a ReplicaSet that has an owner.
 	PodLabels labels.Set
-	Replicas  int32
+	// Selector has the labels that its pods have, whichever template they are of.
+	Selector labels.Set
+	Replicas int32
 	// Hazard is nil unless something would be lost if the workload, or its owner, were scaled to zero.
 	Hazard *Hazard
 	// Owner is the workload's controller, if it has one.
@@ -70,8 +72,16 @@ type Workload struct {
 	CannotCreate string
 	// Requests is what one replica takes.
 	Requests record.Resources
-	// NeverSleeps is set if its own annotation leaves it out.
-	NeverSleeps bool
+	// WorkloadPolicy is what its own annotations say.
+	annotation.WorkloadPolicy
+	// LocalData says where its pods may keep data that ends with them, or is "".
+	LocalData string
+	// DoNotDisrupt is the annotation by which its pod template asks not to be stopped, or "".
+	DoNotDisrupt string
+	// Hosts are the DNS names in its pod template.
+	Hosts []string
+	// Schedule is set for a CronJob.
+	Schedule *Schedule
 	// Scaler is set for a ScaledObject.
 	Scaler *Scaler
 }
@@ -114,22 +124,32 @@ func OwnerOf(m metav1.Object) Ref {
 	return Ref{schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind(), owner.Name}
 }
 
-func withoutPods(m metav1.Object, kind schema.GroupKind, replicas int32) *Workload {
+// withoutPods takes the annotations of the workload's templates.
+func withoutPods(m metav1.Object, kind schema.GroupKind, replicas int32, templates ...map[string]string) *Workload {
 	return &Workload{
-		ObjectMeta:  metav1.ObjectMeta{Namespace: m.GetNamespace(), Name: m.GetName(), ResourceVersion: m.GetResourceVersion()},
-		Kind:        kind,
-		Replicas:    replicas,
-		Owner:       OwnerOf(m),
-		NeverSleeps: strings.TrimSpace(m.GetAnnotations()[annotation.IdleAfter]) == annotation.Never,
+		ObjectMeta:     metav1.ObjectMeta{Namespace: m.GetNamespace(), Name: m.GetName(), ResourceVersion: m.GetResourceVersion()},
+		Kind:           kind,
+		Replicas:       replicas,
+		Owner:          OwnerOf(m),
+		WorkloadPolicy: annotation.ParseWorkload(append(templates, m.GetAnnotations())...),
 	}
 }
 
-func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, template *corev1.PodTemplateSpec, replicas *int32) *Workload {
-	w := withoutPods(m, kind, ptr.Deref(replicas, 1))
-	if kind == ReplicaSet && w.Owner != (Ref{}) {
+func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, selector *metav1.LabelSelector, template *corev1.PodTemplateSpec, replicas *int32) *Workload {
+	w := withoutPods(m, kind, ptr.Deref(replicas, 1), template.Annotations)
+	isOwned := kind == ReplicaSet && w.Owner != (Ref{})
+	if isOwned && (w.Owner.Kind == Deployment || w.Replicas == 0) { // it has only copies of what its owner has, or had
+		w.WorkloadPolicy = annotation.WorkloadPolicy{}
 		return w
 	}
-	w.PodLabels = template.Labels
+	w.LocalData, w.DoNotDisrupt = localDataOf(template), DoNotDisrupt(template.Annotations)
+	if isOwned {
+		return w
+	}
+	w.PodLabels, w.Hosts = template.Labels, hostsOf(&template.Spec)
+	if selector != nil {
+		w.Selector = selector.MatchLabels
+	}
 	for _, c := range slices.Concat(template.Spec.InitContainers, template.Spec.Containers) {
 		for _, p := range c.Ports {
 			if p.Name != "" {
@@ -149,7 +169,7 @@ func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, template *corev1.P
 
 // OfDeployment converts a Deployment.
 func OfDeployment(o *appsv1.Deployment) *Workload {
-	w := newWorkload(&o.ObjectMeta, Deployment, &o.Spec.Template, o.Spec.Replicas)
+	w := newWorkload(&o.ObjectMeta, Deployment, o.Spec.Selector, &o.Spec.Template, o.Spec.Replicas)
 	w.Rollout = deploymentRollout(o)
 	w.CannotCreate = condition(o, appsv1.DeploymentReplicaFailure).Message
 	return w
@@ -157,7 +177,7 @@ func OfDeployment(o *appsv1.Deployment) *Workload {
 
 // OfStatefulSet converts a StatefulSet.
 func OfStatefulSet(o *appsv1.StatefulSet) *Workload {
-	w := newWorkload(&o.ObjectMeta, StatefulSet, &o.Spec.Template, o.Spec.Replicas)
+	w := newWorkload(&o.ObjectMeta, StatefulSet, o.Spec.Selector, &o.Spec.Template, o.Spec.Replicas)
 	w.Rollout = statefulSetRollout(o)
 	policy := o.Spec.PersistentVolumeClaimRetentionPolicy
 	if len(o.Spec.VolumeClaimTemplates) > 0 && policy != nil && policy.WhenScaled == appsv1.DeletePersistentVolumeClaimRetentionPolicyType {
@@ -168,7 +188,7 @@ func OfStatefulSet(o *appsv1.StatefulSet) *Workload {
 
 // OfReplicaSet converts a ReplicaSet.
 func OfReplicaSet(o *appsv1.ReplicaSet) *Workload {
-	return newWorkload(&o.ObjectMeta, ReplicaSet, &o.Spec.Template, o.Spec.Replicas)
+	return newWorkload(&o.ObjectMeta, ReplicaSet, o.Spec.Selector, &o.Spec.Template, o.Spec.Replicas)
 }
 
 // ResolvePort turns a port's name into its number in the workload's pods. A name that they lack stays as it is.

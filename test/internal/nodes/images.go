@@ -42,7 +42,7 @@ var (
 		"kube-proxy", "kubelet", "kubeadm", "kubectl", "coredns", "traefik", "helm", "prometheus",
 	}
 	nodePackages     = []string{"containerd", "containernetworking-plugins", "iptables", "mount", "nftables"}
-	podPackages      = []string{"curl", "haproxy", "iptables", "nftables", "nginx"}
+	podPackages      = []string{"curl", "haproxy", "iptables", "nftables", "nginx", "redis-server"}
 	postgresPackages = []string{"postgresql-15"}
 )
 

@@ -1,0 +1,94 @@
+package controller
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
+)
+
+// watchedPods has the pods of each namespace in which a group has a PodList. Those of the whole cluster would be too many to watch.
+type watchedPods struct {
+	mu      sync.Mutex
+	watches map[string]*podWatch
+}
+
+type podWatch struct {
+	pods   cache.Indexer
+	listed bool
+	stop   context.CancelFunc
+	// neededBy has a name for each group that needs the pods.
+	neededBy map[workload.Ref]bool
+}
+
+// watchPods starts or stops the watch of a namespace's pods, after a decision for some names.
+func (c *Controller) watchPods(ctx context.Context, namespace string, refs []workload.Ref, hadPods bool, decision lifecycle.Decision) {
+	c.pods.mu.Lock()
+	defer c.pods.mu.Unlock()
+	w := c.pods.watches[namespace]
+	for _, r := range refs {
+		if w != nil {
+			delete(w.neededBy, r)
+		}
+	}
+	for _, outcome := range decision.Outcomes {
+		if g := outcome.Group; g.PodList != "" {
+			if w == nil {
+				w = c.startPodWatch(ctx, namespace)
+				c.pods.watches[namespace] = w
+			}
+			name := group.ServiceRef(g.Members[0].Name)
+			if g.IsUnit { // a unit's component has this name whichever Services come and go
+				name = group.UnitRef
+			}
+			w.neededBy[name] = true
+			if w.listed && !hadPods {
+				c.queue.schedule(0, key{namespace, name})
+			}
+		}
+	}
+	if w != nil && len(w.neededBy) == 0 {
+		w.stop()
+		delete(c.pods.watches, namespace)
+	}
+}
+
+func (c *Controller) startPodWatch(ctx context.Context, namespace string) *podWatch {
+	ctx, stop := context.WithCancel(ctx)
+	w := &podWatch{stop: stop, neededBy: map[workload.Ref]bool{}}
+	decide := func(hasListed bool) {
+		c.pods.mu.Lock()
+		w.listed = w.listed || hasListed
+		refs := slices.Collect(maps.Keys(w.neededBy))
+		c.pods.mu.Unlock()
+		for _, r := range refs {
+			c.queue.schedule(reportDelay, key{namespace, r})
+		}
+	}
+	informers := cluster.Informers{API: c.api}
+	w.pods = informers.Follow(ctx, cluster.Pods, namespace, nil, func(metav1.Object, cluster.Change) { decide(false) })
+	go func() { decide(informers.Wait(ctx, "")) }()
+	return w
+}
+
+// of returns a namespace's pods, if one of some names needs them.
+func (p *watchedPods) of(namespace string, refs []workload.Ref) (pods []*group.Pod, listed bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	w := p.watches[namespace]
+	if w == nil || !w.listed || !slices.ContainsFunc(refs, func(r workload.Ref) bool { return w.neededBy[r] }) {
+		return nil, false
+	}
+	for _, object := range w.pods.List() {
+		pods = append(pods, object.(*group.Pod))
+	}
+	return pods, true
+}

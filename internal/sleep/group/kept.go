@@ -1,0 +1,124 @@
+package group
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
+)
+
+// This file says which workloads go on running, whatever their Services and their Namespace say.
+
+// A Refusal says why something must not sleep, and what would let it.
+type Refusal struct{ Cause, Remedy string }
+
+// maySleep reports false for a workload that goes on running.
+func (n *Namespace) maySleep(r workload.Ref) bool {
+	return !n.NeverSleeps(r) && n.whyKept(r) == nil
+}
+
+// NeverSleeps reports whether a workload has idle-after: never.
+func (n *Namespace) NeverSleeps(r workload.Ref) bool {
+	return slices.ContainsFunc(n.Parts(r), func(w *workload.Workload) bool { return w.NeverSleeps })
+}
+
+// WindowsOf returns those of a workload's own annotations.
+func (n *Namespace) WindowsOf(r workload.Ref) (windows annotation.Schedule) {
+	for _, w := range n.Parts(r) {
+		windows = append(windows, w.Awake...)
+	}
+	return windows
+}
+
+// whyKept returns nil for a workload that may sleep, but for idle-after: never.
+func (n *Namespace) whyKept(r workload.Ref) *Refusal {
+	if w := n.Operated[r]; w != nil {
+		return &Refusal{Cause: w.ControlledBy()}
+	}
+	return cmp.Or(n.LosesData(r), n.AsksToStay(r))
+}
+
+// Parts returns what is known of a workload: itself, if its kind is watched, and those that speak for it.
+func (n *Namespace) Parts(r workload.Ref) []*workload.Workload {
+	if w := n.Workloads[r]; w != nil {
+		return append(slices.Clip(n.Owned[r]), w)
+	}
+	return n.Owned[r]
+}
+
+// LosesData returns nil unless a workload's pods keep data that ends with them, and nobody has said that it may go.
+func (n *Namespace) LosesData(r workload.Ref) *Refusal {
+	for _, w := range n.Parts(r) {
+		if w.LocalData != "" && n.TreatmentOf(r).DiscardsData != annotation.Yes {
+			return &Refusal{
+				Cause:  fmt.Sprintf("%s may have data in %s", r, w.LocalData),
+				Remedy: fmt.Sprintf("use a PersistentVolumeClaim, or set %s: discard", annotation.LocalData),
+			}
+		}
+	}
+	return nil
+}
+
+// AsksToStay returns nil unless a workload's pod template asks node autoscalers not to stop its pods.
+func (n *Namespace) AsksToStay(r workload.Ref) *Refusal {
+	for _, w := range n.Parts(r) {
+		if w.DoNotDisrupt != "" {
+			return &Refusal{fmt.Sprintf("the pods of %s ask not to be disrupted, by %s", r, w.DoNotDisrupt), "remove that annotation from its pod template"}
+		}
+	}
+	return nil
+}
+
+// TreatmentOf takes each setting from the first that has it: the workload, its Services, or the Namespace. Among
+// Services the most careful wins.
+func (n *Namespace) TreatmentOf(r workload.Ref) (t annotation.Treatment) {
+	for _, w := range n.Parts(r) {
+		t = t.Or(w.Treatment)
+	}
+	var ofServices annotation.Treatment
+	for _, s := range n.users[r] {
+		own := s.ownPolicy
+		if n.objects.Settings == nil {
+			own = annotation.Parse(s.Annotations)
+		}
+		ofServices = ofServices.Safer(own.Treatment)
+	}
+	return t.Or(ofServices).Or(n.defaults.Treatment)
+}
+
+// KeptRunning says which workloads go on running while a unit sleeps and why, in order. It leaves out those that
+// have idle-after: never, as their owner knows.
+func (g *Group) KeptRunning() (kept []*Refusal) {
+	if !g.IsUnit {
+		return nil
+	}
+	for _, r := range slices.SortedFunc(maps.Keys(g.Workloads), workload.CompareRefs) {
+		w := g.Workloads[r]
+		runs := w.Replicas > 0 && (w.PodLabels != nil || w.Kind == workload.CronJob)
+		if why := g.whyKept(r); why != nil && runs && !w.NeverSleeps && !g.Sleeps(r) && !g.Sleeps(w.Owner) {
+			kept = append(kept, why)
+		}
+	}
+	return kept
+}
+
+// Unread says which annotation of a workload cannot be honoured, or returns nil. One that a Service of the workload has
+// too does no harm: a chart may put the same annotations on all of its objects.
+func (n *Namespace) Unread(r workload.Ref) error {
+	for _, w := range n.Parts(r) {
+		for _, a := range w.Unread {
+			isCopy := func(s *Service) bool { return s.Annotations[a.Key] == a.Value }
+			if !slices.ContainsFunc(n.users[r], isCopy) && !n.isDefault(a) && (len(n.users[r]) > 0 || !slices.ContainsFunc(n.Services, isCopy)) {
+				return fmt.Errorf("%s: %w", w.Ref(), a.Err)
+			}
+		}
+	}
+	return nil
+}
+
+func (n *Namespace) isDefault(a annotation.Unread) bool {
+	return n.objects.Settings != nil && n.objects.Settings.Defaults[a.Key] == a.Value
+}

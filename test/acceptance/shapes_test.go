@@ -101,7 +101,7 @@ func testPostgreSQLShape(s shape) {
 	s.answers(psql("select text from notes"), "written before the sleep")
 
 	s.sleep("db")
-	due := time.Now().UTC().Add(time.Minute + 5*time.Second)
+	due := time.Now().UTC().Add(time.Minute + 40*time.Second)
 	s.kubectl("patch", "cronjob/backup", "-p", fmt.Sprintf(`{"spec":{"schedule":"%d %d * * *"}}`, due.Minute(), due.Hour()))
 	s.AwaitEvent(s.t, s.namespace, "db", "Waking", "cronjob/backup is about to run")
 	time.Sleep(time.Until(due.Truncate(time.Minute)))

@@ -185,6 +185,22 @@ func applicationTests(controller string) map[string]func(*tenant) {
 			n.awaitUnitAsleep()
 			n.AwaitEvent(n.t, n.namespace, "web", "Asleep", "the rest of its unit")
 		},
+		"so does one on a port that only a headless Service lists, with no unit": func(n *tenant) {
+			n.deploy(lab.Deployment("web", 1, nil))
+			n.awaitPods("web", 1)
+			n.kubectl("expose", "deployment/web", "--name=direct", "--cluster-ip=None", fmt.Sprint("--port=", lab.PodPort))
+			pod := n.pods("web")[0]
+			conn := dial(n.t, n.Pod(), lab.TCP, netip.AddrPortFrom(netip.MustParseAddr(pod.Status.PodIP), lab.PodPort))
+			lab.Must(n.t, lab.Greeting(conn).Is(lab.Answered))
+			web := n.newService("web", "web", annotation.IdleAfter, "1h")
+			web.Spec.Ports = web.Spec.Ports[1:]
+			n.PutService(n.t, web)
+			n.awaitStatus(n.Pod().IP.String())
+			n.annotate("web", annotation.IdleAfter+"=10s")
+			n.staysUp("web")
+			lab.Must(n.t, conn.Close())
+			n.awaitAsleep("web", "web")
+		},
 		"a Job keeps a unit up, and wakes it": func(n *tenant) {
 			n.newUnit(annotation.IdleAfter + "=10s")
 			n.awaitUnitAsleep()

@@ -76,6 +76,14 @@ func TestHeadlessServicesOutsideAUnit(t *testing.T) {
 			b.after(time.Hour).podsFollow().has("replica=0 web=0").nodesAreTold("web", "")
 			b.call("replica").has("replica=2 web=3")
 		},
+		"two that slept apart become one, and lose no count": func(b *bench) {
+			b.addApp("replica", 2)
+			b.asleep()
+			b.shareHeadless("web", "replica")
+			b.restart()
+			b.after(time.Hour).has("replica=0 web=0").hasRecords("replica")
+			b.call("web").has("replica=2 web=3")
+		},
 		"one that is only for metrics ties nothing": func(b *bench) {
 			b.addApp("replica", 2)
 			b.shareHeadless("web", "replica")

@@ -3,7 +3,10 @@ package e2e
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"time"
+
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
@@ -113,7 +116,8 @@ var mishapTests = map[string]func(*tenant){
 		lab.Throughout(n.t, 2*time.Second, func() error { return lab.Equal("replicas", n.replicas("web"), 0) })
 	},
 	"pods that call their own Service let it sleep": func(n *tenant) {
-		pod := lab.Client{Host: n.Nodes[0].Endpoints, From: netip.MustParseAddr(n.podOnNode1("web").Status.PodIP)}
+		caller := n.podOnNode1("web")
+		pod := lab.Client{Host: n.Nodes[0].Endpoints, From: netip.MustParseAddr(caller.Status.PodIP)}
 		address, answers := n.service("web", "web", sleepsAlone...), 0
 		calls := lab.NewTraffic(n.t).Add(100*time.Millisecond, func() error {
 			if pod.Try(lab.TCP, lab.At(address)).Outcome == lab.Answered {
@@ -121,7 +125,10 @@ var mishapTests = map[string]func(*tenant){
 			}
 			return nil
 		})
-		n.AwaitEvent(n.t, n.namespace, "web", "Asleep")
+		// The calls outlast the pod. They are then an outsider's, and may wake the Service before its sleep has an Event.
+		lab.Eventually(n.t, func() error {
+			return lab.Equal("whether the pod still runs", slices.ContainsFunc(n.pods("web"), func(p corev1.Pod) bool { return p.UID == caller.UID }), false)
+		})
 		calls.Finish(n.t)
 		lab.Must(n.t, lab.Equal("whether its calls were answered", answers > 5, true))
 	},

@@ -42,11 +42,16 @@ const strictFirewall = `table inet strict {
 	chain forward { type filter hook forward priority 0; ct state invalid drop; }
 }`
 
-func TestAWaitingClientIsConnectedAtOnceAndJoinedInTheKernel(t *testing.T) {
+func TestAWaitingClientIsConnectedAtOnceAndJoinedInTheKernel(t *testing.T) { testJoining(t) }
+
+// Conntrack is strict beside kube-proxy, and then calls more of a waiting client's packets invalid.
+func TestAWaitingClientIsJoinedWhereConntrackIsStrict(t *testing.T) { testJoining(t, strictConntrack) }
+
+func testJoining(t *testing.T, flags ...string) {
 	onEachAsRoot(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, byDefault)
 		node.Feed(t, strictFirewall, "nft", "-f", "-")
-		agent := p.Start(t, node, store)
+		agent := p.Start(t, node, store, flags...)
 		joined := 0
 		// The endpoints are a pod of this node and of another, the node itself, and the client's own pod.
 		for _, endpoint := range []string{here1, there1, "192.168.10.11 on=node1", "10.244.1.2"} {

@@ -110,15 +110,17 @@ func TestLocalhostNodePortsDoNotOpenLoopback(t *testing.T) {
 	})
 }
 
+const strictConntrack = "--conntrack-tcp-be-liberal=false"
+
 func TestInvalidPacketsAreDroppedUnlessConntrackIsLiberal(t *testing.T) {
 	onEach(t, iptablesVariants, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, web.With(here1))
 		// The request bypasses node1 and the reply does not, so there it belongs to no connection.
 		n.Outside.Run(t, "ip", "route", "add", "198.51.100.9", "via", "192.168.10.1", "dev", "eth0", "onlink")
-		agent := p.Start(t, node, store)
+		agent := p.Start(t, node, store, strictConntrack)
 		lab.Must(t, n.Out().Try(lab.TCP, lab.At("198.51.100.9:80")).Is(lab.Dropped))
 		agent.Kill()
-		p.Start(t, node, store, "--conntrack-tcp-be-liberal")
+		p.Start(t, node, store)
 		lab.Must(t, n.Out().Patient().Try(lab.TCP, lab.At("198.51.100.9:80")).Is(lab.Untouched))
 	})
 }

@@ -124,7 +124,7 @@ func TestPacketCounters(t *testing.T) {
 	onEach(t, iptablesVariants, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		const localhost, invalid = "kubeproxy_iptables_localhost_nodeports_accepted_packets_total", "kubeproxy_iptables_ct_state_invalid_dropped_packets_total"
 		node, store := n.Nodes[0].Host, lab.NewManifests(t, exposed.With(here1))
-		agent := p.Start(t, node, store)
+		agent := p.Start(t, node, store, strictConntrack)
 		for _, to := range []string{"127.0.0.1:30080", nodePort, "127.0.0.1:30080"} {
 			lab.Must(t, n.Node().Patient().Try(lab.TCP, lab.At(to)).By(here1))
 		}
@@ -134,7 +134,7 @@ func TestPacketCounters(t *testing.T) {
 		n.Outside.Run(t, "ip", "route", "add", "198.51.100.9", "via", "192.168.10.1", "dev", "eth0", "onlink")
 		lab.Must(t, n.Out().Try(lab.TCP, lab.At("198.51.100.9:80")).Is(lab.Dropped))
 		agent.Stop(t)
-		agent = p.Start(t, node, store)
+		agent = p.Start(t, node, store, strictConntrack)
 		lab.Must(t, lab.Equal("the counts after a restart", fmt.Sprint(agent.Metric(localhost), agent.Metric(invalid) > 0), "2 true"))
 	})
 }

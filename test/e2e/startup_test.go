@@ -119,6 +119,7 @@ func TestDeployedAgent(t *testing.T) {
 	node.Run(t, slices.Concat(args, pod.InitContainers[0].Command[1:], []string{"--proxy-mode=iptables"})...)
 	lab.Must(t, lab.Equal("route_localnet", node.Read(t, "/proc/sys/net/ipv4/conf/all/route_localnet"), "1\n"))
 	lab.Must(t, lab.Equal("the established timeout", node.Read(t, "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established"), "86400\n"))
+	lab.Must(t, lab.Equal("be_liberal", node.Read(t, "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"), "1\n"))
 	secrets := map[string]string{"token": c.Token, "ca.crt": c.CA(t), "namespace": "kube-system"}
 	agent := node.Start(t, lab.Command{Args: args, Secrets: secrets, Capabilities: lab.AgentCapabilities(), Env: []string{"KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=443"}})
 	awaitAnswer(t, n.Pod(), clusterIP, here1)

@@ -26,6 +26,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/proxier"
 	"github.com/wakeproxy/wakeproxy/proxier/cluster"
 	"github.com/wakeproxy/wakeproxy/proxier/manifest"
+	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/dryrun"
 )
@@ -78,6 +79,11 @@ func DryRun(ctx context.Context, c *config.Config, out io.Writer) error {
 	loop, _, err := loopConfig(c)
 	if err != nil {
 		return err
+	}
+	loop.Host = func() plan.Host {
+		tuned := thisHost()
+		tuned.LiberalConntrack = tuned.LiberalConntrack || c.Conntrack.BeLiberal // an agent would have set it
+		return tuned
 	}
 	syntax := Syntaxes[c.PreferredMode()]
 	syntax.Abilities.Families = host.Families()

@@ -47,6 +47,7 @@ func TestValues(t *testing.T) {
 		return fmt.Sprint(s.NoExternalIPs, s.NoLoopbackRelay, s.NoServiceCIDRs, s.NoNodeHints, len(c.Warnings))
 	}
 	balance := func(c *Config) string { return fmt.Sprint(c.Settings.Balance, c.Warnings) }
+	liberal := func(c *Config) string { return fmt.Sprint(c.Conntrack.BeLiberal, c.Warnings) }
 	const sections = "iptables: {masqueradeBit: 3, syncPeriod: 3s}\nnftables: {masqueradeAll: true, masqueradeBit: 0, minSyncPeriod: 2s}\n"
 	for _, c := range []struct {
 		line, file string
@@ -80,6 +81,13 @@ func TestValues(t *testing.T) {
 		{"--healthz-port=0 --metrics-bind-address=", "", servers, "invalid AddrPort invalid AddrPort"},
 		{"--service-proxy-name=x --metrics-bind-address=127.0.0.1:9", "", servers, "invalid AddrPort 127.0.0.1:9"},
 		{"--service-proxy-name=x", "", conntrack, "0 0s 0s 5"},
+		{"", "", liberal, "true []"},
+		{"", header + "mode: nftables\nconntrack: {tcpBeLiberal: false}", liberal, "true []"},
+		{"--conntrack-tcp-be-liberal=false", "", liberal, "false []"},
+		{"--conntrack-tcp-be-liberal=false", header + "mode: nftables", liberal, "false []"},
+		{"--conntrack-tcp-be-liberal=false", header + "mode: nftables\nconntrack: {tcpBeLiberal: true}", liberal, "true []"},
+		{"--beside-kube-proxy", "", liberal, "false []"},
+		{"--service-proxy-name=x", "", liberal, "false []"},
 		{"--conntrack-max-per-core=2000000", "", conntrack, "1048576 24h0m0s 1h0m0s 5"},
 		{"--conntrack-max-per-core=2000000 --conntrack-min=3000000", "", conntrack, "3000000 24h0m0s 1h0m0s 5"},
 		{"--nodeport-addresses=primary,localhost,10.0.0.0/8", "", nodePorts, "true [127.0.0.0/8 ::1/128 10.0.0.0/8]"},

@@ -37,6 +37,7 @@ func NewFlags() *Flags {
 	}
 	applyDefaults(f.proxy)
 	f.own.Settings.UnidlerPort = 10276
+	f.proxy.Conntrack.TCPBeLiberal = true
 	f.own.Hold = Hold{PerService: 10_000, Drain: 20 * time.Second, ReportInterval: 10 * time.Second}
 	f.own.Hold.BytesPerService.Quantity = resource.MustParse("64Mi")
 	f.own.Hold.BytesPerNode.Quantity = resource.MustParse("512Mi")
@@ -119,7 +120,8 @@ func (f *Flags) AddAgentFlags(fs *pflag.FlagSet) {
 	duration(c.TCPCloseWaitTimeout, "conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout", "conntrack's timeout for TCP in CLOSE_WAIT; 0 leaves it alone")
 	duration(&c.UDPTimeout, "conntrack-udp-timeout", "conntrack.udpTimeout", "conntrack's timeout for unanswered UDP; 0 leaves it alone")
 	duration(&c.UDPStreamTimeout, "conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout", "conntrack's timeout for UDP streams; 0 leaves it alone")
-	fs.BoolVar(&c.TCPBeLiberal, f.field("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal"), false, "have conntrack accept TCP packets that are out of window")
+	fs.BoolVar(&c.TCPBeLiberal, "conntrack-tcp-be-liberal", c.TCPBeLiberal,
+		"have conntrack accept TCP packets that are out of window, which would otherwise reset their connection; false leaves it alone, also with --config")
 
 	AddLoggingFlags(&p.Logging, fs)
 	for _, name := range ignoredFlags {

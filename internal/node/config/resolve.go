@@ -90,6 +90,8 @@ func (r *resolver) useFile(fs *pflag.FlagSet) error {
 			override()
 		}
 	}
+	// kubeadm writes false for the default, so only the flag can turn this off.
+	p.Conntrack.TCPBeLiberal = p.Conntrack.TCPBeLiberal || r.proxy.Conntrack.TCPBeLiberal
 	r.Effective = p
 	return nil
 }

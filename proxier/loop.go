@@ -10,8 +10,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"math"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -82,6 +84,7 @@ type Loop struct {
 	// pending has the changes since the last commit; rewrite is set if they are not enough.
 	pending map[rules.Name]plan.Change
 	rewrite bool
+	podSets pendingPodSets
 	// longWrites are in the order of their turns. Their Services' later changes wait in pending.
 	longWrites []*longWrite
 	// notBefore holds back every commit, after a failure or ahead of a repair.
@@ -93,8 +96,8 @@ type Loop struct {
 // New returns a Loop, whose Status can be read before it runs.
 func New(c Config) *Loop {
 	c.SyncPeriod = cmp.Or(c.SyncPeriod, defaultSyncPeriod)
-	l := &Loop{config: c, inbox: inbox{notify: make(chan struct{}, 1)}, pending: map[rules.Name]plan.Change{}, rewrite: true, retry: retryBackoff}
-	l.status = Status{inbox: &l.inbox, stuckAfter: 2 * c.SyncPeriod, behindSince: time.Now(), plans: map[rules.Name]*plan.Plan{}}
+	l := &Loop{config: c, inbox: inbox{notify: make(chan struct{}, 1)}, pending: map[rules.Name]plan.Change{}, podSets: pendingPodSets{}, rewrite: true, retry: retryBackoff}
+	l.status = Status{inbox: &l.inbox, stuckAfter: 2 * c.SyncPeriod, behindSince: time.Now(), plans: map[rules.Name]*plan.Plan{}, podSets: map[rules.Name]*rules.PodSet{}}
 	l.metrics = newMetrics(c.Registerer, &l.status)
 	return l
 }
@@ -179,7 +182,7 @@ func (l *Loop) run(ctx context.Context, backend rules.Backend) error {
 				l.step(ctx)
 				next = start
 			}
-			if len(l.pending) > 0 && !start.Before(l.due()) {
+			if len(l.pending)+len(l.podSets) > 0 && !start.Before(l.due()) {
 				next = start // what they waited for has been written
 			}
 			wakeAt(l.due())
@@ -238,6 +241,9 @@ func (l *Loop) plan(now time.Time) {
 	for _, c := range l.planner.Plan(now) {
 		l.addPending(c)
 	}
+	for _, c := range l.planner.PodSetChanges() {
+		l.podSets.add(c)
+	}
 	if l.planner.Empty() != l.empty {
 		l.rewrite = true
 		l.abandonLongWrites()
@@ -269,7 +275,20 @@ func (l *Loop) due() time.Time {
 }
 
 // sync commits what is pending. It returns only an error that cannot pass.
+//
+// A PodSet is written before the Services that name it, and removed only once the kernel has no rule that does.
 func (l *Loop) sync(ctx context.Context, backend rules.Backend, start time.Time) error {
+	if !l.rewrite && !l.writePodSets(ctx, backend, l.podSets.next(isWanted), start) {
+		return nil
+	}
+	err := l.syncServices(ctx, backend, start)
+	if !l.rewrite && len(l.pending)+len(l.longWrites) == 0 {
+		l.writePodSets(ctx, backend, l.podSets.next(isRemoval), start)
+	}
+	return err
+}
+
+func (l *Loop) syncServices(ctx context.Context, backend rules.Backend, start time.Time) error {
 	commit := plan.Commit{Node: l.planner.NodeRules(), Changes: l.takeWritable(backend, start), Full: l.rewrite}
 	if !commit.Full && len(commit.Changes) == 0 {
 		if len(l.longWrites) == 0 {
@@ -286,6 +305,9 @@ func (l *Loop) sync(ctx context.Context, backend rules.Backend, start time.Time)
 	if err != nil || ctx.Err() != nil {
 		l.failed(ctx, err, start, commit.Full)
 		return nil
+	}
+	if commit.Full {
+		l.podSetsCommitted(slices.Collect(maps.Values(l.podSets)))
 	}
 	l.pending = without(l.pending, commit.Changes)
 	l.rewrite = false

@@ -2,6 +2,7 @@ package proxier
 
 import (
 	"cmp"
+	"maps"
 	"sync"
 	"time"
 
@@ -22,6 +23,7 @@ type Status struct {
 	self                 *plan.Node
 	node                 rules.Node
 	plans                map[rules.Name]*plan.Plan
+	podSets              map[rules.Name]*rules.PodSet
 	failure              Failure
 }
 
@@ -73,6 +75,17 @@ func (s *Status) committed(c plan.Commit) {
 		s.plans[change.Name] = change.New
 		if change.New == nil {
 			delete(s.plans, change.Name)
+		}
+	}
+}
+
+func (s *Status) podSetsCommitted(changes []rules.PodSetChange) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, c := range changes {
+		s.podSets[nameOf(c)] = c.New
+		if c.New == nil {
+			delete(s.podSets, nameOf(c))
 		}
 	}
 }
@@ -132,7 +145,7 @@ func (s *Status) LastFailure() Failure {
 func (s *Status) Rules() *rules.Set {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	set := &rules.Set{Node: s.node, Services: make(map[rules.Name]*rules.Service, len(s.plans))}
+	set := &rules.Set{Node: s.node, Services: make(map[rules.Name]*rules.Service, len(s.plans)), PodSets: maps.Clone(s.podSets)}
 	for name, p := range s.plans {
 		if r := p.Rules(); r != nil {
 			set.Services[name] = r

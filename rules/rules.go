@@ -19,6 +19,8 @@ import (
 type Set struct {
 	Node     Node
 	Services map[Name]*Service
+	// PodSets has those that the Services' ports name.
+	PodSets map[Name]*PodSet
 }
 
 // Empty reports whether the node is to have no rules at all.
@@ -27,6 +29,11 @@ func (s *Set) Empty() bool { return s.Node.BeforeKubeProxy && len(s.Services) ==
 // Sorted returns the Services in order of name.
 func (s *Set) Sorted() []*Service {
 	return slices.SortedFunc(maps.Values(s.Services), func(a, b *Service) int { return a.Compare(b.Name) })
+}
+
+// SortedPodSets returns the PodSets in order of name.
+func (s *Set) SortedPodSets() []*PodSet {
+	return slices.SortedFunc(maps.Values(s.PodSets), func(a, b *PodSet) int { return a.Compare(b.Name) })
 }
 
 // Node is the part of the rules that belongs to no Service.
@@ -145,9 +152,10 @@ type Port struct {
 	// Resets is set for a TCP port whose connections are reset once their endpoint has gone. Where a route
 	// drops, a packet from the middle of a connection then gets a reset.
 	Resets bool `json:"resetConnections,omitempty"`
-	// Hold takes new connections ahead of their route, except those from Ignore.
-	Hold   Hold           `json:"hold,omitempty"`
-	Ignore []netip.Prefix `json:"ignoreSources,omitempty"`
+	// Hold takes new connections ahead of their route, except those from Ignore, which is sorted, and from the PodSets in IgnorePods.
+	Hold       Hold           `json:"hold,omitempty"`
+	Ignore     []netip.Prefix `json:"ignoreSources,omitempty"`
+	IgnorePods []Name         `json:"ignorePods,omitempty"`
 	// MayQueue keeps the queues' hooks in place, in every family, and for TCP the rules for waiting connections. Removing
 	// any hook drops every queued packet, so it stays true from before a packet is held until well after its release.
 	MayQueue bool `json:"mayQueue,omitempty"`
@@ -163,6 +171,16 @@ func (p *Port) Pool(r Route) []netip.AddrPort {
 	default:
 		return nil
 	}
+}
+
+// IgnoredRanges returns Ignore without the prefixes that are within another.
+func (p *Port) IgnoredRanges() (outermost []netip.Prefix) {
+	for _, prefix := range p.Ignore {
+		if len(outermost) == 0 || !outermost[len(outermost)-1].Contains(prefix.Addr()) {
+			outermost = append(outermost, prefix)
+		}
+	}
+	return outermost
 }
 
 // Endpoints returns the members of both pools, sorted.

@@ -48,13 +48,14 @@ privileges and changes nothing. The text loads with nft -f, or with iptables-res
 				notice(cmd, fmt.Sprintf("Service %s: %s", p.Name, problem.Message))
 			}
 		}
+		set := planner.Rules()
 		if *output == jsonFormat {
 			return printJSON(cmd.OutOrStdout(), struct {
-				Node     rules.Node   `json:"node"`
-				Services []*plan.Plan `json:"services"`
-			}{planner.NodeRules(), plans})
+				Node     rules.Node      `json:"node"`
+				Services []*plan.Plan    `json:"services"`
+				PodSets  []*rules.PodSet `json:"podSets,omitempty"`
+			}{set.Node, plans, set.SortedPodSets()})
 		}
-		set := planner.Rules()
 		if mode == config.IPTables && *family == "" {
 			set.Node.Stacks = set.Node.Stacks[:1]
 			if hasIPv6 {

@@ -155,7 +155,7 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 	} else if route == rules.ToCluster {
 		policy = "the traffic policy is Cluster"
 	}
-	held := port.Hold != rules.NoHold && !rules.Contains(port.Ignore, c.IP)
+	held := port.Hold != rules.NoHold && !p.ignores(port, c.IP)
 	switch {
 	case len(f.Sources) > 0 && c.IP.IsValid() && !rules.Contains(f.Sources, c.IP):
 		x.Outcome = Dropped
@@ -247,6 +247,9 @@ func (s *Service) sleepNotes(port *rules.Port, held bool) (notes []string) {
 	}
 	if len(port.Ignore) > 0 {
 		notes = append(notes, fmt.Sprintf("clients in %v are not held", port.Ignore))
+	}
+	for _, name := range port.IgnorePods {
+		notes = append(notes, describePods(name)+" are not held")
 	}
 	return notes
 }

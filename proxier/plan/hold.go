@@ -269,7 +269,8 @@ func (d *draft) decideHold(p *rules.Port, candidates []candidate) (lenient bool)
 	}
 	p.MayQueue = d.node.Queue != 0 && (way != rules.NoHold || timer.held != rules.NoHold)
 	if p.Hold != rules.NoHold {
-		p.Ignore = p.Family.Select(d.notHeld)
+		p.Ignore = p.Family.Select(d.entry.service.policy.Ignore)
+		p.IgnorePods = d.notHeld
 		// Its own pods' calls are not use, and would call off each sleep or wake it as they end.
 		for _, c := range candidates {
 			if delayed && c.node == d.self && c.ip != d.ips[p.Family] {

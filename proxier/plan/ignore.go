@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -8,22 +9,13 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// maxIgnoredPods bounds the addresses that one item of ignore-sources stands for. Each is a rule of each held port.
-const maxIgnoredPods = 2_000
+// With iptables, the kernel walks a PodSet's chain for each address that leads to it, at every commit.
+const (
+	maxIgnoredPods = 2_000 // the addresses that one name stands for
+	maxPodLookups  = 5_000 // ports × addresses × names
+)
 
-// ignoredPods follows the pods that Services ignore by name.
-type ignoredPods struct {
-	entries map[rules.Name]*entry
-	// groups has each Service that some Service ignores. A name with only a namespace stands for all of those there.
-	groups map[rules.Name]*podGroup
-}
-
-type podGroup struct {
-	ignoredBy map[*entry]struct{}
-	// addresses is nil until it is needed, and after each change.
-	addresses []netip.Prefix
-}
-
+// ignoredGroups returns the names of the pods that a Service ignores, each once.
 func (e *entry) ignoredGroups() []rules.Name {
 	switch {
 	case e.service == nil:
@@ -34,106 +26,61 @@ func (e *entry) ignoredGroups() []rules.Name {
 	return e.service.policy.IgnorePods
 }
 
-func (x ignoredPods) add(e *entry) {
-	for _, name := range e.ignoredGroups() {
-		if x.groups[name] == nil {
-			x.groups[name] = &podGroup{ignoredBy: map[*entry]struct{}{}}
-		}
-		x.groups[name].ignoredBy[e] = struct{}{}
-	}
-}
-
-func (x ignoredPods) remove(e *entry) {
-	for _, name := range e.ignoredGroups() {
-		if g := x.groups[name]; g != nil {
-			delete(g.ignoredBy, e)
-			if len(g.ignoredBy) == 0 {
-				delete(x.groups, name)
-			}
-		}
-	}
-}
-
-// changed marks those that ignore a Service whose slices have changed.
-func (x ignoredPods) changed(service rules.Name, mark func(*entry)) {
-	for _, name := range []rules.Name{service, {Namespace: service.Namespace}} {
-		if g := x.groups[name]; g != nil {
-			g.addresses = nil
-			for e := range g.ignoredBy {
-				mark(e)
-			}
-		}
-	}
-}
-
-// forgetAddresses is for when the node's own have changed.
-func (x ignoredPods) forgetAddresses() {
-	for _, g := range x.groups {
-		g.addresses = nil
-	}
-}
-
-func (x ignoredPods) addresses(name rules.Name, here *place) []netip.Prefix {
-	g := x.groups[name]
-	if g.addresses != nil {
-		return g.addresses
-	}
-	g.addresses = []netip.Prefix{}
-	if name.Name != "" {
-		g.addresses = tidy(x.entries[name].appendPods(g.addresses, here))
-		return g.addresses
-	}
-	for other, e := range x.entries {
-		if other.Namespace == name.Namespace && !annotation.IsPodList(other.Name) {
-			g.addresses = e.appendPods(g.addresses, here)
-		}
-	}
-	g.addresses = tidy(g.addresses)
-	return g.addresses
-}
-
-// appendPods adds nothing for a Service on the host's network, as a node exporter's. A node's address is also
-// that of every client which it masquerades.
-func (e *entry) appendPods(to []netip.Prefix, here *place) []netip.Prefix {
-	if e == nil {
-		return to
-	}
-	before := len(to)
-	for _, s := range e.slices {
-		for _, pod := range s.endpoints {
-			if here.isNode(pod.ip) {
-				return to[:before]
-			}
-			to = append(to, netip.PrefixFrom(pod.ip, pod.ip.BitLen()))
-		}
-	}
-	return to
-}
-
-// decideIgnored says whose connections are not use, and whose are not held.
+// decideIgnored says which pods' connections are not use, and which are not held.
 func (d *draft) decideIgnored() {
-	sleep := d.out.Sleep
 	policy := d.entry.service.policy
-	for _, name := range policy.IgnorePods {
-		pods := d.ignored.addresses(name, d.place)
-		if len(pods) > maxIgnoredPods {
-			d.problem("InvalidAnnotation", "an item of %s stands for more than %d addresses in namespace %s, so none of them is ignored",
-				annotation.IgnoreSources, maxIgnoredPods, name.Namespace)
-			continue
-		}
-		sleep.Watch.IgnoredSources = slices.Concat(sleep.Watch.IgnoredSources, pods)
+	names := slices.DeleteFunc(slices.Clone(d.entry.ignoredGroups()), d.isIgnoredWithNamespace)
+	if len(names)*d.entry.service.addressCount() > maxPodLookups {
+		d.problem("InvalidAnnotation", "its ports times its addresses times the groups of pods that it ignores exceed %d, so no pod is ignored by name; name fewer in %s",
+			maxPodLookups, annotation.IgnoreSources)
+		names = nil
 	}
-	d.notHeld = sleep.Watch.IgnoredSources
-	if policy.PodList == "" {
-		return
-	}
-	sleep.Watch.IgnoredSources = slices.Concat(sleep.Watch.IgnoredSources, d.ignored.addresses(d.entry.podList(), d.place))
-	// A unit's own pods must not wake it. But while it wakes, the first that are up wait for the others.
+	// A group's own pods must not wake it. But while it wakes, the first that are up wait for the others.
 	waking := d.out.asleep && (!policy.State.Idled() || policy.State.Phase == annotation.Waking)
-	if !waking {
-		d.notHeld = sleep.Watch.IgnoredSources
+	watch := &d.out.Sleep.Watch
+	for _, name := range names {
+		g := d.ignored.groups[name]
+		if g.tooLarge {
+			d.problem("InvalidAnnotation", "%s have more than %d addresses, so none of them is ignored; give their range in %s",
+				describePods(name), maxIgnoredPods, annotation.IgnoreSources)
+		}
+		watch.IgnoredPods = append(watch.IgnoredPods, &g.watched)
+		if !waking || !annotation.IsPodList(name.Name) {
+			d.notHeld = append(d.notHeld, name)
+		}
 	}
-	d.watchHeadless()
+	if policy.PodList != "" {
+		d.watchHeadless()
+	}
+}
+
+// isIgnoredWithNamespace reports whether the pods of another Service are ignored anyway, with all of their namespace's.
+func (d *draft) isIgnoredWithNamespace(name rules.Name) bool {
+	if name.Name == "" || annotation.IsPodList(name.Name) {
+		return false
+	}
+	namespace := d.ignored.groups[rules.Name{Namespace: name.Namespace}]
+	if namespace == nil || namespace.tooLarge {
+		return false
+	}
+	_, ignored := namespace.ignoredBy[d.entry]
+	return ignored
+}
+
+// ignores reports whether a port that is held lets a client by.
+func (p *Planner) ignores(port *rules.Port, client netip.Addr) bool {
+	return rules.Contains(port.Ignore, client) ||
+		slices.ContainsFunc(port.IgnorePods, func(name rules.Name) bool { return rules.Has(p.ignored.inRules[name].IPs, client) })
+}
+
+func describePods(name rules.Name) string {
+	switch {
+	case name.Name == "":
+		return "the pods of namespace/" + name.Namespace
+	case annotation.IsPodList(name.Name):
+		return "the pods that sleep with the Service"
+	}
+	return fmt.Sprintf("the pods of service/%s", name)
 }
 
 func (s *Service) ignores(port string) bool { return slices.Contains(s.ignoredPorts, port) }

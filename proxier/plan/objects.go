@@ -164,7 +164,7 @@ type hints struct{ nodes, zones []string }
 func SliceOf(s *discoveryv1.EndpointSlice) *Slice {
 	out := &Slice{service: s.Labels[discoveryv1.LabelServiceName]}
 	_, headless := s.Labels[corev1.IsHeadlessService]
-	placeholder := s.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager && out.service != annotation.UnitName
+	placeholder := s.Labels[discoveryv1.LabelManagedBy] == annotation.PlaceholderManager && !annotation.IsPodList(out.service)
 	switch {
 	case headless || out.service == "" || placeholder:
 		return nil

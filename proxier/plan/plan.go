@@ -13,7 +13,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A Plan is all that this node does for one Service. It is never changed once made.
+// A Plan is all that this node does for one Service. It is never changed once made, though the pods that its Sleep ignores come and go.
 type Plan struct {
 	rules.Service
 	UID types.UID `json:"-"`

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -27,6 +28,8 @@ type Planner struct {
 	alarms map[*entry]time.Time
 	// withRules counts the plans that have any.
 	withRules int
+	// podSetChanges are those of the last call to Plan.
+	podSetChanges []rules.PodSetChange
 }
 
 // An entry is one Service's objects. A slice may come before its Service and outlast it.
@@ -53,7 +56,7 @@ func New(settings Settings, can rules.Abilities) *Planner {
 	return &Planner{
 		settings: &settings, place: newPlace(&settings, can, nil, nil),
 		serviceCIDRs: map[rules.Name]*ServiceCIDR{}, entries: entries, sliceOwners: map[rules.Name]*entry{},
-		ignored: ignoredPods{entries, map[rules.Name]*podGroup{}},
+		ignored: newIgnoredPods(entries),
 		claims:  claims{}, dirty: map[*entry]struct{}{}, alarms: map[*entry]time.Time{},
 	}
 }
@@ -119,7 +122,7 @@ func (p *Planner) findPlace() (nodeRulesChanged bool) {
 	old := p.place
 	p.place = newPlace(p.settings, old.can, p.node, p.serviceCIDRs)
 	if !reflect.DeepEqual(old, p.place) {
-		p.ignored.forgetAddresses()
+		p.ignored.nodeChanged()
 		for _, e := range p.entries {
 			p.mark(e)
 		}
@@ -161,13 +164,13 @@ func (p *Planner) setSlice(name rules.Name, s *Slice) {
 		e.slices = slices.Delete(e.slices, at, at+1)
 		delete(p.sliceOwners, name)
 		p.mark(e)
-		p.ignored.changed(e.name, p.mark)
+		p.ignored.slicesChanged(e)
 	}
 	if s != nil {
 		e := p.touch(rules.Name{Namespace: name.Namespace, Name: s.service})
 		e.slices = slices.Insert(e.slices, find(e), namedSlice{name.Name, s})
 		p.sliceOwners[name] = e
-		p.ignored.changed(e.name, p.mark)
+		p.ignored.slicesChanged(e)
 	}
 }
 
@@ -178,6 +181,7 @@ func (p *Planner) Plan(now time.Time) []Change {
 			p.mark(e)
 		}
 	}
+	p.ignored.refresh(p.place, p.mark)
 	changes := make([]Change, 0, len(p.dirty))
 	for e := range p.dirty {
 		c := Change{Name: e.name, Old: e.plan}
@@ -203,14 +207,20 @@ func (p *Planner) Plan(now time.Time) []Change {
 		if c.New.Rules() != nil {
 			p.withRules++
 		}
+		p.ignored.count(c.Old.Rules(), -1)
+		p.ignored.count(c.New.Rules(), 1)
 		if c.Old != nil || c.New != nil {
 			changes = append(changes, c)
 		}
 	}
 	// A new map, because one that has held every Service stays slow to walk.
 	p.dirty = map[*entry]struct{}{}
+	p.podSetChanges = p.ignored.settle()
 	return changes
 }
+
+// PodSetChanges returns how the last call to Plan changed the PodSets that the rules name.
+func (p *Planner) PodSetChanges() []rules.PodSetChange { return p.podSetChanges }
 
 // NextAlarm returns when Plan must next be called even if nothing changes, or zero.
 func (p *Planner) NextAlarm() (next time.Time) {
@@ -254,7 +264,7 @@ func (p *Planner) Plans() []*Plan {
 
 // Rules returns the complete rule set as of the last call to Plan.
 func (p *Planner) Rules() *rules.Set {
-	set := &rules.Set{Node: p.place.node, Services: make(map[rules.Name]*rules.Service, len(p.entries))}
+	set := &rules.Set{Node: p.place.node, Services: make(map[rules.Name]*rules.Service, len(p.entries)), PodSets: maps.Clone(p.ignored.inRules)}
 	for _, plan := range p.Plans() {
 		if s := plan.Rules(); s != nil {
 			set.Services[plan.Name] = s

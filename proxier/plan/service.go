@@ -33,8 +33,8 @@ type draft struct {
 	entries int
 	// holding is set if ports with no endpoints are held.
 	holding bool
-	// notHeld has the clients that are not, even then.
-	notHeld []netip.Prefix
+	// notHeld names the pods that are not, even then.
+	notHeld []rules.Name
 
 	// balance and affinity are what this node does, whatever was asked. weighted is set if any slice has a weight.
 	balance  rules.Balance

@@ -3,6 +3,7 @@ package dryrun
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -21,6 +22,8 @@ type Syntax struct {
 	Set func(io.Writer, *rules.Set) error
 	// Service writes a line for each rule that is one Service's own.
 	Service func(io.Writer, rules.Node, *rules.Service)
+	// PodSet does the same for a PodSet.
+	PodSet func(io.Writer, rules.Node, *rules.PodSet)
 }
 
 // A Backend implements rules.Backend.
@@ -46,25 +49,42 @@ func (b *Backend) Replace(_ context.Context, set *rules.Set) error {
 func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
 	var texts []string
 	for _, c := range changes {
-		old := b.lines(c.Old)
-		now := b.lines(c.New)
-		if text := missing("- ", old, now) + missing("+ ", now, old); text != "" {
-			named := c.New
-			if named == nil {
-				named = c.Old
-			}
-			texts = append(texts, fmt.Sprintf("# %s changed\n%s", naming.Label(named.Name, ""), text))
+		if named := cmp.Or(c.New, c.Old); named != nil {
+			texts = append(texts, difference(naming.Label(named.Name, ""), b.Syntax.Service, b.node, c.Old, c.New))
 		}
 	}
+	return b.print(texts)
+}
+
+// UpdatePodSets does the same for PodSets.
+func (b *Backend) UpdatePodSets(_ context.Context, changes []rules.PodSetChange) error {
+	var texts []string
+	for _, c := range changes {
+		texts = append(texts, difference("the ignored pods of "+naming.Label(cmp.Or(c.New, c.Old).Name, ""), b.Syntax.PodSet, b.node, c.Old, c.New))
+	}
+	return b.print(texts)
+}
+
+func (b *Backend) print(texts []string) error {
 	slices.Sort(texts)
 	_, err := io.WriteString(b.Out, strings.Join(texts, ""))
 	return err
 }
 
-func (b *Backend) lines(s *rules.Service) []string {
-	var text bytes.Buffer
-	b.Syntax.Service(&text, b.node, s)
-	return slices.Collect(strings.Lines(text.String()))
+// difference returns the lines of a change under a heading, or "" if it has none.
+func difference[T any](what string, render func(io.Writer, rules.Node, T), node rules.Node, old, now T) string {
+	lines := func(of T) []string {
+		var text bytes.Buffer
+		render(&text, node, of)
+		return slices.Collect(strings.Lines(text.String()))
+	}
+	before := lines(old)
+	after := lines(now)
+	text := missing("- ", before, after) + missing("+ ", after, before)
+	if text == "" {
+		return ""
+	}
+	return fmt.Sprintf("# %s changed\n%s", what, text)
 }
 
 // missing returns each of the lines that the others lack, once, after a prefix.

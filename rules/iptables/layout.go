@@ -56,7 +56,7 @@ func (l layout) newTable(id tableID) *table {
 			"-m conntrack --ctstate DNAT -j " + hairpinRoot,
 			"-m mark ! --mark " + mark + " -j RETURN",
 			// The mark is cleared so that a packet which comes by again, encapsulated, is left alone.
-			fmt.Sprintf("-j MARK --set-xmark 0x0/%#x", l.node.Mark),
+			l.unmark(),
 			"-j MASQUERADE --random-fully",
 		}
 		if l.stack.MasqueradeNode {
@@ -167,3 +167,5 @@ func (l layout) fromPod() string {
 }
 
 func (l layout) mark() string { return fmt.Sprintf("-j MARK --set-xmark %#[1]x/%#[1]x", l.node.Mark) }
+
+func (l layout) unmark() string { return fmt.Sprintf("-j MARK --set-xmark 0x0/%#x", l.node.Mark) }

@@ -4,10 +4,12 @@ import (
 	"bufio"
 	"fmt"
 	"io"
+	"iter"
 	"maps"
 	"slices"
 
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
 // Render writes the rule set for iptables-restore --noflush, a family after the other. It leaves out the
@@ -33,10 +35,19 @@ func Render(to io.Writer, set *rules.Set) error {
 
 // RenderService writes the rules that are one Service's own, a line for each.
 func RenderService(w io.Writer, node rules.Node, s *rules.Service) {
+	renderLines(w, node, scheme.Fragments(s))
+}
+
+// RenderPodSet does the same for a PodSet.
+func RenderPodSet(w io.Writer, node rules.Node, s *rules.PodSet) {
+	renderLines(w, node, step.PodFragments(s))
+}
+
+func renderLines(w io.Writer, node rules.Node, fragments iter.Seq[step.Fragment]) {
 	for _, stack := range node.Stacks {
 		for _, id := range tableIDs {
 			var p part
-			layout{node: node, stack: stack}.service(&p, id, s)
+			layout{node: node, stack: stack}.layOut(&p, id, fragments)
 			for _, l := range p.lines {
 				fmt.Fprintf(w, "%s -t %s -A %s %s\n", command(stack.Family), id, l.chain, l.text)
 			}
@@ -61,8 +72,8 @@ func (l layout) fullTable(id tableID, set *rules.Set) *table {
 	if expires := l.node.Expires; !expires.IsZero() && l.uses(id) {
 		all.lines = []line{{chain: services, rank: expiring, text: from(expires) + "-j RETURN"}}
 	}
-	for _, s := range set.Services {
-		l.service(&all, id, s)
+	for _, fragments := range scheme.All(set) {
+		l.layOut(&all, id, fragments)
 	}
 	t.replace(part{}, all)
 	return t

@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"fmt"
+	"iter"
 	"net/netip"
 	"slices"
 	"strings"
@@ -11,10 +12,10 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
-// service adds what a Service, which may be nil, has in a table.
-func (l layout) service(to *part, id tableID, s *rules.Service) {
+// layOut adds what one Service or PodSet has in a table.
+func (l layout) layOut(to *part, id tableID, fragments iter.Seq[step.Fragment]) {
 	made := memo{}
-	for u := range scheme.Fragments(s) {
+	for u := range fragments {
 		l.fragment(to, id, u, made)
 	}
 }
@@ -33,6 +34,8 @@ func (l layout) fragment(to *part, id tableID, u step.Fragment, made memo) {
 	case u.Kind == step.Hairpin && id == nat && rules.FamilyOf(u.IP) == l.stack.Family:
 		leaf := to.byIP(hairpinRoot, u.IP)
 		to.lines = append(to.lines, line{chain: leaf, text: matchIP("-s", u.IP) + matchIP("-d", u.IP) + comment(naming.Label(s.Name, "")) + l.mark()})
+	case u.Kind == step.Pod:
+		l.pod(to, id, u.PodSet.Name, u.IP)
 	case u.Port != nil && inFamily(*u.Port):
 		portLayout{l, to, made, s.Name, u.Port, comment(naming.Label(s.Name, u.Port.Name))}.fragment(id, u)
 	}
@@ -155,10 +158,10 @@ func (l portLayout) leadOut(f rules.Frontend, action string) {
 // holdChain returns a chain that applies rules to all but the ignored sources.
 func (l portLayout) holdChain(id tableID, hold func(portLayout) []string) string {
 	return l.ownChain("H", id.String(), func(l portLayout) (body []string) {
-		for _, p := range l.port.Ignore {
+		for _, p := range l.port.IgnoredRanges() {
 			body = append(body, matchPrefix("-s", p)+"-j RETURN")
 		}
-		return append(body, hold(l)...)
+		return slices.Concat(body, l.returnIfIgnoredPod(), hold(l))
 	})
 }
 

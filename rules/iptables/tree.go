@@ -118,15 +118,19 @@ func (t *table) replace(old, now part) edit {
 				t.shared[l.chain] = map[line]int{}
 			}
 			users := t.shared[l.chain]
+			before := users[l]
 			users[l] += delta
 			if users[l] == 0 {
 				delete(users, l)
 			}
-			touched[l.chain] = true
+			if before == 0 || users[l] == 0 {
+				touched[l.chain] = true
+			}
 		}
 	}
-	count(old, -1)
+	// In this order, a line that stays does not touch its chain.
 	count(now, 1)
+	count(old, -1)
 	for _, c := range now.chains {
 		t.users[c.name]++
 		if c.body != nil {

@@ -61,7 +61,7 @@ func (b *Backend) try(f rules.Family, what feature) error {
 		Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, pool[0]), Route: rules.ToCluster}},
 	}}}
 	l := newLayout(rules.Node{Mark: 1, HandshakeQueue: what.handshakeQueue, Expires: what.expires}, rules.Stack{Family: f, Unidler: pool[0]}, what.queueViaXtables)
-	all := newTable(l).fill([]*rules.Service{service}, func(element) {})
+	all := newTable(l).fill([]fragments{scheme.Fragments(service)}, func(element) {})
 	for _, c := range all.chains {
 		c.hook = nil
 	}

@@ -22,6 +22,7 @@ type layout struct {
 	addresses, nodePorts *lane
 	clusterIPs, hairpins *set
 	picks                map[pick]*chain
+	podSets              map[string]*set
 }
 
 // A lane is the sets that look up one kind of frontend: those with an IP, or NodePorts.
@@ -50,6 +51,7 @@ func newLayout(node rules.Node, stack rules.Stack, queueViaXtables bool) *layout
 		clusterIPs: &set{name: "cluster-ips", kind: ipSet, key: tuple{f.daddr()}},
 		hairpins:   &set{name: "hairpins", kind: hairpinSet, key: tuple{f.saddr(), f.daddr()}},
 		picks:      map[pick]*chain{},
+		podSets:    map[string]*set{},
 	}
 }
 

@@ -7,12 +7,13 @@ import (
 	"strings"
 
 	"github.com/wakeproxy/wakeproxy/rules"
+	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
 // Render writes the rule set in the syntax of nft -f. Loading it replaces wakeproxy's tables.
 func Render(to io.Writer, all *rules.Set) error {
 	w := bufio.NewWriter(to)
-	services := all.Sorted()
+	wanted := scheme.All(all)
 	for _, stack := range all.Node.Stacks {
 		t := newTable(newLayout(all.Node, stack, false))
 		fmt.Fprintf(w, "table %[1]s %[2]s\ndelete table %[1]s %[2]s\n", t.name, tableName)
@@ -20,7 +21,7 @@ func Render(to io.Writer, all *rules.Set) error {
 			continue
 		}
 		elements := map[string]*strings.Builder{}
-		objects := t.fill(services, func(e element) {
+		objects := t.fill(wanted, func(e element) {
 			if elements[e.set.name] == nil {
 				elements[e.set.name] = &strings.Builder{}
 			}
@@ -44,8 +45,17 @@ func Render(to io.Writer, all *rules.Set) error {
 
 // RenderService writes the elements and chains that are one Service's own, a line for each.
 func RenderService(to io.Writer, node rules.Node, s *rules.Service) {
+	renderLines(to, node, scheme.Fragments(s))
+}
+
+// RenderPodSet does the same for a PodSet.
+func RenderPodSet(to io.Writer, node rules.Node, s *rules.PodSet) {
+	renderLines(to, node, step.PodFragments(s))
+}
+
+func renderLines(to io.Writer, node rules.Node, all fragments) {
 	for _, stack := range node.Stacks {
-		newLayout(node, stack, false).service(lineSink{to}, s)
+		newLayout(node, stack, false).layOut(lineSink{to}, all)
 	}
 }
 

@@ -3,7 +3,6 @@ package nftables
 import (
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"time"
 
@@ -38,7 +37,7 @@ func conflicts(err error) bool {
 // replace keeps the tables, unless anew is set. Deleting and recreating them loses packets that arrive during the
 // commit, and all affinity.
 func (b *Backend) replace(set *rules.Set, anew bool) error {
-	services := slices.Collect(maps.Values(set.Services))
+	all := scheme.All(set)
 	b.tables = nil
 	b.affinities = map[affinityID]affinity{}
 	b.splitter.Forget()
@@ -46,7 +45,7 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 	if err := b.removeUnwanted(set); err != nil || set.Empty() {
 		return err
 	}
-	for _, s := range services {
+	for _, s := range set.Services {
 		b.trackAffinity(rules.Change{New: s})
 	}
 	out := newSeries(b.commitTables)
@@ -67,7 +66,7 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 		if err != nil {
 			return err
 		}
-		s, err := b.survey(t, services, found)
+		s, err := b.survey(t, all, found)
 		if err != nil {
 			return err
 		}
@@ -76,7 +75,7 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 		kept = append(kept, s.kept...)
 		differ = differ || s.elementsDiffer()
 	}
-	if err := rewrite(out, surveys, services); err != nil {
+	if err := rewrite(out, surveys, all); err != nil {
 		return err
 	}
 	if differ { // a reading that skipped some elements may have skipped stale ones too
@@ -90,18 +89,18 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 // What packets cannot reach yet comes first, in pieces of any shape. That is all of a new table but its hooks, so its
 // Services begin together. Then each Service's elements change in one transaction. If rules that packets meet have to
 // change too, as with other settings, then those and all such elements share one, since either could be wrong without the other.
-func rewrite(out *series, surveys []*survey, services []*rules.Service) error {
+func rewrite(out *series, surveys []*survey, all []fragments) error {
 	for _, s := range surveys {
 		s.prepare(out)
-		s.fillNewSets(out, services)
+		s.fillNewSets(out, all)
 	}
 	out.cut()
 
 	together := slices.ContainsFunc(surveys, (*survey).altersLiveRules)
 	out.unbroken = out.unbroken || together
-	for _, service := range services {
+	for _, one := range all {
 		for _, s := range surveys {
-			s.mend(out, service)
+			s.mend(out, one)
 		}
 		out.mayCut()
 	}
@@ -164,7 +163,7 @@ func (s *survey) prepare(out *series) {
 }
 
 // fillNewSets writes many elements of one set in a row, which the kernel takes faster.
-func (s *survey) fillNewSets(out *series, services []*rules.Service) {
+func (s *survey) fillNewSets(out *series, all []fragments) {
 	if !slices.ContainsFunc(s.newSets, func(set *set) bool { return set.kind != affinityMap }) {
 		return
 	}
@@ -189,8 +188,8 @@ func (s *survey) fillNewSets(out *series, services []*rules.Service) {
 		}
 		waiting[e.set] = row
 	})
-	for _, service := range services {
-		s.service(collect, service)
+	for _, one := range all {
+		s.layOut(collect, one)
 	}
 	for _, row := range waiting {
 		out.addElements(s.family, row)
@@ -198,13 +197,13 @@ func (s *survey) fillNewSets(out *series, services []*rules.Service) {
 	}
 }
 
-// mend puts one Service's elements right, in the sets that were there.
-func (s *survey) mend(out *series, service *rules.Service) {
+// mend puts the elements of one Service or PodSet right, in the sets that were there.
+func (s *survey) mend(out *series, one fragments) {
 	if !s.elementsDiffer() {
 		return
 	}
 	var missing []element
-	s.service(elementsOnly(func(e element) {
+	s.layOut(elementsOnly(func(e element) {
 		if len(s.stale) > 0 {
 			var scratch [maxKeySize]byte
 			s.deleteStaleOf(out, ownerOf(e.set, e.appendKey(scratch[:0])))
@@ -213,7 +212,7 @@ func (s *survey) mend(out *series, service *rules.Service) {
 			delete(s.missing, member)
 			missing = append(missing, e)
 		}
-	}), service)
+	}), one)
 	out.addElements(s.family, missing)
 }
 
@@ -258,7 +257,7 @@ func (s *survey) deleteObsolete(out *series) {
 		out.deleteSet(s.family, name)
 		out.search(1, len(s.found.sets))
 		out.mayCut()
-		if !isAffinityMap(name) { // it may be large
+		if !isAffinityMap(name) && !isPodSet(name) { // it may be large
 			out.cut()
 		}
 	}

@@ -9,7 +9,7 @@ import (
 )
 
 func transactionsAfter(t *testing.T, found contents) (transactions [][]byte) {
-	services := []*rules.Service{withPool("10.96.0.10", 3)}
+	services := fragmentsOf(withPool("10.96.0.10", 3))
 	s, err := new(Backend).survey(emptyTable(), services, found)
 	if err != nil {
 		t.Fatal(err)

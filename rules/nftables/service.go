@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"iter"
 	"net/netip"
 	"slices"
 
@@ -9,10 +10,13 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
-// service makes one Service's objects. s may be nil.
-func (l *layout) service(to sink, s *rules.Service) {
+// A fragments is all of those of one Service or PodSet.
+type fragments = iter.Seq[step.Fragment]
+
+// layOut makes the objects of one Service or PodSet.
+func (l *layout) layOut(to sink, all fragments) {
 	made := memo{}
-	for u := range scheme.Fragments(s) {
+	for u := range all {
 		l.fragment(to, u, step.Fragment{}, made)
 	}
 }
@@ -33,6 +37,10 @@ func (l *layout) fragment(to sink, u, twin step.Fragment, made memo) {
 	case step.Frontend, step.Page:
 		if u.Port.Family == l.stack.Family {
 			frontendLayout{l, to, u, l.lane(u.Frontend.Address), naming.Label(u.Service.Name, u.Port.Name)}.make(twin, made)
+		}
+	case step.Pod:
+		if rules.FamilyOf(u.IP) == l.stack.Family {
+			l.addIP(to, l.podSet(to, u.PodSet.Name), u.IP, u.PodSet.Name)
 		}
 	case step.None:
 	}

@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
-	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // A survey is how the kernel's table differs from the one that is wanted.
@@ -50,20 +49,20 @@ var fingerprintSeed = maphash.MakeSeed()
 var errMisfit = errors.New("it is not as wakeproxy makes it")
 
 // survey fills a table that was empty, and reads the elements of what was found.
-func (b *Backend) survey(t *table, services []*rules.Service, found contents) (*survey, error) {
+func (b *Backend) survey(t *table, all []fragments, found contents) (*survey, error) {
 	s := &survey{table: t, found: found, live: found.isLive(), missing: map[setMember]bool{}, stale: map[owner][]staleElement{}}
 	wanted := map[*set][]fingerprint{}
-	all := t.fill(services, func(e element) {
+	objects := t.fill(all, func(e element) {
 		if s.has(e.set) {
 			wanted[e.set] = append(wanted[e.set], e.fingerprint())
 		}
 	})
-	for _, c := range all.chains {
+	for _, c := range objects.chains {
 		if err := s.compareChain(c); err != nil {
 			return nil, fmt.Errorf("nftables: chain %s: %w", c.name, err)
 		}
 	}
-	for _, set := range all.sets {
+	for _, set := range objects.sets {
 		var err error
 		switch {
 		case !s.has(set):

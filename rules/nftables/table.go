@@ -4,7 +4,6 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/internal/step"
 )
 
@@ -42,12 +41,12 @@ type inventory struct {
 	onElement func(element)
 }
 
-// fill counts the users of everything that the Services need, in a table that was empty.
-func (t *table) fill(services []*rules.Service, onElement func(element)) *inventory {
+// fill counts the users of everything that the Services and PodSets need, in a table that was empty.
+func (t *table) fill(wanted []fragments, onElement func(element)) *inventory {
 	all := &inventory{table: t, onElement: onElement}
 	t.base(all)
-	for _, s := range services {
-		t.service(all, s)
+	for _, one := range wanted {
+		t.layOut(all, one)
 	}
 	return all
 }
@@ -159,6 +158,10 @@ func (t *table) apply(swaps []step.Swap, made memo) *edit {
 			e.newElements = append(e.newElements, el)
 			t.countIn(el.set.name, 1)
 		}
+	}
+	for _, s := range e.oldSets {
+		delete(t.podSets, s.name)
+		delete(t.census, s.name)
 	}
 	if len(e.newChains)+len(e.oldChains) > 0 {
 		t.countIn(allRules, countRules(e.newChains)-countRules(e.oldChains))

@@ -17,6 +17,13 @@ func emptyTable() *table {
 	return newTable(newLayout(rules.Node{Mark: 1, Queue: 1}, rules.Stack{Unidler: netip.MustParseAddrPort("192.0.2.1:10276")}, false))
 }
 
+func fragmentsOf(services ...*rules.Service) (all []fragments) {
+	for _, s := range services {
+		all = append(all, scheme.Fragments(s))
+	}
+	return all
+}
+
 // web returns a Service with an address in each lane.
 func web(route rules.Route, hold rules.Hold, affinity time.Duration) *rules.Service {
 	ranges := []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}
@@ -37,7 +44,7 @@ func TestNoVerdictMapIsBehindAnother(t *testing.T) {
 	for _, route := range []rules.Route{rules.Refuse, rules.ToCluster} {
 		for _, hold := range []rules.Hold{rules.NoHold, rules.Relay, rules.Packet} {
 			var behind []string
-			all := emptyTable().fill([]*rules.Service{web(route, hold, time.Minute)}, func(e element) {
+			all := emptyTable().fill(fragmentsOf(web(route, hold, time.Minute)), func(e element) {
 				if e.verdict.chain != "" {
 					behind = append(behind, e.verdict.chain)
 				}
@@ -67,7 +74,7 @@ func TestAWakeAddsNoRuleOrVerdict(t *testing.T) {
 	// Packets go on through the queue for a moment after a wake.
 	for asleep, awake := range map[rules.Hold]rules.Hold{rules.Relay: rules.NoHold, rules.Packet: rules.Packet} {
 		table, old := emptyTable(), web(rules.Refuse, asleep, 0)
-		table.fill([]*rules.Service{old}, func(element) {})
+		table.fill(fragmentsOf(old), func(element) {})
 		e := table.apply(scheme.Diff(rules.Change{Old: old, New: web(rules.ToCluster, awake, 0)}), memo{})
 		var added []setKind
 		for _, el := range e.newElements {
@@ -106,7 +113,7 @@ func TestAnOrdinaryChangeAddsNoRuleOrVerdict(t *testing.T) {
 		"a new Service":     {rules.Change{New: withPool(ip, 3)}, 11},
 	} {
 		table := emptyTable()
-		table.fill([]*rules.Service{withPool(inTheSameShard, 1), test.Old}, func(element) {})
+		table.fill(fragmentsOf(withPool(inTheSameShard, 1), test.Old), func(element) {})
 		e := table.apply(scheme.Diff(test.Change), memo{})
 		if len(e.newChains) > 0 || slices.ContainsFunc(e.newElements, func(e element) bool { return e.set.hasVerdicts() }) {
 			t.Errorf("%s adds a verdict, or the chains %v", name, chainNames(e.newChains))
@@ -153,7 +160,7 @@ func TestEachEndpointIsWithinAPercentOfItsShare(t *testing.T) {
 // nft 1.0.2 aborts when it lists the elements of a concatenation with a plain integer in it.
 func TestNoSetHasAPlainInteger(t *testing.T) {
 	const integer = 4
-	for _, s := range emptyTable().fill([]*rules.Service{web(rules.ToCluster, rules.Packet, time.Minute)}, func(element) {}).sets {
+	for _, s := range emptyTable().fill(fragmentsOf(web(rules.ToCluster, rules.Packet, time.Minute)), func(element) {}).sets {
 		if slices.ContainsFunc(slices.Concat(s.key, s.value), func(f field) bool { return f.typ.id == integer }) {
 			t.Errorf("%s has one", s.name)
 		}

@@ -108,7 +108,12 @@ func (l frontendLayout) ownChain(kind string, body []piece, details ...string) s
 }
 
 func (l frontendLayout) holdChain(guard []piece, ignored verdict, hold []piece) verdict {
-	return jump(l.ownChain("hold", slices.Concat(guard, l.each(l.saddr(), l.Port.Ignore, ignored), hold)))
+	exempt := l.each(l.saddr(), l.Port.IgnoredRanges(), ignored)
+	for _, name := range l.Port.IgnorePods {
+		pods := l.podSet(l.to, name)
+		exempt = append(exempt, rule(pods.key.in(pods), ignored.now()))
+	}
+	return jump(l.ownChain("hold", slices.Concat(guard, exempt, hold)))
 }
 
 // toResetter leaves a SYN to be dropped once others have had their turn.

@@ -28,6 +28,8 @@ type shape struct {
 	edit      func(*lab.Service, int)
 	// asleep is how many more there are, which are held and have no endpoints.
 	asleep int
+	// whenAsleep has further annotations for those, as keys and values.
+	whenAsleep []string
 }
 
 var twoPorts = []corev1.ServicePort{
@@ -115,7 +117,7 @@ func (s shape) service(i int) lab.Service {
 		o.ManagedFields = managedBy("helm", o.APIVersion, serviceFields)
 	}
 	if i >= s.services {
-		return out.Annotated(annotation.Unidle, "true")
+		return out.Annotated(annotation.Unidle, "true").Annotated(s.whenAsleep...)
 	}
 	for j := range s.endpoints(i) {
 		out.Endpoints = append(out.Endpoints, fmt.Sprint("10.0.0.0 slice=-", j/sliceSize)) // EditSlice gives each its address

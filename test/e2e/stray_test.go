@@ -13,12 +13,12 @@ import (
 )
 
 // echoOneStraySegment sends a byte on each connection and waits for its echo. The first segment with that byte to leave one
-// of the senders gets another sequence number, so TCP has to send it again.
-func (all connections) echoOneStraySegment(t *testing.T, sequence uint32, senders ...*lab.Host) (err error) {
+// of the senders has some bits of its sequence number flipped, so TCP has to send it again.
+func (all connections) echoOneStraySegment(t *testing.T, flipped uint32, senders ...*lab.Host) (err error) {
 	// The chain comes before conntrack. A connection's byte is its index, and follows a TCP header with timestamps.
 	script := "table inet stray { chain output { type filter hook output priority raw;\n"
 	for i := range all {
-		script += fmt.Sprintf("tcp flags & psh == psh @th,256,8 %d limit rate 1/hour burst 1 packets counter tcp sequence set %d\n", i, sequence)
+		script += fmt.Sprintf("tcp flags & psh == psh @th,256,8 %d limit rate 1/hour burst 1 packets counter tcp sequence set tcp sequence ^ %#x\n", i, flipped)
 	}
 	for _, h := range senders {
 		h.Feed(t, script+"}\n}\n", "nft", "-f", "-")
@@ -48,10 +48,10 @@ func TestASegmentOutsideTheWindowResetsNothing(t *testing.T) {
 		all := slices.Concat(connect(t, n.Pod(), clusterIP, here1), connect(t, n.Node(), clusterIP, here1),
 			connect(t, n.Pod(), nodePort, here1), connect(t, n.Out(), nodePort, here1), connect(t, n.Out(), balancerIP, here1))
 		for what, senders := range map[string][]*lab.Host{"request": {node.Pod, node.Host, n.Outside}, "reply": {node.Endpoints}} {
-			// These are half of all numbers apart, so one is ahead of a connection's window and the other behind it.
-			for _, sequence := range []uint32{1000, 1000 + 1<<31} {
-				if err := all.echoOneStraySegment(t, sequence, senders...); err != nil {
-					t.Fatalf("a %s with the sequence number %d: %v", what, sequence, err)
+			// One of these moves a segment 1 GiB ahead of its connection's window, and the other 1 GiB behind it.
+			for _, flipped := range []uint32{0b01 << 30, 0b11 << 30} {
+				if err := all.echoOneStraySegment(t, flipped, senders...); err != nil {
+					t.Fatalf("a %s with the bits %#x flipped: %v", what, flipped, err)
 				}
 			}
 		}

@@ -31,8 +31,9 @@ func drawService(t *rapid.T, i int) lab.Service {
 	}
 	s = s.Annotated(strings.Fields(one("traffic", "", "", "", annotation.Balance+" round-robin", annotation.Balance+" round-robin "+annotation.ResetConnections+" true",
 		annotation.Balance+" source-hash", annotation.ResetConnections+" true"))...)
+	s = s.Annotated(annotation.IgnoreSources, one("ignored", "10.0.0.0/8", "namespace/default", "service/default/s0, service/default/s1", "service/default/s1, 10.1.0.0/16"))
 	return s.Annotated(strings.Fields(one("annotations", "", "", annotation.Unidle+" true",
-		annotation.Unidle+" true "+annotation.Hold+" packet "+annotation.IgnoreSources+" 10.0.0.0/8", annotation.IdledAt+" 2026-01-01T00:00:00Z"))...)
+		annotation.Unidle+" true "+annotation.Hold+" relay", annotation.IdledAt+" 2026-01-01T00:00:00Z"))...)
 }
 
 // Whatever events and restarts came before, the rules are those of a fresh start.

@@ -127,6 +127,7 @@ func (d *driver) commit(t fataler, now time.Time) []plan.Change {
 		changes = append(changes, rules.Change{Old: c.Old.Rules(), New: c.New.Rules()})
 	}
 	if d.started {
+		must(t, d.backend.(rules.PodSetWriter).UpdatePodSets(context.Background(), d.planner.PodSetChanges()))
 		must(t, d.backend.Update(context.Background(), changes))
 	} else {
 		must(t, d.backend.Replace(context.Background(), d.planner.Rules()))

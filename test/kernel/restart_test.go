@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/netfilter"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -27,7 +28,7 @@ func ofEveryKind(t *testing.T) plan.Update {
 	return objectsOf(t, lab.Service{Name: "web", IP: "10.96.0.10"}.With("10.244.1.10", "10.244.1.11"), local, sticky,
 		numbered(3).With("10.244.1.10", "10.244.1.11").Annotated(annotation.Balance, "round-robin"),
 		numbered(4).With("10.244.1.10", "10.244.1.11").Annotated(annotation.Balance, "source-hash"),
-		numbered(5).Annotated(annotation.Unidle, "true"), numbered(6), large(2, 3, 300, 0))
+		numbered(5).Annotated(annotation.Unidle, "true", annotation.IgnoreSources, "service/default/web"), numbered(6), large(2, 3, 300, 0))
 }
 
 // startOn does what an agent with nftables does at its start, and returns how many transactions that took.
@@ -65,6 +66,7 @@ func TestSerialARestartWritesNothingAndStillRepairs(t *testing.T) {
 	lab.Must(t, lab.Equal("the number of transactions", startOn(t, s, objects), 0))
 
 	const web, slot = "10.96.0.10 . tcp . 80", "pools-10 { 10.96.0.10 . tcp . 80 . 1"
+	pods := "pods-" + naming.Digest("default", "web")
 	repair := func(drift string) {
 		t.Helper()
 		node.Feed(t, drift, "nft", "-f", "-")
@@ -76,6 +78,7 @@ func TestSerialARestartWritesNothingAndStillRepairs(t *testing.T) {
 		"flush table ip wakeproxy",
 		"add element ip wakeproxy cluster-ips { * }; add element ip wakeproxy exceptions { * : drop }",
 		"flush chain ip wakeproxy random-10-of-16",
+		"flush set ip6 wakeproxy " + pods + "; add element ip wakeproxy " + pods + " { 10.244.1.99 }",
 		"flush chain ip6 wakeproxy prerouting; add rule ip6 wakeproxy prerouting jump nodeport-dispatch",
 		"flush chain ip wakeproxy output; delete chain ip wakeproxy output",
 		"add rule ip wakeproxy dispatch drop",

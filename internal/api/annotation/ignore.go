@@ -18,6 +18,7 @@ type source struct {
 	pods      rules.Name
 }
 
+// setIgnoredSources sorts the items, and keeps one of each.
 func (p *Policy) setIgnoredSources(value string) error {
 	sources, err := list(value, parseSource)
 	for _, s := range sources {
@@ -27,6 +28,10 @@ func (p *Policy) setIgnoredSources(value string) error {
 			p.IgnorePods = append(p.IgnorePods, s.pods)
 		}
 	}
+	slices.SortFunc(p.Ignore, netip.Prefix.Compare)
+	slices.SortFunc(p.IgnorePods, rules.Name.Compare)
+	p.Ignore = slices.Compact(p.Ignore)
+	p.IgnorePods = slices.Compact(p.IgnorePods)
 	return err
 }
 

@@ -27,8 +27,8 @@ import (
 
 // Syntaxes has what each mode can do on a host that has everything, and how its rules read as text.
 var Syntaxes = map[config.Mode]dryrun.Syntax{
-	config.NFTables: {Name: string(config.NFTables), Abilities: nftables.Abilities(), Set: nftables.Render, Service: nftables.RenderService},
-	config.IPTables: {Name: string(config.IPTables), Abilities: iptables.Abilities(), Set: iptables.Render, Service: iptables.RenderService},
+	config.NFTables: {Name: string(config.NFTables), Abilities: nftables.Abilities(), Set: nftables.Render, Service: nftables.RenderService, PodSet: nftables.RenderPodSet},
+	config.IPTables: {Name: string(config.IPTables), Abilities: iptables.Abilities(), Set: iptables.Render, Service: iptables.RenderService, PodSet: iptables.RenderPodSet},
 }
 
 var openBackoff = wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Cap: 30 * time.Second, Steps: math.MaxInt}
@@ -37,6 +37,7 @@ var openBackoff = wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Cap:
 type kernelBackend interface {
 	rules.Backend
 	rules.Stepper
+	rules.PodSetWriter
 	Stick(service rules.Name, port *rules.Port, client netip.Addr, candidate netip.AddrPort) (netip.AddrPort, error)
 	InstalledIPs(context.Context) ([]netip.Addr, error)
 	Collectors() []prometheus.Collector

@@ -24,6 +24,8 @@ const (
 	Frontend
 	// Page is one of those later pages.
 	Page
+	// Pod is one address of a PodSet, and belongs to no Service.
+	Pod
 )
 
 // PageSize is how many slots of a pool are in one fragment.
@@ -55,13 +57,26 @@ func (s Scheme) poolsOf(p *rules.Port) *pools {
 type Fragment struct {
 	Kind    Kind
 	Service *rules.Service
-	// IP is that of a Hairpin.
+	// PodSet is set for a Pod, in place of Service.
+	PodSet *rules.PodSet
+	// IP is that of a Hairpin or a Pod.
 	IP netip.Addr
 	// Port and Frontend are set for a Frontend, whose Page is 0, and for a Page.
 	Port     *rules.Port
 	Frontend *rules.Frontend
 	Page     int
 	pools    *pools
+}
+
+// All returns the fragments of each PodSet and then of each Service, in order of name.
+func (s Scheme) All(set *rules.Set) (all []iter.Seq[Fragment]) {
+	for _, pods := range set.SortedPodSets() {
+		all = append(all, PodFragments(pods))
+	}
+	for _, service := range set.Sorted() {
+		all = append(all, s.Fragments(service))
+	}
+	return all
 }
 
 // Fragments yields all the fragments of a Service, which may be nil.

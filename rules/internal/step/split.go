@@ -109,7 +109,7 @@ func (s scale) weigh(f Fragment) int {
 	chains := sharedChains{p, len(f.Frontend.Sources)}
 	if !s.seen[chains] {
 		s.seen[chains] = true
-		weight += (len(p.Ignore)+chains.sources)*sourceWeight + sticky*s.StickyEndpoint + min(sticky, 1)*s.StickyPort
+		weight += (len(p.Ignore)+len(p.IgnorePods)+chains.sources)*sourceWeight + sticky*s.StickyEndpoint + min(sticky, 1)*s.StickyPort
 	}
 	return weight + sticky
 }

@@ -4,6 +4,7 @@ package watched
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -26,10 +27,12 @@ type Service struct {
 	// IgnoredSources, and the ports with the names in IgnoredPorts, are neither use nor a reason to wake.
 	IgnoredSources []netip.Prefix
 	IgnoredPorts   []string
+	// IgnoredPods are ignored like IgnoredSources. They follow the pods, with no new plan.
+	IgnoredPods []*Pods
 	// IgnoreSilent, unless it is 0, is how long an open connection counts as use after its last packet.
 	IgnoreSilent time.Duration
 
-	// Together is set for a member of a unit. The unit's pods are among IgnoredSources, though a new one comes late.
+	// Together is set for a member of a unit. The unit's pods are among IgnoredPods, though a new one comes late.
 	Together bool
 	// Headless has the unit's endpoints on this node that a headless Service leads to. Their use is every member's.
 	Headless []rules.Address
@@ -40,7 +43,9 @@ type Service struct {
 }
 
 // Ignores reports whether a client's connections are not use.
-func (s *Service) Ignores(client netip.Addr) bool { return rules.Contains(s.IgnoredSources, client) }
+func (s *Service) Ignores(client netip.Addr) bool {
+	return rules.Contains(s.IgnoredSources, client) || slices.ContainsFunc(s.IgnoredPods, func(p *Pods) bool { return p.Has(client) })
+}
 
 // Reporting says whether a Service is in a node's reports.
 type Reporting int

@@ -32,10 +32,10 @@ func podsOf(namespace, service string, ips ...string) Update {
 }
 
 // clientsIn returns those of 10.244.1.1 to .9 that match.
-func clientsIn(matches func(netip.Addr) bool) (last []byte) {
+func clientsIn(matches func(netip.Addr) bool) (last []int) {
 	for i := range byte(10) {
 		if matches(netip.AddrFrom4([4]byte{10, 244, 1, i})) {
-			last = append(last, i)
+			last = append(last, int(i))
 		}
 	}
 	return last

@@ -1,8 +1,6 @@
 package tap
 
 import (
-	"bytes"
-	"math"
 	"net/http"
 	"time"
 
@@ -14,23 +12,28 @@ import (
 type phase int
 
 const (
-	// unknown is one that is not plain HTTP/1, or of which something has been missed. Its next request ends that.
+	// unknown is one of which something has been missed, or not understood. Earlier requests may still wait for their
+	// answers, so only a health check with a whole answer ends that.
 	unknown phase = iota
+	// opaque is one that has pipelined its requests, or has left HTTP/1. It stays so.
+	opaque
 	// fresh is one that has been opened, and has carried nothing.
 	fresh
+	// idle is one whose last request and its answer have both been seen to their ends.
 	idle
-	// checking is one whose health check has no answer yet, and passed one whose health check has had a good one.
+	// checking is one whose health check has no answer yet, and passed one that is in the body of that answer.
 	checking
 	passed
-	// asked is one whose real request has no answer yet. The next two are in that answer's body.
+	// asked and answering are the same for a real request.
 	asked
-	inBody
-	inChunks
+	answering
 )
 
 // An exchange follows one connection. It has no byte of it, only positions in its two streams.
 type exchange struct {
 	phase phase
+	// inStep is set while the next answer is known to be that of the last request.
+	inStep bool
 	// used is set by anything but a health check and its answer, until it is asked about.
 	used bool
 	// requested is the same for the head of a real request.
@@ -38,12 +41,13 @@ type exchange struct {
 	// usedUnasked and requestedUnasked are what the two were in the last interval, if nobody asked about it then.
 	usedUnasked, requestedUnasked bool
 	// headOnly is set if the answer is to have no body, whatever it says.
-	headOnly   bool
-	lastPacket time.Time
+	headOnly bool
+	// clientSpokeLast is set if the server has sent no data since the client did.
+	clientSpokeLast bool
+	lastPacket      time.Time
 
 	fromClient, fromServer stream
-	// left is how much is still to come of a request's body while it is asked, and then of the answer's.
-	left int64
+	request, answer        body
 }
 
 // A stream is one direction of a connection.
@@ -66,8 +70,16 @@ func (s *stream) advance(seq uint32, payload []byte) (unseen []byte, follows boo
 }
 
 func (e *exchange) doubt() {
-	e.phase = unknown
+	if e.phase != opaque {
+		e.phase = unknown
+	}
+	e.inStep = false
 	e.used = true
+}
+
+func (e *exchange) giveUp() {
+	e.phase = opaque
+	e.doubt()
 }
 
 // carryOver keeps use for one more interval if nobody has asked. The connection may have been made just after the
@@ -87,7 +99,7 @@ func (e *exchange) see(s segment, isHealthCheck func(*http.Request) bool) (use b
 	e.used = false
 	switch {
 	case s.Has(tcp.SYN) && s.toServer:
-		*e = exchange{phase: fresh, requested: e.requested, fromClient: stream{s.Seq + 1, true}}
+		*e = exchange{phase: fresh, inStep: true, requested: e.requested, fromClient: stream{s.Seq + 1, true}}
 		if len(s.Payload) > 0 {
 			e.doubt()
 		}
@@ -104,75 +116,67 @@ func (e *exchange) see(s segment, isHealthCheck func(*http.Request) bool) (use b
 
 func (e *exchange) seeClient(s segment, isHealthCheck func(*http.Request) bool) {
 	data, follows := e.fromClient.advance(s.Seq, s.Payload)
+	if len(data) == 0 {
+		return
+	}
 	switch {
-	case len(data) == 0:
-	case !follows || e.phase == checking:
+	case !follows:
 		e.doubt()
-	case e.phase == asked:
-		e.used = true
-		e.left -= int64(len(data))
-		if e.left < 0 { // it does not wait for the answer before its next request
-			e.doubt()
-		}
+	case e.phase == checking || e.phase == passed:
+		e.giveUp()
+	case e.phase == asked || e.phase == answering:
+		e.continueRequest(data)
 	default:
 		e.beginRequest(data, isHealthCheck)
 	}
+	e.clientSpokeLast = true
 }
 
 func (e *exchange) beginRequest(data []byte, isHealthCheck func(*http.Request) bool) {
 	r, length := plainhttp.ParseRequest(data)
-	if r != nil && length == len(data) && isHealthCheck(r) {
-		e.phase = checking
-		return
-	}
-	e.doubt()
-	e.requested = e.requested || r != nil
-	if r == nil || r.Method == http.MethodConnect {
-		return
-	}
-	e.headOnly = r.Method == http.MethodHead
-	e.left = r.ContentLength - int64(len(data)-length)
-	if r.ContentLength < 0 {
-		e.left = math.MaxInt64
-	}
-	if e.left >= 0 {
-		e.phase = asked
-	}
-}
-
-func (e *exchange) seeServer(s segment) {
-	data, follows := e.fromServer.advance(s.Seq, s.Payload)
-	// The server may have had bytes that the filter did not pass, as in fragments. A FIN counts as one.
-	missedRequest := e.fromClient.known && int32(s.Ack-e.fromClient.next) > 1
-	switch {
-	case len(data) == 0:
-	case !follows || missedRequest:
-		e.doubt()
-	case e.phase == passed:
-	case e.phase == checking:
-		e.answerHealthCheck(data)
-	case e.phase == asked:
-		e.beginAnswer(data)
-	case e.phase == inBody || e.phase == inChunks:
-		e.continueAnswer(data)
-	default:
-		e.doubt()
-	}
-}
-
-// answerHealthCheck takes a health check that fails for use. The application would sleep, and the node would answer that it is well.
-func (e *exchange) answerHealthCheck(data []byte) {
-	r, length := plainhttp.ParseResponse(data, http.MethodHead)
 	if r == nil {
 		e.doubt()
 		return
 	}
-	defer r.Body.Close()
+	checks := length == len(data) && isHealthCheck(r)
+	e.requested = e.requested || !checks
+	e.headOnly = r.Method == http.MethodHead
+	e.request = bodyOf(r.ContentLength, r.TransferEncoding)
 	switch {
-	case r.StatusCode >= http.StatusOK:
-		e.phase = passed
-		e.used = r.StatusCode >= http.StatusBadRequest
-	case r.StatusCode == http.StatusSwitchingProtocols || length < len(data):
+	case e.phase == opaque || e.phase == unknown && e.clientSpokeLast || r.Method == http.MethodConnect:
+		e.giveUp()
+	case checks:
+		e.phase = checking
+	default:
+		e.phase = asked
+		e.continueRequest(data[length:])
+	}
+}
+
+func (e *exchange) continueRequest(data []byte) {
+	e.used = true
+	if e.request.skip(data) > 0 { // the client does not wait for the answer before its next request
+		e.giveUp()
+	}
+	e.endIfComplete()
+}
+
+func (e *exchange) seeServer(s segment) {
+	data, follows := e.fromServer.advance(s.Seq, s.Payload)
+	if len(data) == 0 {
+		return
+	}
+	e.clientSpokeLast = false
+	// The server may have had bytes that the filter did not pass, as in fragments. A FIN counts as one.
+	missedRequest := e.fromClient.known && int32(s.Ack-e.fromClient.next) > 1
+	switch {
+	case !follows || missedRequest:
+		e.doubt()
+	case e.phase == checking || e.phase == asked:
+		e.beginAnswer(data)
+	case e.phase == passed || e.phase == answering:
+		e.continueAnswer(data)
+	default:
 		e.doubt()
 	}
 }
@@ -188,38 +192,47 @@ func (e *exchange) beginAnswer(data []byte) {
 		return
 	}
 	defer r.Body.Close()
-	e.used = true
+	// A health check that fails is use. The application would sleep, and the node would answer that it is well.
+	e.used = e.phase == asked || r.StatusCode >= http.StatusBadRequest
 	switch {
 	case r.StatusCode == http.StatusSwitchingProtocols:
-		e.doubt()
+		e.giveUp()
+		return
 	case r.StatusCode < http.StatusOK:
 		if length < len(data) {
 			e.doubt()
 		}
-	case r.Body == http.NoBody:
-		e.phase = idle
-	case r.ContentLength >= 0:
-		e.phase = inBody
-		e.left = r.ContentLength
-		e.continueAnswer(data[length:])
-	case len(r.TransferEncoding) > 0:
-		e.phase = inChunks
-		e.continueAnswer(data[length:])
-	default: // it ends as the connection does
-		e.doubt()
+		return
+	case e.phase == checking:
+		e.phase = passed
+	default:
+		e.phase = answering
 	}
+	e.answer = body{}
+	if r.Body != http.NoBody {
+		e.answer = bodyOf(r.ContentLength, r.TransferEncoding)
+	}
+	e.continueAnswer(data[length:])
 }
 
-// continueAnswer finds the last chunk only at the end of a segment. If that is a chunk's data after all, the
-// next segment puts the connection in doubt.
 func (e *exchange) continueAnswer(data []byte) {
-	const lastChunk = "0\r\n\r\n"
-	e.used = true
-	e.left -= int64(len(data))
+	e.used = e.used || e.phase == answering
+	if e.answer.skip(data) > 0 { // it answers a request that was not seen
+		e.giveUp()
+	} else if e.answer.expects == malformed {
+		e.doubt()
+	}
+	e.endIfComplete()
+}
+
+// endIfComplete waits for the request too, as a server may answer before it has all of that.
+func (e *exchange) endIfComplete() {
 	switch {
-	case e.phase == inBody && e.left == 0:
+	case !e.request.ended() || !e.answer.ended():
+	case e.phase == passed || e.phase == answering && e.inStep:
 		e.phase = idle
-	case e.phase == inChunks && (string(data) == lastChunk || bytes.HasSuffix(data, []byte("\r\n"+lastChunk))):
-		e.phase = idle
+		e.inStep = true
+	case e.phase == answering:
+		e.doubt()
 	}
 }

@@ -204,5 +204,5 @@ func (t *tap) isHarmless(e *exchange, state State) bool {
 	case e.phase == checking:
 		return state == Open && time.Since(e.lastPacket) < healthCheckTime
 	}
-	return e.phase == idle || e.phase == passed
+	return e.phase == idle || e.phase == passed && e.inStep
 }

@@ -114,6 +114,7 @@ func (w *wire) verdicts(state State, want string) *wire {
 func TestWhatAConnectionHasCarried(t *testing.T) {
 	const harmless, usedThenIdle, inUse = "harmless harmless", "use harmless", "use use"
 	post := ">POST / HTTP/1.1\r\nHost: web\r\nContent-Length: " + fmt.Sprint(len(probe)-1) + "\r\n"
+	const chunkedPost = ">POST / HTTP/1.1\r\nHost: web\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n"
 	for name, c := range map[string]struct {
 		script []string
 		want   string
@@ -144,6 +145,23 @@ func TestWhatAConnectionHasCarried(t *testing.T) {
 		"TLS":                               {[]string{">\x16\x03\x01\x00\x01\x01", "<\x16\x03\x03"}, inUse},
 		"HTTP/2":                            {[]string{">PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"}, inUse},
 		"a server that speaks first":        {[]string{"<220 ready\r\n"}, inUse},
+
+		"three requests with one answer":        {[]string{get, get, get, ok}, inUse},
+		"a probe behind pipelined requests":     {[]string{get, get, ok, probe, ok}, inUse},
+		"a request in the middle of an answer":  {[]string{get, strings.TrimSuffix(ok, "ok"), get, "<ok", get, ok}, inUse},
+		"a chunked upload":                      {[]string{chunkedPost, ">0\r\n\r\n", ok}, usedThenIdle},
+		"a request behind one":                  {[]string{chunkedPost, ">0\r\n\r\n", get, ok}, inUse},
+		"a request in its last packet":          {[]string{chunkedPost, ">0\r\n\r\n" + get[1:], ok}, inUse},
+		"one that goes on after its answer":     {[]string{chunkedPost, ok}, inUse},
+		"one that ends after its answer":        {[]string{chunkedPost, ok, ">0\r\n\r\n"}, usedThenIdle},
+		"a chunk that ends in 0":                {[]string{get, chunked, "<6\r\nn\r\n0\r\n\r\n"}, inUse},
+		"a chunk that is a 0 and a line's end":  {[]string{get, chunked, "<3\r\n0\r\n\r\n"}, inUse},
+		"a last chunk in pieces, with trailers": {[]string{get, chunked, "<A;x=y\r\n0123456789\r", "<\n0", "<\r\nSum: 1\r\n\r", "<\n"}, usedThenIdle},
+		"a chunk that is longer than it says":   {[]string{get, chunked, "<1\r\nab\r\n0\r\n\r\n"}, inUse},
+		"a chunk whose size overflows":          {[]string{get, chunked, "<10000000000000000\r\n\r\n"}, inUse},
+		"an answer that nobody asked for":       {[]string{get, "<HTTP/1.1 204 OK\r\n\r\n" + chunked[1:]}, inUse},
+		"HTTP in a tunnel":                      {[]string{">CONNECT db:80 HTTP/1.1\r\nHost: db\r\n\r\n", "<HTTP/1.1 200 OK\r\n\r\n", probe, ok}, inUse},
+		"a probe after a head in two packets":   {[]string{get[:10], ">" + get[10:], ok, probe, ok}, usedThenIdle},
 	} {
 		for _, ip := range []string{"127.0.0.1", "::1"} {
 			t.Run(name+" "+ip, func(t *testing.T) { newWire(t, ip).tap().connect().play(c.script...).verdicts(Open, c.want) })
@@ -170,6 +188,13 @@ func TestWhatWasNotSeenIsUse(t *testing.T) {
 
 	w = newWire(t, "127.0.0.1").connect().play(get, ok).tap().verdicts(Open, "use use")
 	w.play(probe, ok).verdicts(Open, "harmless")
+}
+
+// Requests that came before the tap may still wait for their answers.
+func TestOnlyAProbeWithAWholeAnswerClearsAConnectionThatIsOlderThanTheTap(t *testing.T) {
+	newWire(t, "127.0.0.1").connect().play(get).tap().play(get, ok).verdicts(Open, "use use")
+	newWire(t, "127.0.0.1").connect().play(get).tap().play(probe, chunked).verdicts(Open, "use use")
+	newWire(t, "127.0.0.1").connect().tap().play(probe, ok, get, ok).verdicts(Open, "use harmless")
 }
 
 func TestABusyPodIsLeftAloneForAWhile(t *testing.T) {

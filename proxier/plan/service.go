@@ -76,6 +76,7 @@ func (d *draft) make() *Plan {
 		d.problem("ServiceTooLarge", "%s: %v", d.whenTooLarge(), err)
 	}
 	d.decideStage()
+	d.decideHosted()
 	d.out.Hairpins = distinctIPs(d.out.Hairpins)
 	if sleep := d.out.Sleep; sleep != nil {
 		sleep.Watch.Here = distinctIPs(sleep.Watch.Here)
@@ -135,7 +136,7 @@ func (d *draft) planPorts() error {
 			}
 			d.addProbeTargets(port.portID, family, members)
 			d.addTapped(port.portID, members)
-			d.addHosted(members)
+			d.addWatched(port.portID, members)
 			if s.healthPort != 0 {
 				local = d.appendLocal(local, members)
 			}
@@ -160,14 +161,29 @@ func (d *draft) appendLocal(ips []netip.Addr, candidates []candidate) []netip.Ad
 	return ips
 }
 
-// addHosted notes which of a port's endpoints this node answers for, if the Service sleeps by itself.
-func (d *draft) addHosted(candidates []candidate) {
-	if d.out.Sleep == nil || d.entry.service.policy.IdleAfter == 0 {
+func (d *draft) sleepsByItself() bool {
+	return d.out.Sleep != nil && d.entry.service.policy.IdleAfter > 0
+}
+
+// decideHosted reads the slices themselves. The controller waits for the node of every endpoint that they list, even
+// one that gives the Service no port, or is of a family that this node does not serve.
+func (d *draft) decideHosted() {
+	if d.sleepsByItself() && d.entry.hasEndpoint(func(e endpoint) bool { return d.mayBeHere(candidate{endpoint: &e}) }) {
+		d.out.Sleep.Watch.Hosted = true
+	}
+}
+
+// addWatched lists a port's endpoints, whatever their conditions. A pod that is not ready may still have clients.
+func (d *draft) addWatched(port portID, candidates []candidate) {
+	if !d.sleepsByItself() {
 		return
 	}
 	watch := &d.out.Sleep.Watch
+	ignored := d.entry.service.ignores(port.name)
 	for _, c := range candidates {
-		watch.Hosted = watch.Hosted || d.mayBeHere(c)
+		if !ignored {
+			watch.Endpoints = append(watch.Endpoints, rules.AddressOf(port.protocol, c.address()))
+		}
 		if c.node == d.self {
 			watch.Here = append(watch.Here, c.ip)
 		}

@@ -22,8 +22,8 @@ func TestWhoJudgesTheFlowsOfAServiceWithHealthChecks(t *testing.T) {
 	)
 	p := &plan.Plan{
 		Service: rules.Service{Ports: []rules.Port{{Protocol: rules.TCP, Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, at(service))}}}}},
-		Serving: [][]netip.AddrPort{{at(here), at(away)}},
 		Sleep: &plan.Sleep{Watch: watched.Service{
+			Endpoints:             tcpAddresses(here, unreadyHere, away),
 			Here:                  []netip.Addr{at(here).Addr(), at(unreadyHere).Addr()},
 			HealthChecksAreNotUse: true, Tapped: []netip.AddrPort{at(here), at(unreadyHere)},
 		}},
@@ -48,7 +48,7 @@ func TestWhoJudgesTheFlowsOfAServiceWithHealthChecks(t *testing.T) {
 		"a pod on another node":                      {from: client, to: service, server: away},
 		"that, masqueraded as an ignored one":        {from: client, seenAs: ignored, to: service, server: away, use: true},
 		"a pod that is not ready":                    {from: client, to: service, server: unreadyHere, use: true},
-		"such a pod on another node":                 {from: client, to: service, server: "10.244.2.11:8080", use: true},
+		"a pod that has left the slices":             {from: client, to: service, server: "10.244.2.11:8080", use: true},
 		"a connection that the node answers":         {from: client, to: service, server: node + ":10276"},
 		"that, or a relayed one, on an ignored node": {from: client, to: service, server: node + ":10276", nodeIsIgnored: true, use: true},
 		"kubelet's probe over TLS":                   {from: node, to: here, server: here},

@@ -66,16 +66,16 @@ func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sig
 		shifts: map[netip.AddrPort]uint8{}, doubts: map[tap.Connection][]doubt{}, states: map[tap.Connection]tap.State{},
 	}
 	for _, p := range plans {
-		for i, port := range p.Ports {
+		for _, port := range p.Ports {
 			if slices.Contains(p.Sleep.Watch.IgnoredPorts, port.Name) {
 				continue
 			}
 			for _, f := range port.Frontends {
 				s.frontends[f.Address] = p
 			}
-			for _, endpoint := range p.Serving[i] {
-				s.addTarget(p, rules.AddressOf(port.Protocol, endpoint))
-			}
+		}
+		for _, at := range p.Sleep.Watch.Endpoints {
+			s.addTarget(p, at)
 		}
 		for _, at := range p.Sleep.Watch.Headless {
 			s.addTarget(p, at)

@@ -15,6 +15,13 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
+func tcpAddresses(texts ...string) (all []rules.Address) {
+	for _, text := range texts {
+		all = append(all, rules.AddressOf(rules.TCP, netip.MustParseAddrPort(text)))
+	}
+	return all
+}
+
 func TestWhatCountsAsUse(t *testing.T) {
 	at := netip.MustParseAddrPort
 	const node, client, here, there, service = "192.168.0.1", "10.244.1.2", "10.244.1.10", "10.244.2.10", "10.96.0.10:80"
@@ -22,8 +29,8 @@ func TestWhatCountsAsUse(t *testing.T) {
 		Service: rules.Service{Ports: []rules.Port{{Protocol: rules.TCP, Frontends: []rules.Frontend{
 			{Address: rules.AddressOf(rules.TCP, at(service))}, {Address: rules.AddressOf(rules.TCP, at("0.0.0.0:30080"))},
 		}}, {Name: "metrics", Protocol: rules.TCP, Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, at("10.96.0.10:90"))}}}}},
-		Serving: [][]netip.AddrPort{{at(here + ":8080"), at(there + ":8080")}, {at(there + ":9100")}},
 		Sleep: &plan.Sleep{Watch: watched.Service{
+			Endpoints:      tcpAddresses(here+":8080", there+":8080"),
 			Here:           []netip.Addr{netip.MustParseAddr(here), netip.MustParseAddr("10.244.1.20")},
 			IgnoredSources: []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}, IgnoredPorts: []string{"metrics"},
 			Headless: []rules.Address{rules.AddressOf(rules.TCP, at("10.244.1.20:5432"))},

@@ -18,6 +18,8 @@ type Service struct {
 	SettlingVersion string
 	IdleAfter       time.Duration
 
+	// Endpoints has all that the slices list, ready or not, if the Service sleeps by itself. Ignored ports are left out.
+	Endpoints []rules.Address
 	// Here has the endpoints on this node, sorted, if the Service sleeps by itself.
 	Here []netip.Addr
 	// Hosted is set if such a Service has an endpoint that is on this node, or names no node.

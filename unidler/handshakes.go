@@ -76,7 +76,7 @@ func (q *Queue) adopt(c *handshake.Connection, timeout time.Duration) handshake.
 		u.finish(&held.waiter, superseded)
 	}
 	s, address := u.lookUp(f.to)
-	k := &connected{waiter{service: s, address: address, client: c.Client.Addr(), cost: connectedCost, mayGo: c.Try}, u}
+	k := &connected{waiter{service: s, address: address, client: c.Client.Addr(), cost: connectedCost, mayGo: c.Try, mayBeHealthCheck: c.HalfOpen()}, u}
 	k.ended = func(o outcome) {
 		s.metrics.count(o)
 		u.countConnected(s, -1)
@@ -98,6 +98,17 @@ func (u *Unidler) countConnected(s *service, more int) {
 	s.connected += more
 	if has := s.connected > 0; has != had && u.config.Waiters != nil {
 		u.config.Waiters(s.name, has)
+	}
+}
+
+func (k *connected) Established() {
+	u := k.unidler
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	k.mayBeHealthCheck = false
+	if k.place != nil {
+		u.noteWanted(&k.waiter)
+		u.consider(&k.waiter)
 	}
 }
 
@@ -125,5 +136,9 @@ func (k *connected) Joined(pod tcp.Options) {
 func (k *connected) Abandoned() {
 	k.unidler.mu.Lock()
 	defer k.unidler.mu.Unlock()
-	k.unidler.finish(&k.waiter, abandoned)
+	if k.mayBeHealthCheck {
+		k.unidler.finish(&k.waiter, healthCheck)
+	} else {
+		k.unidler.finish(&k.waiter, abandoned)
+	}
 }

@@ -18,7 +18,7 @@ const (
 	// resent is a packet that the kernel no longer had, and was given a copy of. lost is one with no copy.
 	resent
 	lost
-	// healthCheck and page are requests that the node has answered itself. A health check is never held.
+	// healthCheck and page are requests that the node has answered itself. A TCP check is a health check too.
 	healthCheck
 	page
 	// superseded is a waiter that another has taken the place of, for the same connection. It is not counted.

@@ -17,8 +17,12 @@ const (
 	wantedGap = 10 * time.Second
 )
 
-// noteWanted is told of each connection that waits for pods.
-func (u *Unidler) noteWanted(s *service) {
+// noteWanted is told of each connection that begins to wait.
+func (u *Unidler) noteWanted(w *waiter) {
+	s := w.service
+	if !s.lacksPods(s.targets[w.address]) || w.mayBeHealthCheck {
+		return
+	}
 	if u.wantedFor(s) == 0 {
 		s.wantedSince = u.config.Clock.Now()
 	}

@@ -158,7 +158,8 @@ func (q *Queue) receive(p netfilter.Packet) {
 		w := waiter{service: s, address: address, client: f.client.Addr(), cost: packetCost(p.Length)}
 		if t := s.targets[address]; f.to.Protocol == rules.TCP {
 			w.provisional = t.port == nil
-			w.mayBeHealthCheck = t.answers != nil && t.answers.HealthChecks.Any()
+			// A provisional SYN meets the rules again, and then has its handshake finished or goes to the relay.
+			w.mayBeHealthCheck = w.provisional && q.handshakes != nil || t.answers != nil && t.answers.HealthChecks.Any()
 		}
 		q.hold(p, f, w)
 	}

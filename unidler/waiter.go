@@ -20,7 +20,7 @@ type waiter struct {
 	timer   clock.Timer
 	// provisional is set for a SYN that came while its rules were changing. It meets them again once they have.
 	provisional bool
-	// mayBeHealthCheck is set for a SYN that the relay has yet to look at. It calls for no pods.
+	// mayBeHealthCheck is set until the client has finished its handshake, or the relay has looked at it. It calls for no pods.
 	mayBeHealthCheck bool
 	// place is nil once the waiter has its outcome.
 	place *list.Element
@@ -49,9 +49,7 @@ func (u *Unidler) admitFor(w *waiter, timeout time.Duration) bool {
 	}
 	u.metrics.measure(s)
 	w.since = u.config.Clock.Now()
-	if s.lacksPods(s.targets[w.address]) && !w.mayBeHealthCheck {
-		u.noteWanted(s)
-	}
+	u.noteWanted(w)
 	w.place = s.waiting.PushBack(w)
 	u.take(s, w.cost)
 	s.metrics.waiting.Inc()
@@ -87,13 +85,15 @@ func (u *Unidler) finish(w *waiter, o outcome) {
 		return
 	}
 	s := w.service
-	s.lastWanted = u.config.Clock.Now()
+	if !w.mayBeHealthCheck {
+		s.lastWanted = u.config.Clock.Now()
+	}
 	s.waiting.Remove(w.place)
 	w.place = nil
 	w.timer.Stop()
 	u.take(s, w.cost.negated())
 	s.metrics.waiting.Dec()
-	if o != superseded {
+	if o != superseded && o != healthCheck {
 		s.metrics.held.Observe(u.config.Clock.Since(w.since).Seconds())
 	}
 	w.ended(o)
@@ -123,7 +123,8 @@ func (u *Unidler) consider(w *waiter) {
 	u.callForPods(w)
 	if len(s.destinations(w.address)) > 0 {
 		w.mayGo()
-	} else if t.pool.Size() > 0 && s.releaseTimer == nil {
+	} else if t.pool.Size() > 0 && s.releaseTimer == nil && !w.mayBeHealthCheck {
+		// The delay is the controller's time to answer a call, so only a connection that has called begins it.
 		var timer clock.Timer
 		timer = u.after(s.ReleaseDelay, func() {
 			if s.releaseTimer == timer {

@@ -32,6 +32,9 @@ const (
 	firstPause, lastPause                              = 10 * time.Millisecond, 500 * time.Millisecond
 	// checkPeriod is how often a client is asked whether it is still there, while there is no pod. Its reset may have been lost.
 	checkPeriod = 20 * time.Second
+	// A client that has neither finished its handshake nor reset it is asked for its ACK after firstPatience, which
+	// is longer than Linux delays one. After maxUnfinished such checks it is taken to be there.
+	maxUnfinished = 3
 	// maxUnanswered is how many such checks or tries in a row a client may ignore. Its address may be forged.
 	maxUnanswered = 8
 	// maxUnscaled is how many tries it takes to join a pod that does not scale windows.
@@ -42,6 +45,8 @@ const (
 
 // An Owner decides how long a Connection waits. It is called with the Table's lock held.
 type Owner interface {
+	// Established says that the client has finished its handshake, and so is no TCP check. It is called at most once.
+	Established()
 	// MayJoin reports whether the rules lead to a pod. After false, nothing is tried until Try is called again.
 	MayJoin() bool
 	// Joined says that the kernel has taken the connection over. The pod's options are zero if they are not known.
@@ -75,7 +80,9 @@ type Connection struct {
 	// wanted is set from Try until the owner has no pod to offer.
 	wanted atomic.Bool
 
-	stage stage
+	// halfOpen is set until the client has acknowledged our SYN.
+	halfOpen bool
+	stage    stage
 	// timer ends a wait for an answer, the pause after a refusal, or the time between two checks.
 	timer *time.Timer
 	// endTurn lets another connection begin a try. It is nil before the first.
@@ -148,8 +155,31 @@ func (c *Connection) try() {
 	}
 }
 
+// HalfOpen reports whether the Owner has yet to be told that the connection is established. It is for an Adopter.
+func (c *Connection) HalfOpen() bool { return c.halfOpen }
+
+func (c *Connection) establish() {
+	if !c.halfOpen {
+		return
+	}
+	c.halfOpen = false
+	c.owner.Established()
+	if c.stage == awaitingTry {
+		c.checkLater()
+	}
+}
+
 func (c *Connection) checkLater() {
-	c.after(checkPeriod, func() {
+	period := checkPeriod
+	if c.halfOpen {
+		period = firstPatience
+	}
+	c.after(period, func() {
+		if c.halfOpen && c.unanswered >= maxUnfinished {
+			// Our packets may not reach it. Its next SYN after a wake would go to a pod.
+			c.establish()
+			return
+		}
 		if c.unanswered >= maxUnanswered {
 			c.abandon()
 			return
@@ -265,6 +295,9 @@ func (c *Connection) sent(s *tcp.Segment) bool {
 
 // hearClient takes in a segment of the client's. It returns the SYN to send in its place, or nil.
 func (c *Connection) hearClient(s *tcp.Segment, canCarry bool) (syn []byte) {
+	if c.sent(s) && !s.Has(tcp.RST) {
+		c.establish()
+	}
 	switch at := c.positionOf(s); {
 	case !c.sent(s):
 	case s.Has(tcp.RST):

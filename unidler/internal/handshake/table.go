@@ -145,7 +145,7 @@ func (t *Table) Repeats(syn *tcp.Segment) (repeats bool) {
 // will scale its windows by shift.
 func (t *Table) Answer(syn *tcp.Segment, shift uint8, timeout time.Duration, adopt Adopter) (answered bool) {
 	t.locked(func() {
-		c := &Connection{terms: newTerms(syn, shift), table: t}
+		c := &Connection{terms: newTerms(syn, shift), table: t, halfOpen: true}
 		err := t.answer(c, timeout)
 		c.complain(err)
 		if answered = err == nil; answered {

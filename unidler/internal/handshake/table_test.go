@@ -50,6 +50,7 @@ func (b *bench) note(format string, args ...any) {
 	b.done = append(b.done, fmt.Sprintf(format, args...))
 }
 
+func (b *bench) Established()       { b.note("established") }
 func (b *bench) MayJoin() bool      { return b.hasPod }
 func (b *bench) Joined(tcp.Options) { b.note("joined") }
 func (b *bench) Abandoned()         { b.note("abandoned") }
@@ -422,8 +423,65 @@ func TestTheFormatOfARecord(t *testing.T) {
 	}
 }
 
+// halfOpenStories begin before the client's ACK.
+var halfOpenStories = map[string]func(*bench){
+	"a TCP check is never established": func(b *bench) {
+		b.clientSends(tcp.RST|tcp.ACK, 0, "")
+		b.expectAfter(time.Hour, "abandoned, reset")
+	},
+	"nor is one whose reset is lost": func(b *bench) {
+		b.expectAfter(firstPatience, "draw")
+		b.clientSends(tcp.RST, 0, "")
+		b.expect("abandoned, reset")
+	},
+	"a delayed ACK is not asked for": func(b *bench) {
+		b.expectAfter(200*time.Millisecond, "")
+		b.clientSends(tcp.ACK, 0, "")
+		b.expectAfter(time.Second, "established")
+	},
+	"a lost ACK is": func(b *bench) {
+		b.expectAfter(firstPatience, "draw")
+		b.clientSends(tcp.ACK, 0, "")
+		b.clientSends(tcp.ACK, 0, "")
+		b.expectAfter(time.Second, "established")
+	},
+	"a close finishes the handshake too": func(b *bench) {
+		b.clientSends(tcp.ACK|tcp.FIN, 0, "")
+		b.expect("established, window 0")
+	},
+	"a forged ACK does not": func(b *bench) {
+		b.queue(tcp.Segment{From: client, To: service, Flags: tcp.ACK, Seq: clientSYN + 1, Ack: b.ourSYN + 2})
+		b.expect("")
+	},
+	"a client that our packets do not reach is taken to be there": func(b *bench) {
+		b.expectAfter(time.Second, "draw, draw, draw, established")
+	},
+	"the ACK may be the one that carries the SYN": func(b *bench) {
+		b.setPod(true)
+		b.c.Try()
+		b.clientSends(tcp.ACK, 0, "")
+		b.expect("draw, established, SYN")
+		b.podSends(pod, tcp.SYN|tcp.ACK, offer)
+		b.expect("window 4096, draw")
+	},
+	"the next agent takes it for established": func(b *bench) {
+		if b.restart(); b.c.HalfOpen() {
+			b.Error("it waits for an ACK that may have come")
+		}
+	},
+}
+
+func TestHalfOpenStories(t *testing.T) { tell(t, halfOpenStories, func(*bench) {}) }
+
 func TestStories(t *testing.T) {
-	for name, story := range stories {
+	tell(t, stories, func(b *bench) {
+		b.clientSends(tcp.ACK, 0, "")
+		b.expect("established")
+	})
+}
+
+func tell(t *testing.T, all map[string]func(*bench), begin func(*bench)) {
+	for name, story := range all {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				b := &bench{T: t}
@@ -431,6 +489,7 @@ func TestStories(t *testing.T) {
 				defer func() { b.table.Close() }()
 				b.answer()
 				b.expect("SYN-ACK 0")
+				begin(b)
 				story(b)
 			})
 		})

@@ -34,6 +34,7 @@ const (
 	statsEntries                  = 1
 
 	statusSeenReply, statusDNAT              = 1 << 1, 1 << 5
+	tcpSynSent, tcpSynReceived               = 1, 2
 	tcpEstablished, tcpFinWait, tcpCloseWait = 3, 4, 5
 	tcpTimeWait, tcpClose                    = 7, 8
 	sctpClosed, sctpEstablished              = 1, 4
@@ -55,6 +56,9 @@ type Flow struct {
 	Established, HalfClosed bool
 	// Closed is set for one that has ended.
 	Closed bool
+	// Opening is set for a TCP connection in its handshake. Aborted is set for one that was reset after the server's
+	// SYN-ACK, with no ACK from the client. The kernel keeps no entry for a SYN that the server refuses.
+	Opening, Aborted bool
 	// Scales is set for a TCP connection whose handshake has agreed on window scaling. ServerShift is then the server's scale.
 	Scales      bool
 	ServerShift uint8
@@ -86,6 +90,7 @@ func endpointsOf(tuple netfilter.Attrs) (from, to netip.AddrPort, protocol rules
 
 func parseFlow(encoded netfilter.Attrs) Flow {
 	f := Flow{encoded: encoded}
+	var assured, reset bool
 	for attr, value := range encoded.All() {
 		switch attr {
 		case attrOriginal:
@@ -97,12 +102,15 @@ func parseFlow(encoded netfilter.Attrs) Flow {
 		case attrStatus:
 			f.Translated = value.Uint()&statusDNAT != 0
 			f.Answered = value.Uint()&statusSeenReply != 0
+			assured = value.Uint()&statusAssured != 0
 		case attrProtoInfo:
 			info := value.Get(infoTCP)
 			flags := info.Get(tcpReplyFlags)
 			f.Scales = len(flags) > 0 && flags[0]&tcpFlagScales != 0
 			f.ServerShift = uint8(info.Get(tcpReplyShift).Uint())
 			tcp := info.Get(infoState).Uint()
+			f.Opening = tcp == tcpSynSent || tcp == tcpSynReceived
+			reset = tcp == tcpClose
 			f.HalfClosed = tcp == tcpFinWait || tcp == tcpCloseWait
 			sctp := value.Get(infoSCTP).Get(infoState).Uint()
 			f.Established = tcp == tcpEstablished || sctp == sctpEstablished
@@ -118,6 +126,7 @@ func parseFlow(encoded netfilter.Attrs) Flow {
 			f.ID = uint32(value.Uint())
 		}
 	}
+	f.Aborted = reset && f.Answered && !assured
 	return f
 }
 

@@ -3,9 +3,11 @@ package usage
 import (
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage/tap"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -18,11 +20,12 @@ const longestRest = time.Minute
 // podsToTap returns those on this node whose requests say more than conntrack can.
 func podsToTap(plans []*plan.Plan) map[netip.Addr]tap.Pod {
 	pods := map[netip.Addr]tap.Pod{}
+	local := sync.OnceValue(host.Addresses)
 	for _, p := range plans {
 		for _, endpoint := range p.Sleep.Watch.Tapped {
 			pod, known := pods[endpoint.Addr()]
 			if !known {
-				pod = tap.Pod{HealthChecks: map[uint16][]plainhttp.HealthChecks{}, Rest: longestRest}
+				pod = tap.Pod{HealthChecks: map[uint16][]plainhttp.HealthChecks{}, Rest: longestRest, Node: local()}
 			}
 			pod.HealthChecks[endpoint.Port()] = append(pod.HealthChecks[endpoint.Port()], p.Sleep.HTTP.HealthChecks)
 			pod.Rest = min(pod.Rest, p.Sleep.Watch.IdleAfter/10)

@@ -3,6 +3,7 @@ package usage
 import (
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
@@ -18,8 +19,8 @@ type sightings map[uint32]sighting
 type sighting struct {
 	expires     time.Time
 	established bool
-	// lastPacket is the last scan that found the entry new or renewed.
-	lastPacket time.Time
+	// first is the scan that found the entry new, and lastPacket the last one that found it new or renewed.
+	first, lastPacket time.Time
 }
 
 // tunnelPorts are where service meshes deliver to a pod, whatever the target port: Istio's ambient mode,
@@ -34,6 +35,8 @@ type scan struct {
 	node  rules.Node
 	local []netip.Addr
 	now   time.Time
+	// sockets reads the node's own, when they are first needed.
+	sockets func() *nodeSockets
 	// frontends and targets say whose each address is. Services can share a pod.
 	frontends map[rules.Address]*plan.Plan
 	targets   map[rules.Address][]*plan.Plan
@@ -48,6 +51,8 @@ type scan struct {
 	clients map[*plan.Plan][]netip.Addr
 	// shifts has the window scale of each endpoint that has had a TCP connection.
 	shifts map[netip.AddrPort]uint8
+	// handshakes has the flows that were caught before their client's ACK.
+	handshakes []handshake
 	// doubts has the flows that wait for a tap's classification, and states all that the taps are asked about.
 	doubts map[tap.Connection][]doubt
 	states map[tap.Connection]tap.State
@@ -62,7 +67,7 @@ func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sig
 	s := &scan{
 		node: node, local: local, now: now, before: before, sightings: sightings{}, used: map[*plan.Plan]netip.Addr{},
 		frontends: map[rules.Address]*plan.Plan{}, targets: map[rules.Address][]*plan.Plan{}, members: map[member]bool{},
-		pods: map[netip.Addr][]*plan.Plan{}, clients: map[*plan.Plan][]netip.Addr{},
+		pods: map[netip.Addr][]*plan.Plan{}, clients: map[*plan.Plan][]netip.Addr{}, sockets: sync.OnceValue(readNodeSockets),
 		shifts: map[netip.AddrPort]uint8{}, doubts: map[tap.Connection][]doubt{}, states: map[tap.Connection]tap.State{},
 	}
 	for _, p := range plans {
@@ -112,8 +117,15 @@ func (s *scan) see(f conntrack.Flow) {
 		s.shifts[f.Server] = f.ServerShift
 	}
 
+	if f.Aborted {
+		return
+	}
+
 	was, seen := s.before[f.ID]
-	is := sighting{expires: s.now.Add(f.Timeout), established: f.Established, lastPacket: s.now}
+	is := sighting{expires: s.now.Add(f.Timeout), established: f.Established, first: s.now, lastPacket: s.now}
+	if seen {
+		is.first = was.first
+	}
 	// The kernel gives whole seconds, so only a larger step is a renewal. Smaller ones add up.
 	renewed := is.expires.Sub(was.expires).Abs() > 1500*time.Millisecond
 	if seen && !renewed {
@@ -131,12 +143,18 @@ func (s *scan) see(f conntrack.Flow) {
 		s.noteState(f)
 	}
 	fromNode := s.isLocal(client) && !f.Translated && f.Address.Protocol == rules.TCP && rules.Has(owners[0].Sleep.Watch.Here, f.Server.Addr())
-	// It is kubelet's probe, unless it lasts.
-	likeKubelets := fromNode && (!was.established || !f.Established)
+	lasts := was.established && f.Established
+	likeKubelets := fromNode && (!lasts || s.sockets().isProbe(f, s.now.Sub(is.first)))
 	for _, p := range owners {
 		silent := p.Sleep.Watch.IgnoreSilent > 0 && s.now.Sub(is.lastPacket) >= p.Sleep.Watch.IgnoreSilent
-		if active && !silent && !s.ignores(p, client) {
-			s.weigh(doubt{p, client, is.lastPacket, likeKubelets}, f, toEndpoint)
+		if !active || silent || s.ignores(p, client) {
+			continue
+		}
+		d := doubt{of: p, client: client, lastPacket: is.lastPacket, likeKubelets: likeKubelets}
+		if f.Opening && !likeKubelets && len(s.handshakes) < maxHandshakes {
+			s.handshakes = append(s.handshakes, handshake{d, f, toEndpoint})
+		} else {
+			s.weigh(d, f, toEndpoint)
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage/tap"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage/watched"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -87,6 +88,7 @@ func TestWhatCountsAsUse(t *testing.T) {
 		}
 		for i, timeout := range c.timeouts {
 			s := newScan(rules.Node{Stacks: []rules.Stack{{}}}, []*plan.Plan{p}, []netip.Addr{netip.MustParseAddr(node)}, memory, time.Unix(int64(5*i), 0))
+			s.sockets = func() *nodeSockets { return indexSockets([]host.Socket{{Local: at(c.from + ":5000"), Remote: at(to)}}) }
 			s.see(conntrack.Flow{
 				ID: 1, Client: at(c.from + ":5000"), Address: rules.AddressOf(rules.TCP, at(to)), Server: at(cmp.Or(server, to)),
 				Established: c.states[i] == 'o', HalfClosed: c.states[i] == 'h', Timeout: time.Duration(timeout) * time.Second,

@@ -61,6 +61,7 @@ type Watcher struct {
 	// Only Run touches these. lastScan is when the last one began, or zero if there was nothing to look for.
 	composer  *Composer
 	taps      *tap.Taps
+	flows     conntrack.Finder
 	sightings sightings
 	lastScan  time.Time
 
@@ -162,6 +163,7 @@ func (w *Watcher) Run(ctx context.Context) error {
 	var writer sync.WaitGroup
 	defer writer.Wait()
 	defer w.taps.Close()
+	defer w.flows.Close()
 	writer.Go(func() { w.writeReports(ctx) })
 
 	// At least two scans to a report keep a sleep within three intervals of when it is due.
@@ -237,6 +239,7 @@ func (w *Watcher) look(mayReport bool) {
 	sc := newScan(node, plans, host.Addresses(), w.sightings, time.Now())
 	if len(plans) > 0 {
 		err = conntrack.Walk(sc.see)
+		sc.resolveHandshakes(awaitHandshakes, w.isAborted)
 		sc.resolveDoubts(w.taps.Judge(sc.states))
 	}
 	if w.config.SawWindowScale != nil {

@@ -146,13 +146,18 @@ func (t *tap) see(bytes []byte) {
 	}
 	use := e.see(s, isHealthCheck)
 	e.lastPacket = time.Now()
-	if !use {
+	if !use || t.mayBeKubelets(c, e) {
 		return
 	}
 	t.uses++
 	if t.pod.Urgent {
 		t.sawUse()
 	}
+}
+
+// mayBeKubelets is true of a probe in gRPC or over TLS. Those come without a pause, and do not make a pod busy.
+func (t *tap) mayBeKubelets(c Connection, e *exchange) bool {
+	return !e.requested && slices.Contains(t.pod.Node, c.Client.Addr())
 }
 
 // judge adds to a Classification, and begins the next interval.
@@ -167,7 +172,7 @@ func (t *tap) judge(asked map[Connection]State, v *Classification) {
 	}
 	quiet := true
 	for c, e := range t.exchanges {
-		quiet = quiet && !e.used
+		quiet = quiet && (!e.used || t.mayBeKubelets(c, e))
 		state, isAsked := asked[c]
 		e.carryOver(isAsked)
 		switch {

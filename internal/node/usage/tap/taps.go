@@ -30,6 +30,8 @@ type Pod struct {
 	HealthChecks map[uint16][]plainhttp.HealthChecks
 	// Rest is how long to leave it alone once it has turned out to be busy.
 	Rest time.Duration
+	// Node has the addresses from which kubelet may probe it.
+	Node []netip.Addr
 	// Urgent is set while it is about to be put to sleep.
 	Urgent bool
 }

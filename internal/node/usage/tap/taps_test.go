@@ -209,6 +209,16 @@ func TestABusyPodIsLeftAloneForAWhile(t *testing.T) {
 	w.tap().play(probe, ok).verdicts(Open, "harmless")
 }
 
+func TestKubeletsProbesOfOtherProtocolsDoNotMakeAPodBusy(t *testing.T) {
+	w := newWire(t, "127.0.0.1")
+	w.edit(func(p *Pod) { p.Rest, p.Node = time.Hour, []netip.Addr{netip.MustParseAddr("127.0.0.1")} })
+	w.tap().connect()
+	for range maxUses {
+		w.play(">\x16\x03\x01", "<\x16\x03\x03").Judge(nil)
+	}
+	w.tap().connect().play(probe, ok).verdicts(Open, "harmless")
+}
+
 func TestUseIsToldThoughNobodyAsks(t *testing.T) {
 	w := newWire(t, "127.0.0.1")
 	w.edit(func(p *Pod) { p.Urgent = true })

@@ -1,10 +1,13 @@
 package tcp
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"iter"
+)
 
 // The kinds of option.
 const (
-	endOfOptions, noOperation, maxSegmentSize, windowScale, sackPermitted = 0, 1, 2, 3, 4
+	endOfOptions, noOperation, maxSegmentSize, windowScale, sackPermitted, timestamps = 0, 1, 2, 3, 4, 8
 )
 
 // MaxShift is the largest window scale that RFC 7323 allows.
@@ -20,23 +23,32 @@ type Options struct {
 	Shift  uint8
 }
 
+// eachOption yields the kind and the value of each option, up to the first that is malformed.
+func eachOption(b []byte) iter.Seq2[byte, []byte] {
+	return func(yield func(byte, []byte) bool) {
+		for len(b) >= 2 && b[0] != endOfOptions {
+			length := int(b[1])
+			if b[0] == noOperation {
+				length = 1
+			} else if length < 2 || length > len(b) || !yield(b[0], b[2:length]) {
+				return
+			}
+			b = b[length:]
+		}
+	}
+}
+
 func parseOptions(b []byte) (o Options) {
-	for len(b) >= 2 && b[0] != endOfOptions {
-		length := int(b[1])
+	for kind, value := range eachOption(b) {
 		switch {
-		case b[0] == noOperation:
-			length = 1
-		case length < 2 || length > len(b):
-			return o
-		case b[0] == maxSegmentSize && length == 4:
-			o.MSS = binary.BigEndian.Uint16(b[2:])
-		case b[0] == windowScale && length == 3:
+		case kind == maxSegmentSize && len(value) == 2:
+			o.MSS = binary.BigEndian.Uint16(value)
+		case kind == windowScale && len(value) == 1:
 			o.Scales = true
-			o.Shift = min(b[2], MaxShift)
-		case b[0] == sackPermitted && length == 2:
+			o.Shift = min(value[0], MaxShift)
+		case kind == sackPermitted && len(value) == 0:
 			o.SACK = true
 		}
-		b = b[length:]
 	}
 	return o
 }
@@ -52,4 +64,26 @@ func (o Options) encode() (b []byte) {
 		b = append(b, noOperation, windowScale, 3, o.Shift)
 	}
 	return b
+}
+
+// Timestamps are the option of RFC 7323. A peer that has agreed on them may drop a segment that has none.
+type Timestamps struct {
+	Present     bool
+	Value, Echo uint32
+}
+
+func parseTimestamps(b []byte) Timestamps {
+	for kind, value := range eachOption(b) {
+		if kind == timestamps && len(value) == 8 {
+			return Timestamps{true, binary.BigEndian.Uint32(value), binary.BigEndian.Uint32(value[4:])}
+		}
+	}
+	return Timestamps{}
+}
+
+func (t Timestamps) encode() []byte {
+	if !t.Present {
+		return nil
+	}
+	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32([]byte{noOperation, noOperation, timestamps, 10}, t.Value), t.Echo)
 }

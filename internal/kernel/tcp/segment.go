@@ -1,4 +1,4 @@
-// Package tcp reads and writes TCP segments, with their IP headers. It must not keep any state of a connection.
+// Package tcp reads, writes and sends TCP segments, with their IP headers. It must not keep any state of a connection.
 package tcp
 
 import (
@@ -35,6 +35,8 @@ type Segment struct {
 	Window uint16
 	// Options are those of a segment with SYN.
 	Options Options
+	// Timestamps are those of a segment without SYN.
+	Timestamps Timestamps
 	// Payload is part of the packet that the segment was parsed from.
 	Payload []byte
 }
@@ -91,6 +93,8 @@ func Parse(packet []byte) (s Segment, ok bool) {
 	}
 	if s.Has(SYN) {
 		s.Options = parseOptions(tcp[HeaderLength:dataAt])
+	} else {
+		s.Timestamps = parseTimestamps(tcp[HeaderLength:dataAt])
 	}
 	return s, true
 }
@@ -122,7 +126,7 @@ func (s *Segment) Packet() []byte {
 
 // encode leaves the checksum zero.
 func (s *Segment) encode() []byte {
-	options := s.Options.encode()
+	options := append(s.Options.encode(), s.Timestamps.encode()...)
 	header := make([]byte, HeaderLength)
 	binary.BigEndian.PutUint16(header, s.From.Port())
 	binary.BigEndian.PutUint16(header[2:], s.To.Port())

@@ -44,6 +44,7 @@ type doubt struct {
 	lastPacket time.Time
 	// likeKubelets is set if it is use only if it has surely carried a real request. Any other is unless it is harmless.
 	likeKubelets bool
+	suspicion    suspicion
 }
 
 // A judge is who says whether a flow is use.
@@ -84,7 +85,7 @@ func (s *scan) weigh(d doubt, f conntrack.Flow, toEndpoint bool) {
 	switch s.judgeOf(d.of, f, toEndpoint) {
 	case conntrackAlone:
 		if !d.likeKubelets {
-			s.count(d.of, d.client, d.lastPacket)
+			s.count(d)
 		}
 	case tapHere:
 		c := tap.Connection{Client: f.Seen, Server: f.Server}
@@ -110,7 +111,7 @@ func (s *scan) resolveDoubts(v tap.Classification) {
 	for c, doubts := range s.doubts {
 		for _, d := range doubts {
 			if v.Requested[c] || !v.Harmless[c] && !d.likeKubelets {
-				s.count(d.of, d.client, d.lastPacket)
+				s.count(d)
 			}
 		}
 	}
@@ -118,7 +119,7 @@ func (s *scan) resolveDoubts(v tap.Classification) {
 	for _, c := range v.AlsoUsed {
 		for _, p := range s.targets[rules.AddressOf(rules.TCP, c.Server)] {
 			if client := c.Client.Addr(); !s.isLocal(client) && !s.ignores(p, client) {
-				s.count(p, client, s.now)
+				s.count(doubt{of: p, client: client, lastPacket: s.now})
 			}
 		}
 	}

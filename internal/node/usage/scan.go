@@ -51,6 +51,7 @@ type scan struct {
 	clients map[*plan.Plan][]netip.Addr
 	// shifts has the window scale of each endpoint that has had a TCP connection.
 	shifts map[netip.AddrPort]uint8
+	clientChecks
 	// handshakes has the flows that were caught before their client's ACK.
 	handshakes []handshake
 	// doubts has the flows that wait for a tap's classification, and states all that the taps are asked about.
@@ -68,7 +69,8 @@ func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sig
 		node: node, local: local, now: now, before: before, sightings: sightings{}, used: map[*plan.Plan]netip.Addr{},
 		frontends: map[rules.Address]*plan.Plan{}, targets: map[rules.Address][]*plan.Plan{}, members: map[member]bool{},
 		pods: map[netip.Addr][]*plan.Plan{}, clients: map[*plan.Plan][]netip.Addr{}, sockets: sync.OnceValue(readNodeSockets),
-		shifts: map[netip.AddrPort]uint8{}, doubts: map[tap.Connection][]doubt{}, states: map[tap.Connection]tap.State{},
+		clientChecks: newClientChecks(),
+		shifts:       map[netip.AddrPort]uint8{}, doubts: map[tap.Connection][]doubt{}, states: map[tap.Connection]tap.State{},
 	}
 	for _, p := range plans {
 		for _, port := range p.Ports {
@@ -106,7 +108,8 @@ func (s *scan) see(f conntrack.Flow) {
 	if f.Address.Protocol == rules.TCP && slices.Contains(tunnelPorts, f.Server.Port()) {
 		owners = s.pods[f.Server.Addr()]
 	}
-	toEndpoint := len(owners) > 0
+	atEndpoint := owners
+	toEndpoint := len(atEndpoint) > 0
 	if viaService != nil {
 		owners = []*plan.Plan{viaService}
 	} else if !toEndpoint {
@@ -145,12 +148,13 @@ func (s *scan) see(f conntrack.Flow) {
 	fromNode := s.isLocal(client) && !f.Translated && f.Address.Protocol == rules.TCP && rules.Has(owners[0].Sleep.Watch.Here, f.Server.Addr())
 	lasts := was.established && f.Established
 	likeKubelets := fromNode && (!lasts || s.sockets().isProbe(f, s.now.Sub(is.first)))
+	suspicion, hasVanished := s.suspect(f, is, atEndpoint)
 	for _, p := range owners {
 		silent := p.Sleep.Watch.IgnoreSilent > 0 && s.now.Sub(is.lastPacket) >= p.Sleep.Watch.IgnoreSilent
-		if !active || silent || s.ignores(p, client) {
+		if !active || silent || hasVanished || s.ignores(p, client) {
 			continue
 		}
-		d := doubt{of: p, client: client, lastPacket: is.lastPacket, likeKubelets: likeKubelets}
+		d := doubt{of: p, client: client, lastPacket: is.lastPacket, likeKubelets: likeKubelets, suspicion: suspicion}
 		if f.Opening && !likeKubelets && len(s.handshakes) < maxHandshakes {
 			s.handshakes = append(s.handshakes, handshake{d, f, toEndpoint})
 		} else {
@@ -165,9 +169,11 @@ func (s *scan) ignores(p *plan.Plan, client netip.Addr) bool {
 	return internal || p.Sleep.Watch.Ignores(client)
 }
 
-func (s *scan) count(p *plan.Plan, client netip.Addr, lastPacket time.Time) {
+func (s *scan) count(d doubt) {
+	p, client := d.of, d.client
+	s.noteSuspicion(p, d.suspicion)
 	// A client that has just sent something says more than one that is merely connected.
-	if _, named := s.used[p]; !named || lastPacket.Equal(s.now) {
+	if _, named := s.used[p]; !named || d.lastPacket.Equal(s.now) {
 		s.used[p] = client
 	}
 	if p.Sleep.Watch.Together && len(s.clients[p]) < maxNewcomers && !slices.Contains(s.clients[p], client) {

@@ -18,6 +18,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
+	"github.com/wakeproxy/wakeproxy/internal/node/usage/keepalive"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage/tap"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage/watched"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -62,6 +63,7 @@ type Watcher struct {
 	composer  *Composer
 	taps      *tap.Taps
 	flows     conntrack.Finder
+	clients   *keepalive.Checker
 	sightings sightings
 	lastScan  time.Time
 
@@ -90,6 +92,7 @@ func NewWatcher(c Config) *Watcher {
 		reportNow:   make(chan struct{}, 1),
 		unwritten:   make(chan report.Report, 1),
 		composer:    NewComposer(),
+		clients:     keepalive.New(),
 		services:    map[rules.Name]*service{},
 	}
 	w.taps = tap.New(w.askForReport)
@@ -164,6 +167,7 @@ func (w *Watcher) Run(ctx context.Context) error {
 	defer writer.Wait()
 	defer w.taps.Close()
 	defer w.flows.Close()
+	defer w.clients.Close()
 	writer.Go(func() { w.writeReports(ctx) })
 
 	// At least two scans to a report keep a sleep within three intervals of when it is due.
@@ -230,6 +234,7 @@ func (w *Watcher) look(mayReport bool) {
 	w.mu.Unlock()
 	w.taps.Set(podsToTap(plans))
 	if followed == 0 {
+		w.clients.Step(nil, nil, time.Now())
 		w.sightings = nil
 		w.lastScan = time.Time{}
 		return
@@ -237,11 +242,13 @@ func (w *Watcher) look(mayReport bool) {
 
 	var err error
 	sc := newScan(node, plans, host.Addresses(), w.sightings, time.Now())
+	sc.presence = w.clients.Listen(sc.now)
 	if len(plans) > 0 {
 		err = conntrack.Walk(sc.see)
 		sc.resolveHandshakes(awaitHandshakes, w.isAborted)
 		sc.resolveDoubts(w.taps.Judge(sc.states))
 	}
+	w.clients.Step(sc.checked, sc.clientsToCheck(), sc.now)
 	if w.config.SawWindowScale != nil {
 		sc.tellShifts(plans, w.config.SawWindowScale)
 	}

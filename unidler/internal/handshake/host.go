@@ -6,11 +6,8 @@ import (
 	"math/bits"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/wakeproxy/wakeproxy/internal/kernel/sysctl"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/tcp"
-	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 // Obstacle says why this process could not join a connection, or returns nil. The back end knows about the rules.
@@ -25,11 +22,7 @@ func Obstacle() error {
 	if loose, err := sysctl.Get("net/netfilter/nf_conntrack_tcp_loose"); err == nil && loose == 0 {
 		return errors.New("the sysctl net.netfilter.nf_conntrack_tcp_loose is 0")
 	}
-	socket, err := openRaw(rules.IPv4)
-	if err != nil {
-		return err
-	}
-	return unix.Close(socket)
+	return tcp.CanSend()
 }
 
 // HostShift returns the window scale of this host's sockets. Pods inherit the sysctls that decide it, and a cluster's

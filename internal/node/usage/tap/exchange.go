@@ -98,6 +98,7 @@ func (e *exchange) see(s segment, isHealthCheck func(*http.Request) bool) (use b
 	usedBefore := e.used
 	e.used = false
 	switch {
+	case s.Is(tcp.SYN) && s.Window == 0 && len(s.Payload) == 0: // the agent's own, ahead of its keep-alives
 	case s.Has(tcp.SYN) && s.toServer:
 		*e = exchange{phase: fresh, inStep: true, requested: e.requested, fromClient: stream{s.Seq + 1, true}}
 		if len(s.Payload) > 0 {

@@ -13,6 +13,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 )
 
@@ -86,7 +87,7 @@ func (ts *Taps) Set(pods map[netip.Addr]Pod) {
 			continue
 		}
 		err := ts.add(ip, pod, onLink)
-		failed[ip] = err != nil && !errors.Is(err, errNotYet)
+		failed[ip] = err != nil && !errors.Is(err, host.ErrNotYet)
 		if failed[ip] && !ts.failed[ip] {
 			klog.ErrorS(err, "Cannot look at a pod's requests, so its probes count as use", "pod", ip)
 		}
@@ -111,7 +112,7 @@ func (ts *Taps) add(ip netip.Addr, pod Pod, onLink map[int]int) error {
 	if len(pod.HealthChecks) > maxPorts || len(ts.taps) >= maxTaps {
 		return fmt.Errorf("a node looks at %d addresses, and %d ports of each", maxTaps, maxPorts)
 	}
-	link, err := linkTo(ip)
+	link, err := host.LinkTo(ip)
 	if err != nil {
 		return err
 	}

@@ -34,6 +34,7 @@ func TestFreshInstall(t *testing.T) {
 		"guarded":   testWakingUnderPolicy,
 		"probe":     testReleaseOnProbe,
 		"reprobe":   testProbingAgain,
+		"kubelet":   testKubeletsProbes,
 	})
 	s.together(map[string]func(*site){"preview": testPreviewEnvironment, "ingress": testNginxBehindTraefik, "visitors": testFirstVisitors})
 

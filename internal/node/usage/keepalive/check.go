@@ -100,7 +100,7 @@ func (c *check) send() error {
 		return errNoNumbers
 	case c.last == nil || c.syns == 0:
 		// A segment outside the window would draw an ACK too. But where a sidecar redirects the pod's ports, the pod's own
-		// conntrack would not translate it, and the pod would answer with a reset. The tap knows this SYN by its window of 0.
+		// conntrack may leave it untranslated, and the pod then sends a reset. The tap knows this SYN by its window of 0.
 		c.syns++
 		return c.wire.toPod(&tcp.Segment{From: c.Seen, To: c.Server, Flags: tcp.SYN, Seq: rand.Uint32()})
 	}

@@ -260,6 +260,13 @@ func TestMissedBytesAreUse(t *testing.T) {
 	}
 }
 
+func TestTheSYNAheadOfAKeepAliveBeginsNoConnection(t *testing.T) {
+	e := exchange{phase: answering}
+	if e.see(segment{tcp.Segment{Flags: tcp.SYN, Seq: 77}, true}, nil); e.phase != answering {
+		t.Errorf("the stream is forgotten: %+v", e)
+	}
+}
+
 // Whatever comes, nothing but health checks and their answers may pass for no use.
 func FuzzSegments(f *testing.F) {
 	f.Add([]byte("E\x00\x00\x28\x00\x00\x00\x00\x40\x06\x00\x00"+strings.Repeat("\x00", 20)+"\x50\x02\x00\x00\x00\x00\x00\x00"), []byte(probe[1:]))

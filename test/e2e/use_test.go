@@ -58,7 +58,7 @@ func (w *watch) clusterIP() string   { return w.service.IP + ":80" }
 func (w *watch) nodePort() string    { return fmt.Sprint("192.168.10.11:", w.service.NodePort) }
 func (w *watch) at(ip string) string { return fmt.Sprint(ip, ":", w.podPort()) }
 
-func (w *watch) podOf(node int) lab.Client { return lab.Client{Host: w.Nodes[node-1].Pod} }
+func (w *watch) farPod() lab.Client { return lab.Client{Host: w.Nodes[1].Pod} }
 
 // lead gives the Service these endpoints, and one on each node that is not ready, so that both report on it.
 func (w *watch) lead(endpoints ...string) {
@@ -246,7 +246,7 @@ func vanishes(podNode int, pod string, client func(*watch) (lab.Client, string),
 	}
 }
 
-func fromNode2(w *watch) (lab.Client, string)   { return w.podOf(2), w.clusterIP() }
+func fromNode2(w *watch) (lab.Client, string)   { return w.farPod(), w.clusterIP() }
 func fromOutside(w *watch) (lab.Client, string) { return w.Out(), w.nodePort() }
 
 var useTests = map[string]func(*watch){
@@ -305,8 +305,8 @@ var useTests = map[string]func(*watch){
 	"no TCP check": func(w *watch) {
 		w.serve(w.Nodes[0].Endpoints, here1, noKeepAlives)
 		w.repeat(func() {
-			checkTCP(w.t, w.podOf(2), w.clusterIP())
-			checkTCP(w.t, w.podOf(2), w.at(here1))
+			checkTCP(w.t, w.farPod(), w.clusterIP())
+			checkTCP(w.t, w.farPod(), w.at(here1))
 		})
 		w.begin()
 		w.awaitQuiet(1, 2)
@@ -314,7 +314,7 @@ var useTests = map[string]func(*watch){
 	"a SYN that the pod ignores": func(w *watch) {
 		w.serve(w.Nodes[0].Endpoints, here1, noKeepAlives)
 		w.drop(w.Nodes[0].Endpoints, "input priority 0", fmt.Sprint("tcp dport ", w.podPort()))
-		w.repeat(func() { checkTCP(w.t, w.podOf(2), w.clusterIP()) })
+		w.repeat(func() { checkTCP(w.t, w.farPod(), w.clusterIP()) })
 		w.begin()
 		w.awaitInUse(1, 2)
 	},
@@ -335,7 +335,7 @@ var useTests = map[string]func(*watch){
 	},
 	"nor the pod's unanswered keep-alives, under ignore-silent": func(w *watch) {
 		w.serve(w.Nodes[0].Endpoints, here1, net.KeepAliveConfig{Enable: true, Idle: 2 * time.Second, Interval: 2 * time.Second, Count: 127})
-		w.vanish(w.podOf(2), w.connect(fromNode2(w)))
+		w.vanish(w.farPod(), w.connect(fromNode2(w)))
 		w.begin(annotation.IgnoreSilent, "10s")
 		w.awaitQuiet(1, 2)
 	},
@@ -347,7 +347,7 @@ var useTests = map[string]func(*watch){
 	},
 	"a vanished client to which the node may send nothing": func(w *watch) {
 		w.serve(w.Nodes[0].Endpoints, here1, noKeepAlives)
-		w.vanish(w.podOf(2), w.connect(fromNode2(w)))
+		w.vanish(w.farPod(), w.connect(fromNode2(w)))
 		w.drop(w.Nodes[0].Host, "output priority 0", fmt.Sprint("tcp sport ", w.podPort(), " counter"))
 		w.begin()
 		lab.Eventually(w.t, func() error {

@@ -24,7 +24,7 @@ type Socket struct {
 // An Owner is what the kernel tells of the process that opened a socket.
 type Owner struct {
 	UID uint32
-	// Cgroup is the ID of its cgroup of version 2. It is the same for all on a node without those, and before Linux 5.9.
+	// Cgroup is the ID of its cgroup of version 2. It is the same for all on a node without those, and before Linux 5.8.
 	Cgroup uint64
 }
 

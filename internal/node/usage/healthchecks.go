@@ -3,9 +3,11 @@ package usage
 import (
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage/tap"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
@@ -18,11 +20,12 @@ const longestRest = time.Minute
 // podsToTap returns those on this node whose requests say more than conntrack can.
 func podsToTap(plans []*plan.Plan) map[netip.Addr]tap.Pod {
 	pods := map[netip.Addr]tap.Pod{}
+	local := sync.OnceValue(host.Addresses)
 	for _, p := range plans {
 		for _, endpoint := range p.Sleep.Watch.Tapped {
 			pod, known := pods[endpoint.Addr()]
 			if !known {
-				pod = tap.Pod{HealthChecks: map[uint16][]plainhttp.HealthChecks{}, Rest: longestRest}
+				pod = tap.Pod{HealthChecks: map[uint16][]plainhttp.HealthChecks{}, Rest: longestRest, Node: local()}
 			}
 			pod.HealthChecks[endpoint.Port()] = append(pod.HealthChecks[endpoint.Port()], p.Sleep.HTTP.HealthChecks)
 			pod.Rest = min(pod.Rest, p.Sleep.Watch.IdleAfter/10)
@@ -41,6 +44,7 @@ type doubt struct {
 	lastPacket time.Time
 	// likeKubelets is set if it is use only if it has surely carried a real request. Any other is unless it is harmless.
 	likeKubelets bool
+	suspicion    suspicion
 }
 
 // A judge is who says whether a flow is use.
@@ -81,7 +85,7 @@ func (s *scan) weigh(d doubt, f conntrack.Flow, toEndpoint bool) {
 	switch s.judgeOf(d.of, f, toEndpoint) {
 	case conntrackAlone:
 		if !d.likeKubelets {
-			s.count(d.of, d.client, d.lastPacket)
+			s.count(d)
 		}
 	case tapHere:
 		c := tap.Connection{Client: f.Seen, Server: f.Server}
@@ -107,7 +111,7 @@ func (s *scan) resolveDoubts(v tap.Classification) {
 	for c, doubts := range s.doubts {
 		for _, d := range doubts {
 			if v.Requested[c] || !v.Harmless[c] && !d.likeKubelets {
-				s.count(d.of, d.client, d.lastPacket)
+				s.count(d)
 			}
 		}
 	}
@@ -115,7 +119,7 @@ func (s *scan) resolveDoubts(v tap.Classification) {
 	for _, c := range v.AlsoUsed {
 		for _, p := range s.targets[rules.AddressOf(rules.TCP, c.Server)] {
 			if client := c.Client.Addr(); !s.isLocal(client) && !s.ignores(p, client) {
-				s.count(p, client, s.now)
+				s.count(doubt{of: p, client: client, lastPacket: s.now})
 			}
 		}
 	}

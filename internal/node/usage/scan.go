@@ -3,6 +3,7 @@ package usage
 import (
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
@@ -18,8 +19,8 @@ type sightings map[uint32]sighting
 type sighting struct {
 	expires     time.Time
 	established bool
-	// lastPacket is the last scan that found the entry new or renewed.
-	lastPacket time.Time
+	// first is the scan that found the entry new, and lastPacket the last one that found it new or renewed.
+	first, lastPacket time.Time
 }
 
 // tunnelPorts are where service meshes deliver to a pod, whatever the target port: Istio's ambient mode,
@@ -34,6 +35,8 @@ type scan struct {
 	node  rules.Node
 	local []netip.Addr
 	now   time.Time
+	// sockets reads the node's own, when they are first needed.
+	sockets func() *nodeSockets
 	// frontends and targets say whose each address is. Services can share a pod.
 	frontends map[rules.Address]*plan.Plan
 	targets   map[rules.Address][]*plan.Plan
@@ -48,6 +51,9 @@ type scan struct {
 	clients map[*plan.Plan][]netip.Addr
 	// shifts has the window scale of each endpoint that has had a TCP connection.
 	shifts map[netip.AddrPort]uint8
+	clientChecks
+	// handshakes has the flows that were caught before their client's ACK.
+	handshakes []handshake
 	// doubts has the flows that wait for a tap's classification, and states all that the taps are asked about.
 	doubts map[tap.Connection][]doubt
 	states map[tap.Connection]tap.State
@@ -62,20 +68,21 @@ func newScan(node rules.Node, plans []*plan.Plan, local []netip.Addr, before sig
 	s := &scan{
 		node: node, local: local, now: now, before: before, sightings: sightings{}, used: map[*plan.Plan]netip.Addr{},
 		frontends: map[rules.Address]*plan.Plan{}, targets: map[rules.Address][]*plan.Plan{}, members: map[member]bool{},
-		pods: map[netip.Addr][]*plan.Plan{}, clients: map[*plan.Plan][]netip.Addr{},
-		shifts: map[netip.AddrPort]uint8{}, doubts: map[tap.Connection][]doubt{}, states: map[tap.Connection]tap.State{},
+		pods: map[netip.Addr][]*plan.Plan{}, clients: map[*plan.Plan][]netip.Addr{}, sockets: sync.OnceValue(readNodeSockets),
+		clientChecks: newClientChecks(),
+		shifts:       map[netip.AddrPort]uint8{}, doubts: map[tap.Connection][]doubt{}, states: map[tap.Connection]tap.State{},
 	}
 	for _, p := range plans {
-		for i, port := range p.Ports {
+		for _, port := range p.Ports {
 			if slices.Contains(p.Sleep.Watch.IgnoredPorts, port.Name) {
 				continue
 			}
 			for _, f := range port.Frontends {
 				s.frontends[f.Address] = p
 			}
-			for _, endpoint := range p.Serving[i] {
-				s.addTarget(p, rules.AddressOf(port.Protocol, endpoint))
-			}
+		}
+		for _, at := range p.Sleep.Watch.Endpoints {
+			s.addTarget(p, at)
 		}
 		for _, at := range p.Sleep.Watch.Headless {
 			s.addTarget(p, at)
@@ -101,7 +108,8 @@ func (s *scan) see(f conntrack.Flow) {
 	if f.Address.Protocol == rules.TCP && slices.Contains(tunnelPorts, f.Server.Port()) {
 		owners = s.pods[f.Server.Addr()]
 	}
-	toEndpoint := len(owners) > 0
+	atEndpoint := owners
+	toEndpoint := len(atEndpoint) > 0
 	if viaService != nil {
 		owners = []*plan.Plan{viaService}
 	} else if !toEndpoint {
@@ -112,8 +120,15 @@ func (s *scan) see(f conntrack.Flow) {
 		s.shifts[f.Server] = f.ServerShift
 	}
 
+	if f.Aborted {
+		return
+	}
+
 	was, seen := s.before[f.ID]
-	is := sighting{expires: s.now.Add(f.Timeout), established: f.Established, lastPacket: s.now}
+	is := sighting{expires: s.now.Add(f.Timeout), established: f.Established, first: s.now, lastPacket: s.now}
+	if seen {
+		is.first = was.first
+	}
 	// The kernel gives whole seconds, so only a larger step is a renewal. Smaller ones add up.
 	renewed := is.expires.Sub(was.expires).Abs() > 1500*time.Millisecond
 	if seen && !renewed {
@@ -131,12 +146,19 @@ func (s *scan) see(f conntrack.Flow) {
 		s.noteState(f)
 	}
 	fromNode := s.isLocal(client) && !f.Translated && f.Address.Protocol == rules.TCP && rules.Has(owners[0].Sleep.Watch.Here, f.Server.Addr())
-	// It is kubelet's probe, unless it lasts.
-	likeKubelets := fromNode && (!was.established || !f.Established)
+	lasts := was.established && f.Established
+	likeKubelets := fromNode && (!lasts || s.sockets().isProbe(f, s.now.Sub(is.first)))
+	suspicion, hasVanished := s.suspect(f, is, atEndpoint)
 	for _, p := range owners {
 		silent := p.Sleep.Watch.IgnoreSilent > 0 && s.now.Sub(is.lastPacket) >= p.Sleep.Watch.IgnoreSilent
-		if active && !silent && !s.ignores(p, client) {
-			s.weigh(doubt{p, client, is.lastPacket, likeKubelets}, f, toEndpoint)
+		if !active || silent || hasVanished || s.ignores(p, client) {
+			continue
+		}
+		d := doubt{of: p, client: client, lastPacket: is.lastPacket, likeKubelets: likeKubelets, suspicion: suspicion}
+		if f.Opening && !likeKubelets && len(s.handshakes) < maxHandshakes {
+			s.handshakes = append(s.handshakes, handshake{d, f, toEndpoint})
+		} else {
+			s.weigh(d, f, toEndpoint)
 		}
 	}
 }
@@ -147,9 +169,11 @@ func (s *scan) ignores(p *plan.Plan, client netip.Addr) bool {
 	return internal || p.Sleep.Watch.Ignores(client)
 }
 
-func (s *scan) count(p *plan.Plan, client netip.Addr, lastPacket time.Time) {
+func (s *scan) count(d doubt) {
+	p, client := d.of, d.client
+	s.noteSuspicion(p, d.suspicion)
 	// A client that has just sent something says more than one that is merely connected.
-	if _, named := s.used[p]; !named || lastPacket.Equal(s.now) {
+	if _, named := s.used[p]; !named || d.lastPacket.Equal(s.now) {
 		s.used[p] = client
 	}
 	if p.Sleep.Watch.Together && len(s.clients[p]) < maxNewcomers && !slices.Contains(s.clients[p], client) {

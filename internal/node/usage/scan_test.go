@@ -9,11 +9,19 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage/tap"
 	"github.com/wakeproxy/wakeproxy/internal/node/usage/watched"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
+
+func tcpAddresses(texts ...string) (all []rules.Address) {
+	for _, text := range texts {
+		all = append(all, rules.AddressOf(rules.TCP, netip.MustParseAddrPort(text)))
+	}
+	return all
+}
 
 func TestWhatCountsAsUse(t *testing.T) {
 	at := netip.MustParseAddrPort
@@ -22,8 +30,8 @@ func TestWhatCountsAsUse(t *testing.T) {
 		Service: rules.Service{Ports: []rules.Port{{Protocol: rules.TCP, Frontends: []rules.Frontend{
 			{Address: rules.AddressOf(rules.TCP, at(service))}, {Address: rules.AddressOf(rules.TCP, at("0.0.0.0:30080"))},
 		}}, {Name: "metrics", Protocol: rules.TCP, Frontends: []rules.Frontend{{Address: rules.AddressOf(rules.TCP, at("10.96.0.10:90"))}}}}},
-		Serving: [][]netip.AddrPort{{at(here + ":8080"), at(there + ":8080")}, {at(there + ":9100")}},
 		Sleep: &plan.Sleep{Watch: watched.Service{
+			Endpoints:      tcpAddresses(here+":8080", there+":8080"),
 			Here:           []netip.Addr{netip.MustParseAddr(here), netip.MustParseAddr("10.244.1.20")},
 			IgnoredSources: []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}, IgnoredPorts: []string{"metrics"},
 			Headless: []rules.Address{rules.AddressOf(rules.TCP, at("10.244.1.20:5432"))},
@@ -80,6 +88,7 @@ func TestWhatCountsAsUse(t *testing.T) {
 		}
 		for i, timeout := range c.timeouts {
 			s := newScan(rules.Node{Stacks: []rules.Stack{{}}}, []*plan.Plan{p}, []netip.Addr{netip.MustParseAddr(node)}, memory, time.Unix(int64(5*i), 0))
+			s.sockets = func() *nodeSockets { return indexSockets([]host.Socket{{Local: at(c.from + ":5000"), Remote: at(to)}}) }
 			s.see(conntrack.Flow{
 				ID: 1, Client: at(c.from + ":5000"), Address: rules.AddressOf(rules.TCP, at(to)), Server: at(cmp.Or(server, to)),
 				Established: c.states[i] == 'o', HalfClosed: c.states[i] == 'h', Timeout: time.Duration(timeout) * time.Second,

@@ -13,6 +13,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 )
 
@@ -30,6 +31,8 @@ type Pod struct {
 	HealthChecks map[uint16][]plainhttp.HealthChecks
 	// Rest is how long to leave it alone once it has turned out to be busy.
 	Rest time.Duration
+	// Node has the addresses from which kubelet may probe it.
+	Node []netip.Addr
 	// Urgent is set while it is about to be put to sleep.
 	Urgent bool
 }
@@ -84,7 +87,7 @@ func (ts *Taps) Set(pods map[netip.Addr]Pod) {
 			continue
 		}
 		err := ts.add(ip, pod, onLink)
-		failed[ip] = err != nil && !errors.Is(err, errNotYet)
+		failed[ip] = err != nil && !errors.Is(err, host.ErrNotYet)
 		if failed[ip] && !ts.failed[ip] {
 			klog.ErrorS(err, "Cannot look at a pod's requests, so its probes count as use", "pod", ip)
 		}
@@ -109,7 +112,7 @@ func (ts *Taps) add(ip netip.Addr, pod Pod, onLink map[int]int) error {
 	if len(pod.HealthChecks) > maxPorts || len(ts.taps) >= maxTaps {
 		return fmt.Errorf("a node looks at %d addresses, and %d ports of each", maxTaps, maxPorts)
 	}
-	link, err := linkTo(ip)
+	link, err := host.LinkTo(ip)
 	if err != nil {
 		return err
 	}

@@ -2,11 +2,10 @@ package acceptance
 
 import (
 	"fmt"
-	"io"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"sync"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
@@ -45,29 +44,21 @@ func testKubeletsProbes(s *site) {
 	inside := s.Inside(s.t, s.deploy(d)[0])
 
 	var asked sync.Map
-	const grpcHealth = "/grpc.health.v1.Health/Check"
-	serve := func(l net.Listener) *httptest.Server {
-		server := &httptest.Server{Listener: l, Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			asked.Store(r.URL.Path, nil)
-			switch r.URL.Path {
-			case "/slow":
-				<-r.Context().Done()
-			case grpcHealth:
-				w.Header().Set("Content-Type", "application/grpc")
-				w.Header().Set(http.TrailerPrefix+"Grpc-Status", "0")
-				_, _ = io.WriteString(w, "\x00\x00\x00\x00\x02\x08\x01") // one message, with the status SERVING
-			}
-		})}}
-		s.t.Cleanup(func() { _ = server.Config.Close() })
-		return server
-	}
-	plain := serve(inside.Listen(s.t, fmt.Sprint(":", plainPort)))
-	plain.Config.Protocols = &http.Protocols{}
-	plain.Config.Protocols.SetHTTP1(true)
-	plain.Config.Protocols.SetUnencryptedHTTP2(true)
-	plain.Start()
-	serve(inside.Listen(s.t, fmt.Sprint(":", tlsPort))).StartTLS()
-	for _, path := range []string{grpcHealth, "/slow", "/tls"} {
+	answer := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		asked.Store(r.URL.Path, nil)
+		switch r.URL.Path {
+		case "/slow":
+			<-r.Context().Done()
+		case lab.GRPCHealthPath:
+			lab.AnswerGRPCHealth(w, r)
+		}
+	})
+	plain := inside.Listen(s.t, fmt.Sprint(":", plainPort))
+	go func() { _ = lab.ServeGRPC(plain, answer) }()
+	overTLS := &httptest.Server{Listener: inside.Listen(s.t, fmt.Sprint(":", tlsPort)), Config: &http.Server{Handler: answer, ReadHeaderTimeout: time.Minute}}
+	overTLS.StartTLS()
+	defer overTLS.Config.Close()
+	for _, path := range []string{lab.GRPCHealthPath, "/slow", "/tls"} {
 		s.eventually(func() error {
 			_, has := asked.Load(path)
 			return lab.Equal("whether kubelet has asked for "+path, has, true)

@@ -21,7 +21,7 @@ const (
 	reserve = 8000
 )
 
-// A Finding is what a node knows of one Service that is awake or settles.
+// A Finding is what a node knows of one Service that is awake or settles, or that sleeps and that the node cannot hold.
 type Finding struct {
 	report.Service
 	// Name is namespace/name.
@@ -33,6 +33,8 @@ type Finding struct {
 	Settling report.ServiceVersion
 	// Forced is set if that sleep takes no heed of use.
 	Forced bool
+	// Asleep is set if it is reported only so that the controller wakes it.
+	Asleep bool
 	// Unwritten is set if all that is known is Settling, and the rules that go with it are still being written.
 	Unwritten bool
 }
@@ -54,7 +56,7 @@ const (
 
 func (f *Finding) urgency() urgency {
 	switch {
-	case f.objects():
+	case f.objects() || f.Asleep:
 		return objected
 	case f.Quiet.Duration() >= f.IdleAfter && !f.CannotHold:
 		return mayBeIdle

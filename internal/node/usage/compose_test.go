@@ -190,3 +190,18 @@ func TestNoSleepIsConfirmedWhileItsRulesAreBeingWritten(t *testing.T) {
 		}
 	}
 }
+
+func TestANodeReportsWhatSleepsAndCannotBeHeld(t *testing.T) {
+	w := NewWatcher(Config{Interval: time.Second, CanHold: func() bool { return true }, Obstacle: func() string { return "" }})
+	var commit plan.Commit
+	for name, cannotHold := range map[string]bool{"held": false, "refused": true} {
+		p := &plan.Plan{Sleep: &plan.Sleep{Watch: watched.Service{Report: watched.ReportLater, CannotHold: cannotHold}}}
+		p.Name = rules.Name{Namespace: "shop", Name: name}
+		commit.Changes = append(commit.Changes, plan.Change{Name: p.Name, New: p})
+	}
+	w.Committed(commit)
+	w.look(true)
+	if got, want := (<-w.unwritten).Services, (map[string]report.Service{"shop/refused": {CannotHold: true}}); !maps.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}

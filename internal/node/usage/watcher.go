@@ -224,12 +224,22 @@ func (w *Watcher) awakePlans() (plans []*plan.Plan) {
 	return plans
 }
 
+// unwakeable returns the Services that sleep, and whose clients this node would refuse. It needs the lock.
+func (w *Watcher) unwakeable() (findings []Finding) {
+	for _, s := range w.services {
+		if reporting(s.plan) == watched.ReportLater && s.plan.Sleep.Watch.CannotHold {
+			findings = append(findings, Finding{Name: s.plan.String(), Service: report.Service{CannotHold: true}, Asleep: true})
+		}
+	}
+	return findings
+}
+
 // look scans once, and if it may, passes a report to the writer.
 func (w *Watcher) look(mayReport bool) {
 	w.mu.Lock()
 	node := w.node
 	followed := len(w.services)
-	notYetHeld := w.notYetHeld
+	unscanned := slices.Concat(w.notYetHeld, w.unwakeable())
 	plans := w.awakePlans()
 	w.mu.Unlock()
 	w.taps.Set(podsToTap(plans))
@@ -259,7 +269,7 @@ func (w *Watcher) look(mayReport bool) {
 	if w.writeFailed.Swap(false) {
 		w.composer.Lost()
 	}
-	findings = append(findings, notYetHeld...)
+	findings = append(findings, unscanned...)
 	slices.SortFunc(findings, func(a, b Finding) int { return strings.Compare(a.Name, b.Name) })
 	if r, due := w.composer.Compose(r, findings, sc.now); due {
 		select {

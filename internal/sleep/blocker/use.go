@@ -18,10 +18,7 @@ import (
 // witness, and in a large cluster some agent has always restarted lately.
 const othersWatch = 10 * time.Minute
 
-const (
-	runAgent   = "run the agent there, or move the pod"
-	checkAgent = "look at that node's agent"
-)
+const runAgent = "run the agent there, or move the pod"
 
 // An IdleTimer has what the nodes' reports do not say of a group's idle time. Without it, the idle time goes by
 // the reports alone. Its zero value is ready for use.
@@ -31,6 +28,9 @@ type IdleTimer struct {
 	stopped  bool
 	services map[types.UID]*serviceTimer
 	steps    map[workload.Ref]rolloutStep
+	// obstacle says which node cannot hold the group, and has said the same since obstacleSince.
+	obstacle      *finding
+	obstacleSince time.Time
 }
 
 type serviceTimer struct {
@@ -56,6 +56,7 @@ func (f *Facts) UpdateIdleTimer() {
 	t, now := f.Idle, f.Clock.Now
 	stopped := f.Spec.Phase == record.Down || anyService(isPaused)(f) != nil
 	f.noteRolloutSteps()
+	f.noteObstacle()
 	for _, r := range f.Sleepers {
 		rollout := f.rolloutOf(r)
 		t.since = clock.Later(t.since, rollout.Ended)
@@ -114,21 +115,6 @@ func (f *Facts) blindNode(s *group.Service) string {
 		}
 	}
 	return ""
-}
-
-// nodeCannotHold is not Absolute, since a node that follows no Service writes no report. A sleep by hand asks later.
-func nodeCannotHold(f *Facts) *finding {
-	if err := f.Fleet.Obstacle(); err != nil {
-		return found("%v", err).withRemedy(checkAgent)
-	}
-	return anyMember(func(_ *Facts, s *group.Service) *finding {
-		for _, usage := range f.Fleet.Services[s.Key()].Usage {
-			if usage.CannotHold {
-				return found("node %s cannot hold its connections", usage.Node).withRemedy(checkAgent)
-			}
-		}
-		return nil
-	})(f)
 }
 
 func isInUse(f *Facts, s *group.Service) *finding {

@@ -69,22 +69,32 @@ var transitions = map[string]func(*bench){
 	"asleep is woken when a node turns out unable to hold, until that is mended": func(b *bench) {
 		b.asleep()
 		b.join("node2", longAgo).obstacle = "it has Cilium"
-		b.after(0).has("web=3").podsFollow().after(time.Hour).has("web=3").says("awake: node node2 cannot hold connections: it has Cilium")
+		b.after(2 * time.Minute).has("web=3").podsFollow().after(time.Hour).has("web=3").says("awake: node node2 cannot hold connections: it has Cilium")
 		b.nodes["node2"].obstacle = ""
 		b.after(0).has("web=0")
 	},
-	"also if that is so only for this Service": func(b *bench) {
+	"asleep is not woken by nodes that cannot hold only as they join": func(b *bench) {
+		b.asleep()
+		for _, name := range []string{"node2", "node3", "node4"} {
+			n := b.join(name, b.now)
+			n.obstacle = "kube-proxy's rules were not found"
+			b.after(90 * time.Second)
+			n.obstacle = ""
+		}
+		b.after(time.Hour).did("", "asleep")
+	},
+	"asleep is woken when a node cannot hold only this Service": func(b *bench) {
 		b.addApp("other", 1)
 		b.asleep()
 		b.join("node2", longAgo).cannotHold = []string{"web"}
-		b.after(0).has("other=0 web=3").podsFollow().after(time.Hour).says("awake: node node2 cannot hold its connections")
+		b.after(2 * time.Minute).has("other=0 web=3").podsFollow().after(time.Hour).says("awake: node node2 cannot hold its connections")
 	},
 	"awake with a StatefulSet that never becomes ready sleeps after a Deployment's deadline": func(b *bench) {
 		b.rollout(workload.Rollout{Phase: workload.RollingOut, Progress: &workload.Progress{}})
 		b.after(9 * time.Minute).says("awake: deployment/web is in mid-rollout")
 		b.after(10 * time.Minute).has("web=3").after(time.Minute).has("web=0")
 	},
-	"unless its old pods serve": func(b *bench) {
+	"awake with a StatefulSet whose rollout stands still while its old pods serve stays awake": func(b *bench) {
 		b.rollout(workload.Rollout{Phase: workload.RollingOut, Progress: &workload.Progress{Failed: workload.Stuck}})
 		b.after(time.Hour).did("SleepRefused", "awake: the rollout of deployment/web has failed while its old pods serve")
 	},

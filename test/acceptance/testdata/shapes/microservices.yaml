@@ -33,12 +33,13 @@ spec:
       containers:
         - name: server
           image: echo:lab
-          readinessProbe: {tcpSocket: {port: 8081}, periodSeconds: 2, timeoutSeconds: 10}
+          args: ["-grpc=:3550"]
+          readinessProbe: {grpc: {port: 3550}, periodSeconds: 1, timeoutSeconds: 10}
 ---
 apiVersion: v1
 kind: Service
 metadata: {name: catalog}
-spec: {selector: {app: catalog}, ports: [{name: grpc, port: 3550, targetPort: 8081}]}
+spec: {selector: {app: catalog}, ports: [{name: grpc, port: 3550}]}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -16,6 +16,8 @@ const (
 	// longestCalm bounds how long a group that was busy must be seen at rest. With a long idle-after, some spike would
 	// always come in between.
 	longestCalm = 5 * time.Minute
+	// crashMemory is twice kubelet's longest pause between two starts.
+	crashMemory = 10 * time.Minute
 	// A sleep begins only on an inspection of the last freshInspection. One that has found something is repeated after
 	// longestInspectionPeriod, or after idle-after if that is less.
 	freshInspection, longestInspectionPeriod = 15 * time.Second, time.Minute
@@ -93,7 +95,7 @@ func (f *Facts) thresholdOf(p *group.Pod) annotation.MilliCPU {
 // isWork reports false for a pod that crashes: each of its starts takes CPU, and gets nothing done.
 func (f *Facts) isWork(p *group.Pod, used int64) bool {
 	threshold := f.thresholdOf(p)
-	return threshold != annotation.NoThreshold && used >= int64(threshold) && !p.Crashes
+	return threshold != annotation.NoThreshold && used >= int64(threshold) && f.Inspector.at.Sub(p.CrashedAt) > crashMemory
 }
 
 func podAsksToStay(f *Facts) *finding {

@@ -1,9 +1,7 @@
 package blocker
 
 import (
-	"cmp"
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
@@ -61,13 +59,7 @@ func hasBadAnnotation(_ *Facts, s *group.Service) *finding {
 }
 
 func hasUnreadAnnotation(f *Facts) *finding {
-	refs := slices.Clip(f.Sleepers)
-	for _, w := range f.Jobs {
-		if w.Kind == workload.CronJob {
-			refs = append(refs, w.Ref())
-		}
-	}
-	for _, r := range refs {
+	for _, r := range f.Annotatable() {
 		if err := f.Unread(r); err != nil {
 			return found("%v", err).withRemedy("correct or remove that annotation")
 		}
@@ -148,14 +140,13 @@ func isInWindow(f *Facts) *finding {
 		}
 		return found("%s is open until %s, by the annotation %s", whose, window.Closes.Format("Mon 15:04 MST"), annotation.Awake)
 	}
-	return cmp.Or(
-		anyService(func(_ *Facts, s *group.Service) *finding { return isOpen("its window", s.Policy.Awake) })(f),
-		anyWorkload(func(_ *Facts, r workload.Ref) *finding {
-			if windows := f.WindowsOf(r); len(windows) > 0 {
-				return isOpen("the window of "+r.String(), windows)
-			}
-			return nil
-		})(f))
+	open := anyService(func(_ *Facts, s *group.Service) *finding { return isOpen("its window", s.Policy.Awake) })(f)
+	for _, r := range f.Annotatable() {
+		if windows := f.WindowsOf(r); len(windows) > 0 && open == nil {
+			open = isOpen("the window of "+r.String(), windows)
+		}
+	}
+	return open
 }
 
 func hasNoIdleAfter(_ *Facts, s *group.Service) *finding {

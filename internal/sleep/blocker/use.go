@@ -18,6 +18,9 @@ import (
 // witness, and in a large cluster some agent has always restarted lately.
 const othersWatch = 10 * time.Minute
 
+// partingTime is how long into a sleep the last packets of a unit's own pods can pass for an outsider's.
+const partingTime = 3 * time.Minute
+
 const runAgent = "run the agent there, or move the pod"
 
 // An IdleTimer has what the nodes' reports do not say of a group's idle time. Without it, the idle time goes by
@@ -127,6 +130,16 @@ func isInUse(f *Facts, s *group.Service) *finding {
 		return found(message, evidence.Usage[i].Node, s.Policy.IdleAfter)
 	}
 	return nil
+}
+
+// keptWorkloadIsInUse wakes a unit too: that workload may need a worker, or a pod that it finds in DNS.
+func keptWorkloadIsInUse(f *Facts) *finding {
+	return firstAmong(f, func(f *Facts, s *group.Service) *finding {
+		if f.Spec.Phase == record.Asleep && f.Fleet.Services[s.Key()].Last.At.Before(f.Spec.IdledAt.Add(partingTime)) {
+			return nil
+		}
+		return isInUse(f, s)
+	}, f.KeptServices())
 }
 
 // isUnseen says where a Service could be in use with nobody to tell.

@@ -88,28 +88,25 @@ func isUnfitForKEDA(f *Facts, r workload.Ref) *finding {
 	return nil
 }
 
-// A rolloutStep is the latest of a workload that does not record when it made it.
+// A rolloutStep is the furthest of a workload that does not record when it made it.
 type rolloutStep struct {
 	workload.Progress
 	since time.Time
 }
 
+// noteRolloutSteps keeps a step after its rollout has ended. Pods that crash are ready for a moment at each start.
 func (f *Facts) noteRolloutSteps() {
 	known := f.Idle.steps
-	f.Idle.steps = nil
+	f.Idle.steps = map[workload.Ref]rolloutStep{}
 	for _, r := range f.Sleepers {
 		for _, w := range f.Parts(r) {
-			if w.Rollout.Progress == nil || w.Replicas == 0 {
-				continue
-			}
 			step, seen := known[w.Ref()]
-			if !seen || step.Progress != *w.Rollout.Progress {
-				step = rolloutStep{*w.Rollout.Progress, f.Clock.Now}
+			if now := w.Rollout.Progress; now != nil && (!seen || now.IsBeyond(step.Progress)) {
+				step, seen = rolloutStep{*now, f.Clock.Now}, true
 			}
-			if f.Idle.steps == nil {
-				f.Idle.steps = map[workload.Ref]rolloutStep{}
+			if seen {
+				f.Idle.steps[w.Ref()] = step
 			}
-			f.Idle.steps[w.Ref()] = step
 		}
 	}
 }
@@ -122,8 +119,8 @@ func (f *Facts) rolloutOf(r workload.Ref) (worst workload.Rollout) {
 			continue
 		}
 		rollout := w.Rollout
-		if step, known := f.Idle.steps[w.Ref()]; known && !f.Clock.Within(progressDeadline, step.since) {
-			rollout = workload.Rollout{Phase: step.Failed, Ended: step.since.Add(progressDeadline)}
+		if step := f.Idle.steps[w.Ref()]; rollout.Progress != nil && !f.Clock.Within(progressDeadline, step.since) {
+			rollout = workload.Rollout{Phase: rollout.Progress.Failed, Ended: step.since.Add(progressDeadline)}
 		}
 		worst = workload.Rollout{Phase: max(worst.Phase, rollout.Phase), Ended: clock.Later(worst.Ended, rollout.Ended)}
 		if w.Kind == workload.ReplicaSet {

@@ -64,18 +64,29 @@ func (c *Controller) watchPods(ctx context.Context, namespace string, refs []wor
 func (c *Controller) startPodWatch(ctx context.Context, namespace string) *podWatch {
 	ctx, stop := context.WithCancel(ctx)
 	w := &podWatch{stop: stop, neededBy: map[workload.Ref]bool{}}
-	decide := func(hasListed bool) {
-		c.pods.mu.Lock()
-		w.listed = w.listed || hasListed
-		refs := slices.Collect(maps.Keys(w.neededBy))
-		c.pods.mu.Unlock()
+	decide := func(refs []workload.Ref) {
 		for _, r := range refs {
 			c.queue.schedule(reportDelay, key{namespace, r})
 		}
 	}
 	informers := cluster.Informers{API: c.api}
-	w.pods = informers.Follow(ctx, cluster.Pods, namespace, nil, func(metav1.Object, cluster.Change) { decide(false) })
-	go func() { decide(informers.Wait(ctx, "")) }()
+	w.pods = informers.Follow(ctx, cluster.Pods, namespace, nil, func(pod metav1.Object, how cluster.Change) {
+		c.pods.mu.Lock()
+		isUnit := w.neededBy[group.UnitRef]
+		c.pods.mu.Unlock()
+		if isUnit {
+			decide([]workload.Ref{group.UnitRef})
+		} else if how != cluster.Listed {
+			decide(pod.(*group.Pod).Workloads())
+		}
+	})
+	go func() {
+		listed := informers.Wait(ctx, "")
+		c.pods.mu.Lock()
+		defer c.pods.mu.Unlock()
+		w.listed = listed
+		decide(slices.Collect(maps.Keys(w.neededBy)))
+	}()
 	return w
 }
 

@@ -51,6 +51,7 @@ func (n *Namespace) inherit() {
 		}
 	}
 	for _, s := range n.Services {
+		s.kept = !slices.ContainsFunc(s.Uses, n.maySleep)
 		if settings := n.objects.Settings; settings != nil {
 			s.take(n.offeredTo(s, settings.Defaults, leaders))
 		} else {
@@ -72,7 +73,11 @@ func (n *Namespace) inherit() {
 // offeredTo returns the Namespace's defaults and, for a Service that has not opted in, over them the annotations of
 // one that has, for the same workload.
 func (n *Namespace) offeredTo(s *Service, defaults annotation.Defaults, leaders map[workload.Ref]*Service) annotation.Defaults {
-	if !slices.ContainsFunc(s.Uses, n.maySleep) {
+	if s.kept && !s.ownPolicy.TakesPart() && n.defaults.Together && n.defaults.IdleAfter > 0 && slices.ContainsFunc(s.Targets, n.isKeptByItsPods) {
+		// Its use is still its unit's. The nodes watch an observed Service, and do not hold it.
+		return defaults.With(map[string]string{annotation.Observe: "true"})
+	}
+	if s.kept {
 		// No default could make it sleep, and one might have its connections held in vain.
 		if !s.ownPolicy.TakesPart() {
 			return nil

@@ -25,6 +25,17 @@ func (n *Namespace) NeverSleeps(r workload.Ref) bool {
 	return slices.ContainsFunc(n.Parts(r), func(w *workload.Workload) bool { return w.NeverSleeps })
 }
 
+// Annotatable returns the workloads whose annotations speak for the group: its sleepers, and its other CronJobs.
+func (g *Group) Annotatable() []workload.Ref {
+	refs := slices.Clip(g.Sleepers)
+	for _, w := range g.Jobs {
+		if w.Kind == workload.CronJob {
+			refs = append(refs, w.Ref())
+		}
+	}
+	return refs
+}
+
 // WindowsOf returns those of a workload's own annotations.
 func (n *Namespace) WindowsOf(r workload.Ref) (windows annotation.Schedule) {
 	for _, w := range n.Parts(r) {
@@ -52,9 +63,12 @@ func (n *Namespace) Parts(r workload.Ref) []*workload.Workload {
 // LosesData returns nil unless a workload's pods keep data that ends with them, and nobody has said that it may go.
 func (n *Namespace) LosesData(r workload.Ref) *Refusal {
 	for _, w := range n.Parts(r) {
-		if w.LocalData != "" && n.TreatmentOf(r).DiscardsData != annotation.Yes {
+		if w.LocalData.Where == "" {
+			continue
+		}
+		if discards := n.TreatmentOf(r).DiscardsData; discards == annotation.No || discards == annotation.Unset && !w.LocalData.MayGo {
 			return &Refusal{
-				Cause:  fmt.Sprintf("%s may have data in %s", r, w.LocalData),
+				Cause:  fmt.Sprintf("%s may have data in %s", r, w.LocalData.Where),
 				Remedy: fmt.Sprintf("use a PersistentVolumeClaim, or set %s: discard", annotation.LocalData),
 			}
 		}
@@ -103,6 +117,21 @@ func (g *Group) KeptRunning() (kept []*Refusal) {
 		}
 	}
 	return kept
+}
+
+// KeptServices returns those whose workloads go on running while a unit sleeps, and whose use the nodes watch for it.
+func (g *Group) KeptServices() (kept []*Service) {
+	for _, s := range g.Namespace.Services {
+		if g.IsUnit && s.kept && s.Policy.Together {
+			kept = append(kept, s)
+		}
+	}
+	return kept
+}
+
+// isKeptByItsPods reports whether a workload would sleep, but for its data or for what its pods ask.
+func (n *Namespace) isKeptByItsPods(r workload.Ref) bool {
+	return n.Operated[r] == nil && !n.NeverSleeps(r) && !n.maySleep(r)
 }
 
 // Unread says which annotation of a workload cannot be honoured, or returns nil. One that a Service of the workload has

@@ -18,6 +18,8 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
+const crashLoopLength = 3
+
 // A Pod is what is kept of one.
 type Pod struct {
 	metav1.ObjectMeta
@@ -29,8 +31,9 @@ type Pod struct {
 	// Ended is set once it has given up its addresses, and EndedAt is when its last container did end.
 	Ended   bool
 	EndedAt time.Time
-	// Crashes is set if it is not ready, and has restarted.
-	Ready, Crashes bool
+	Ready   bool
+	// CrashedAt is when a container last ended that has done so again and again, or zero.
+	CrashedAt time.Time
 	// DoNotDisrupt is the annotation by which it asks not to be stopped, or "".
 	DoNotDisrupt string
 	// MilliCPULimit is 0 unless each container has a limit.
@@ -72,7 +75,9 @@ func OfPod(o *corev1.Pod) *Pod {
 		}
 	}
 	for _, c := range slices.Concat(o.Status.InitContainerStatuses, o.Status.ContainerStatuses) {
-		p.Crashes = p.Crashes || !p.Ready && c.RestartCount > 0
+		if last := c.LastTerminationState.Terminated; last != nil && c.RestartCount >= crashLoopLength {
+			p.CrashedAt = clock.Later(p.CrashedAt, last.FinishedAt.Time)
+		}
 		if c.State.Terminated != nil {
 			p.EndedAt = clock.Later(p.EndedAt, c.State.Terminated.FinishedAt.Time)
 		}
@@ -86,6 +91,11 @@ func (n *Namespace) WorkloadOf(p *Pod) workload.Ref {
 		return cmp.Or(set.Owner, p.owner)
 	}
 	return cmp.Or(p.deployment, p.owner)
+}
+
+// Workloads returns the names under which an Index may know the pod's workload.
+func (p *Pod) Workloads() []workload.Ref {
+	return slices.DeleteFunc([]workload.Ref{p.owner, p.deployment}, func(r workload.Ref) bool { return r.Name == "" })
 }
 
 // PodSelector returns labels that all pods of the group's sleepers have. They may be none.

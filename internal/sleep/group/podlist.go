@@ -47,12 +47,13 @@ func (g *Group) ListPods(c *clock.Clock) (u ListedPods) {
 	}
 	// A listed pod is refused by a member that sleeps. Until all have begun to wake, a Job is better off as an outsider.
 	listsJobs := g.IsUnit && !slices.ContainsFunc(g.Members, func(s *Service) bool { return s.State.Asleep() })
-	for _, p := range slices.SortedFunc(slices.Values(g.objects.Pods), func(a, b *Pod) int { return strings.Compare(a.Name, b.Name) }) {
+	for _, p := range g.objects.Pods {
 		of := g.WorkloadOf(p)
 		if listsJobs && g.isJobOfUnit(g.Workloads[of]) && (!p.Ended || c.Within(jobLinger, p.EndedAt)) || !p.Ended && g.Sleeps(of) && g.maySleep(of) {
 			u.Pods = append(u.Pods, p)
 		}
 	}
+	slices.SortFunc(u.Pods, func(a, b *Pod) int { return strings.Compare(a.Name, b.Name) })
 	ports := g.headlessPorts(&u)
 	for _, family := range rules.Families {
 		slice := g.podSlice(&u, family)

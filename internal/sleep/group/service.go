@@ -57,6 +57,8 @@ type Service struct {
 	member    bool
 	// leftOut is set if the Namespace has opted in, and the Service inherits nothing although it has a workload.
 	leftOut bool
+	// kept is set if none of its workloads may sleep.
+	kept bool
 	// hasUnreadTarget is set if a target has an annotation of ours that cannot be honoured.
 	hasUnreadTarget bool
 	// selects has the workloads whose pods are its endpoints.
@@ -70,7 +72,7 @@ type Service struct {
 func (s *Service) Key() string { return s.Namespace + "/" + s.Name }
 
 // InUnit reports whether it is a member of its namespace's unit.
-func (s *Service) InUnit() bool { return s.Policy.Together && !s.Passive }
+func (s *Service) InUnit() bool { return s.Policy.Together && !s.Passive && !s.kept }
 
 func (s *Service) takesPart() bool {
 	return (s.Policy.TakesPart() || s.Policy.Together) && !s.Passive || s.Stopped != nil

@@ -95,6 +95,9 @@ func TestHeadlessServicesOutsideAUnit(t *testing.T) {
 			b.underDefaults()
 			withDatabase(b)
 			b.asleep()
+			if last := b.events[len(b.events)-1]; last.Reason != HeadlessSibling {
+				b.t.Errorf("the last Event is %v", last.Message)
+			}
 			b.has("db=0 web=0").restart()
 			b.call("web").has("db=1 web=3")
 		},
@@ -114,7 +117,8 @@ func TestHeadlessServicesOutsideAUnit(t *testing.T) {
 			b.dials("worker", "direct")
 			b.after(time.Hour).did("SleepRefused", "awake: deployment/worker stays up, and could not wake it through the headless Service direct")
 			b.scale("worker", 0)
-			b.after(0).has("web=0 worker=0")
+			b.after(0).podsFollow().has("web=0 worker=0").scale("worker", 1)
+			b.after(0).has("web=3 worker=1")
 		},
 		"a CronJob that is its client has it woken in time": func(b *bench) {
 			b.addHeadless("direct", "web")

@@ -13,7 +13,7 @@ import (
 func TestWhatUseOfCPUIsWork(t *testing.T) {
 	for name, c := range map[string]struct {
 		used, limit                  int64
-		crashes                      bool
+		crashed                      time.Time
 		workload, service, namespace string
 		sleeps                       bool
 	}{
@@ -21,7 +21,8 @@ func TestWhatUseOfCPUIsWork(t *testing.T) {
 		"an export":                            {used: 100},
 		"one that its limit holds back":        {used: 48, limit: 50},
 		"an idle one with that limit":          {used: 20, limit: 50, sleeps: true},
-		"a pod that starts and crashes":        {used: 900, crashes: true, sleeps: true},
+		"a pod that starts and crashes":        {used: 900, crashed: start, sleeps: true},
+		"one that did so long ago":             {used: 900, crashed: longAgo},
 		"below a Service's threshold":          {used: 400, service: "cpu-threshold=0.5", sleeps: true},
 		"above a Namespace's":                  {used: 20, namespace: "cpu-threshold=10m"},
 		"a workload's wins":                    {used: 20, namespace: "cpu-threshold=10m", workload: "cpu-threshold=1", sleeps: true},
@@ -35,7 +36,7 @@ func TestWhatUseOfCPUIsWork(t *testing.T) {
 			b.annotateWorkload("web", strings.Fields(c.workload)...)
 			b.ready["web"] = false
 			pod := podOf(ref(workload.Deployment, "web"), "10.244.2.1")
-			pod.MilliCPULimit, pod.Crashes = c.limit, c.crashes
+			pod.MilliCPULimit, pod.CrashedAt = c.limit, c.crashed
 			b.otherPods, b.cpu = []*group.Pod{pod}, map[string]int64{"web": c.used}
 			b.after(time.Hour).has(map[bool]string{true: "web=0", false: "web=3"}[c.sleeps])
 		})
@@ -88,6 +89,13 @@ func TestWorkThatIsNoTraffic(t *testing.T) {
 			b.annotate("web", "depends-on=db")
 			b.cpu = map[string]int64{"db": 1, "web": 700}
 			b.after(time.Hour).has("db=1 web=3")
+		},
+		"in a cycle too, until it rests": func(b *bench) {
+			b.addApp("db", 1, "depends-on=web")
+			b.annotate("web", "depends-on=db")
+			b.cpu = map[string]int64{"db": 1, "web": 700}
+			b.after(time.Hour).has("db=1 web=3").cpu["web"] = 1
+			b.after(time.Hour).has("db=0 web=0")
 		},
 		"a metrics API that fails keeps it up": func(b *bench) {
 			b.metricsErr = errors.New("it is down")

@@ -11,7 +11,7 @@ import (
 const hasData = " may have data in the emptyDir cart, at /data"
 
 func (b *bench) giveLocalData(name string) {
-	b.editWorkload(name, func(w *workload.Workload) { w.LocalData = "the emptyDir cart, at /data" })
+	b.editWorkload(name, func(w *workload.Workload) { w.LocalData.Where = "the emptyDir cart, at /data" })
 }
 
 func TestLocalData(t *testing.T) {
@@ -32,6 +32,23 @@ func TestLocalData(t *testing.T) {
 			b.asleep()
 			b.podsFollow().has("api=2 cron=0 retired=0 web=0 worker=0").says("asleep: deployment/api" + hasData + ", so it keeps running" + remedy)
 			b.call("web").has(unitUp)
+		},
+		"outside use of its Service keeps the unit up, and wakes it": func(b *bench) {
+			b.asUnit().giveLocalData("api")
+			b.used["api"] = true
+			b.after(time.Hour).has(unitUp).says("awake: Service api: used on node node1")
+			b.inherits("api", `{"idle-after":"10m","observe":"true","together":"true"}`)
+			clear(b.used)
+			b.after(0).podsFollow().has("api=2 cron=0 retired=0 web=0 worker=0")
+			b.used["api"] = true // as the last packets of the unit's own pods are
+			b.after(2 * time.Minute).has("api=2 cron=0 retired=0 web=0 worker=0")
+			b.after(2 * time.Minute).has(unitUp)
+		},
+		"its owner can keep what the pod template would let go": func(b *bench) {
+			b.editWorkload("web", func(w *workload.Workload) { w.LocalData = workload.LocalData{Where: "there", MayGo: true} })
+			b.annotate("web", "local-data=keep")
+			b.after(time.Hour).has("web=3").annotate("web", "local-data=")
+			b.after(0).has("web=0")
 		},
 		"a ReplicaSet speaks for a kind that is not watched": func(b *bench) {
 			b.scale("rollout", 2)
@@ -111,6 +128,10 @@ func TestAnnotationsOnWorkloads(t *testing.T) {
 			b.asleep()
 			b.has(unitAsleep).after(8 * time.Hour).podsFollow().after(time.Hour).has(unitUp).says("awake: the window of deployment/worker is open until Thu 19:00 UTC")
 			b.after(10 * time.Hour).has(unitAsleep)
+		},
+		"also that of a CronJob which runs on time": func(b *bench) {
+			b.asUnit().annotateWorkload("cron", "awake=Mon-Sun 00:00-24:00 UTC")
+			b.after(time.Hour).has(unitUp).says("awake: the window of cronjob/cron is open")
 		},
 		"one that is misspelt keeps the group up with a Warning, and wakes it": func(b *bench) {
 			b.asUnit().asleep()

@@ -88,8 +88,9 @@ type step struct {
 	requested map[dependentsWake]bool
 
 	// The rest is worked out again in each round.
-	facts    blocker.Facts
-	blockers []blocker.Blocker
+	facts blocker.Facts
+	// ownBlockers are those that the group would have if no other depended on it.
+	blockers, ownBlockers []blocker.Blocker
 	// writes would make the Services and the slices match the record. wanted has the other requests.
 	writes, wanted []request.Action
 	out            Outcome

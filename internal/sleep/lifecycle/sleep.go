@@ -70,7 +70,12 @@ func (s *step) stayAwake() {
 		s.spec.Phase = record.Down
 	}
 	wasAwake := s.facts.Spec.Phase == record.Awake && s.spec.Phase == record.Awake
-	uninspected := wasAwake && !s.in.ByHand && !s.wouldBeAsleep() && s.facts.NeedsInspection(s.blockers)
+	// In a cycle of dependencies, what an inspection has found comes back as a dependent that is awake.
+	blockers := s.blockers
+	if blocker.First(s.ownBlockers, blocker.FromInspection) != nil {
+		blockers = s.ownBlockers
+	}
+	uninspected := wasAwake && !s.in.ByHand && !s.wouldBeAsleep() && s.facts.NeedsInspection(blockers)
 	if uninspected {
 		s.want(request.Inspect{Selector: s.PodSelector(), CPU: s.facts.HeedsCPU()})
 	}
@@ -294,7 +299,11 @@ func (s *step) announceSleep(service *group.Service) {
 		cause += "; the rest of its unit sleeps with it"
 	}
 	s.event(service, corev1.EventTypeNormal, FellAsleep, fmt.Sprintf("Scaled %s to zero, because %s", strings.Join(namesOf(service.Targets), " and "), cause))
-	for _, r := range service.Targets {
+	stopped := service.Targets
+	if service == s.Members[0] {
+		stopped = slices.Concat(stopped, s.Unserved)
+	}
+	for _, r := range stopped {
 		for _, other := range s.Users(r) {
 			if other.Headless && !s.IsUnit {
 				s.event(service, corev1.EventTypeWarning, HeadlessSibling, fmt.Sprintf("clients of the headless Service %s will not wake %s", other.Name, r))

@@ -133,7 +133,7 @@ func (s *step) describeServices() {
 		}
 		windows = append(windows, service.Policy.Awake...)
 	}
-	for _, r := range s.Sleepers {
+	for _, r := range s.Annotatable() {
 		windows = append(windows, s.WindowsOf(r)...)
 	}
 	if next := windows.Next(s.clock.Now); !next.Opens.IsZero() {

@@ -90,6 +90,7 @@ func (all steps) advance() {
 		for _, s := range all {
 			s.wanted, s.writes, s.facts.AwakeDependent = nil, s.wantedWrites(), ""
 			s.findBlockers()
+			s.ownBlockers = s.blockers
 		}
 		all.spreadBlockers()
 		again = false

@@ -94,6 +94,14 @@ var transitions = map[string]func(*bench){
 		b.after(9 * time.Minute).says("awake: deployment/web is in mid-rollout")
 		b.after(10 * time.Minute).has("web=3").after(time.Minute).has("web=0")
 	},
+	"awake with a StatefulSet that is ready for a moment at each crash sleeps too": func(b *bench) {
+		for range 5 {
+			b.rollout(workload.Rollout{Phase: workload.RollingOut, Progress: &workload.Progress{}})
+			b.after(5 * time.Minute).rollout(workload.Rollout{})
+			b.after(time.Second)
+		}
+		b.has("web=0")
+	},
 	"awake with a StatefulSet whose rollout stands still while its old pods serve stays awake": func(b *bench) {
 		b.rollout(workload.Rollout{Phase: workload.RollingOut, Progress: &workload.Progress{Failed: workload.Stuck}})
 		b.after(time.Hour).did("SleepRefused", "awake: the rollout of deployment/web has failed while its old pods serve")

@@ -2,6 +2,7 @@
 package mesh
 
 import (
+	"cmp"
 	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -16,7 +17,9 @@ var meshes = []struct {
 	optsOut func(pod *metav1.ObjectMeta) bool
 }{
 	{"Istio's ambient mesh", []string{"istio.io/dataplane-mode"}, func(pod *metav1.ObjectMeta) bool { return pod.Labels["istio.io/dataplane-mode"] == "none" }},
-	{"Istio's sidecar", []string{"istio-injection", "istio.io/rev", "sidecar.istio.io/inject"}, func(pod *metav1.ObjectMeta) bool { return pod.Labels["sidecar.istio.io/inject"] == "false" }},
+	{"Istio's sidecar", []string{"istio-injection", "istio.io/rev", "sidecar.istio.io/inject"}, func(pod *metav1.ObjectMeta) bool {
+		return cmp.Or(pod.Labels["sidecar.istio.io/inject"], pod.Annotations["sidecar.istio.io/inject"]) == "false"
+	}},
 	{"Istio's sidecar", []string{"sidecar.istio.io/status"}, nil},
 	{"Linkerd's sidecar", []string{"linkerd.io/inject"}, func(pod *metav1.ObjectMeta) bool { return pod.Annotations["linkerd.io/inject"] == "disabled" }},
 	{"Linkerd's sidecar", []string{"linkerd.io/proxy-version"}, nil},

@@ -1,6 +1,7 @@
 package workload
 
 import (
+	"cmp"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -23,6 +24,11 @@ type Progress struct {
 	updated, ready int32
 	// Failed is the phase that it then has.
 	Failed RolloutPhase
+}
+
+// IsBeyond reports whether there is a new rollout, or else more pods are updated, or else more are ready.
+func (p Progress) IsBeyond(other Progress) bool {
+	return p.generation != other.generation || cmp.Or(p.updated-other.updated, p.ready-other.ready) > 0
 }
 
 // A RolloutPhase is a step of a Rollout.

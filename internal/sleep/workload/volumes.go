@@ -3,6 +3,7 @@ package workload
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -28,7 +29,7 @@ const (
 	scratch
 )
 
-// wordsFor has the words that show each purpose. In a name that has several, as tmp-data, the later purpose wins.
+// wordsFor has the words that show each purpose.
 var wordsFor = [...][]string{
 	mayBeData: {"home", "www", "content", "files", "volume"},
 	data: {
@@ -41,20 +42,26 @@ var wordsFor = [...][]string{
 	},
 }
 
-// These folders have data, although they are named like scratch space. The first is Kafka's default. Many images for
-// home servers keep their database in the second.
-const kafkaLogs, wholeState = "kafka-logs", "/config"
+// These folders have data, although they are named like scratch space. Kafka calls its topics logs, and many images for
+// home servers keep their database in /config.
+var kafkaFolders = []string{"kafka-logs", "kraft-combined-logs"}
+
+const wholeState = "/config"
 
 func purposeOfName(name string) (found purpose) {
-	if name == kafkaLogs {
+	if slices.Contains(kafkaFolders, name) {
 		return data
 	}
+	hasData := false
 	for _, word := range strings.FieldsFunc(strings.ToLower(name), func(r rune) bool { return !unicode.IsLetter(r) }) {
 		for p, words := range wordsFor {
 			if slices.Contains(words, word) {
-				found = max(found, purpose(p))
+				found, hasData = max(found, purpose(p)), hasData || purpose(p) == data
 			}
 		}
+	}
+	if hasData && found == scratch { // as log-storage
+		return mayBeData
 	}
 	return found
 }
@@ -79,19 +86,23 @@ func purposeOfMount(m corev1.VolumeMount) purpose {
 		return data
 	case strings.TrimSuffix(m.MountPath, "/") == wholeState:
 		return unknownPurpose
-	case byName == scratch && byPath == data && m.SubPath == "": // as a volume named logs, at /data
+	case byName == scratch && byPath == data && purposeOfName(m.SubPath) != scratch: // as a volume named logs, at /data
 		return mayBeData
 	default:
 		return max(byName, byPath)
 	}
 }
 
-// localDataOf says where a template's pods may keep data that ends with them, as in "the emptyDir cart, at /data". It
-// returns "" if they have only scratch space.
-func localDataOf(template *corev1.PodTemplateSpec) string {
-	if strings.EqualFold(template.Annotations[safeToEvict], "true") {
-		return ""
-	}
+// LocalData is what ends with a workload's pods. It is zero if they have only scratch space.
+type LocalData struct {
+	// Where is as in "the emptyDir cart, at /data".
+	Where string
+	// MayGo is set if the pods tell the cluster autoscaler that all of it may.
+	MayGo bool
+}
+
+func localDataOf(template *corev1.PodTemplateSpec) (found LocalData) {
+	allMayGo := strings.EqualFold(template.Annotations[safeToEvict], "true")
 	mayGo := strings.FieldsFunc(template.Annotations[safeToEvictVolumes], func(r rune) bool { return r == ',' || r == ' ' })
 	for _, v := range template.Spec.Volumes {
 		kind := "emptyDir"
@@ -100,11 +111,11 @@ func localDataOf(template *corev1.PodTemplateSpec) string {
 		} else if v.EmptyDir == nil {
 			continue
 		}
-		if path := dataIn(v.Name, &template.Spec); path != "" && !slices.Contains(mayGo, v.Name) {
-			return fmt.Sprintf("the %s %s, at %.200s", kind, v.Name, path)
+		if path := dataIn(v.Name, &template.Spec); path != "" && (found.Where == "" || found.MayGo) {
+			found = LocalData{fmt.Sprintf("the %s %s, at %.200s", kind, v.Name, path), allMayGo || slices.Contains(mayGo, v.Name)}
 		}
 	}
-	return ""
+	return found
 }
 
 // dataIn returns the first path at which a running container can write to a volume, and that may not be scratch space.
@@ -131,6 +142,12 @@ func dataIn(volume string, pod *corev1.PodSpec) string {
 	return ""
 }
 
+var (
+	setsPermissions = regexp.MustCompile(`perm|chown|chmod`)
+	writesFiles     = regexp.MustCompile(`\b(cp|tar|git|rsync|curl|wget|sed|envsubst)\b|>`)
+)
+
 func onlySetsPermissions(c corev1.Container) bool {
-	return slices.ContainsFunc([]string{"perm", "chown", "chmod"}, func(word string) bool { return strings.Contains(c.Name, word) })
+	command := strings.Join(slices.Concat(c.Command, c.Args), " ")
+	return setsPermissions.MatchString(c.Name) || setsPermissions.MatchString(command) && !writesFiles.MatchString(command)
 }

@@ -28,7 +28,7 @@ func TestWhichEmptyDirsHaveData(t *testing.T) {
 	}
 	for _, c := range []struct {
 		volume, mounts string
-		// init is the name of an init container that mounts the whole volume.
+		// init is the name and the command of an init container that mounts the whole volume.
 		init string
 		// want is the path that has data, or "".
 		want string
@@ -40,7 +40,12 @@ func TestWhichEmptyDirsHaveData(t *testing.T) {
 		{"state", "/home/node/.n8n", "copy-defaults", "/home/node/.n8n"},
 		{"site", "/var/www/html", "copy-code", "/var/www/html"},
 		{"broker", "/tmp/kafka-logs", "", "/tmp/kafka-logs"},
+		{"broker", "/tmp/kraft-combined-logs", "", "/tmp/kraft-combined-logs"},
 		{"logs", "/data", "", "/data"},
+		{"logs", "/data:pg", "", "/data"},
+		{"log-storage", "/loki", "", "/loki"},
+		{"config-db", "/bitnami/postgresql", "", "/bitnami/postgresql"},
+		{"mysql", "/bitnami/mysql", "init chown -R 1001 /out", "/bitnami/mysql"},
 		{"config", "/config", "", "/config"},
 		{"buffer", "/var/log/fluentd", "", "/var/log/fluentd"},
 		{"storage", "/var/lib/grafana", "copy-dashboards", "/var/lib/grafana"},
@@ -51,9 +56,10 @@ func TestWhichEmptyDirsHaveData(t *testing.T) {
 		{"unused", "", "", ""},
 		{"any", "/tmp /var/run /var/cache/nginx /var/log/app /dev/shm /var/run/postgresql /data/tmp /var/lib/nginx/tmp", "", ""},
 		{"model-cache", "/models", "", ""},
-		{"tmp-data", "/work", "", ""},
+		{"tmp-data", "/tmp", "", ""},
 		{"php-socket", "/php", "", ""},
 		{"config", "/config", "render-config", ""},
+		{"site", "/opt/site", "init cp -r /site /out && chown -R 1001 /out", ""},
 		{"rendered", "/opt/shop/settings", "render", ""},
 		{"empty-dir", "/tmp:tmp-dir /opt/shop/conf:app-conf-dir /opt/shop/server:app-server-dir /.mc:app-mc-dir", "", ""},
 	} {
@@ -61,10 +67,10 @@ func TestWhichEmptyDirsHaveData(t *testing.T) {
 			Containers: []corev1.Container{{VolumeMounts: mounts(c.volume, c.mounts)}},
 			Volumes:    []corev1.Volume{{Name: c.volume, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}}},
 		}}
-		if c.init != "" {
-			template.Spec.InitContainers = []corev1.Container{{Name: c.init, VolumeMounts: mounts(c.volume, "/out")}}
+		if words := strings.Fields(c.init); len(words) > 0 {
+			template.Spec.InitContainers = []corev1.Container{{Name: words[0], Command: words[1:], VolumeMounts: mounts(c.volume, "/out")}}
 		}
-		if _, got, _ := strings.Cut(localDataOf(template), ", at "); got != c.want {
+		if _, got, _ := strings.Cut(localDataOf(template).Where, ", at "); got != c.want {
 			t.Errorf("%+v has data at %q", c, got)
 		}
 	}
@@ -74,6 +80,7 @@ func TestWhatElseDecidesOnLocalData(t *testing.T) {
 	const (
 		writes    = "containers: [{volumeMounts: [{name: a, mountPath: /data}]}]"
 		emptyDir  = "emptyDir: {}"
+		mayGo     = ", which may go"
 		inDataDir = "the emptyDir a, at /data"
 	)
 	for name, c := range map[string]struct{ annotations, containers, volume, want string }{
@@ -83,13 +90,13 @@ func TestWhatElseDecidesOnLocalData(t *testing.T) {
 		"a mount that is read-only":  {"", "containers: [{volumeMounts: [{name: a, mountPath: /data, readOnly: true}]}]", emptyDir, ""},
 		"only an init container":     {"", "initContainers: [{volumeMounts: [{name: a, mountPath: /data}]}]", emptyDir, ""},
 		"a sidecar":                  {"", "initContainers: [{restartPolicy: Always, volumeMounts: [{name: a, mountPath: /data}]}]", emptyDir, inDataDir},
-		"a pod that may be evicted":  {safeToEvict + `: "true"`, writes, emptyDir, ""},
-		"a volume that may go":       {safeToEvictVolumes + `: "b, a"`, writes, emptyDir, ""},
+		"a pod that may be evicted":  {safeToEvict + `: "true"`, writes, emptyDir, inDataDir + mayGo},
+		"a volume that may go":       {safeToEvictVolumes + `: "b, a"`, writes, emptyDir, inDataDir + mayGo},
 		"another volume that may go": {safeToEvictVolumes + `: "b"`, writes, emptyDir, inDataDir},
 	} {
 		template := templateOf(t, fmt.Sprintf("{metadata: {annotations: {%s}}, spec: {%s, volumes: [{name: a, %s}]}}", c.annotations, c.containers, c.volume))
-		if got := localDataOf(template); got != c.want {
-			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		if got := localDataOf(template); got.Where != strings.TrimSuffix(c.want, mayGo) || got.MayGo != strings.HasSuffix(c.want, mayGo) {
+			t.Errorf("%s: got %+v, want %q", name, got, c.want)
 		}
 	}
 }

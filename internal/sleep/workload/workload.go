@@ -2,6 +2,7 @@ package workload
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"hash/fnv"
 	"slices"
@@ -74,8 +75,7 @@ type Workload struct {
 	Requests record.Resources
 	// WorkloadPolicy is what its own annotations say.
 	annotation.WorkloadPolicy
-	// LocalData says where its pods may keep data that ends with them, or is "".
-	LocalData string
+	LocalData LocalData
 	// DoNotDisrupt is the annotation by which its pod template asks not to be stopped, or "".
 	DoNotDisrupt string
 	// Hosts are the DNS names in its pod template.
@@ -135,6 +135,8 @@ func withoutPods(m metav1.Object, kind schema.GroupKind, replicas int32, templat
 	}
 }
 
+var errWindowsOfOwner = errors.New("for its kind of owner, the annotation " + annotation.Awake + " belongs on the Service")
+
 func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, selector *metav1.LabelSelector, template *corev1.PodTemplateSpec, replicas *int32) *Workload {
 	w := withoutPods(m, kind, ptr.Deref(replicas, 1), template.Annotations)
 	isOwned := kind == ReplicaSet && w.Owner != (Ref{})
@@ -144,6 +146,10 @@ func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, selector *metav1.L
 	}
 	w.LocalData, w.DoNotDisrupt = localDataOf(template), DoNotDisrupt(template.Annotations)
 	if isOwned {
+		if w.Awake != nil { // once it is at zero, nothing shows that this is its owner's present template
+			windows := cmp.Or(template.Annotations[annotation.Awake], m.Annotations[annotation.Awake])
+			w.Unread = append(w.Unread, annotation.Unread{Key: annotation.Awake, Value: windows, Err: errWindowsOfOwner})
+		}
 		return w
 	}
 	w.PodLabels, w.Hosts = template.Labels, hostsOf(&template.Spec)

@@ -41,10 +41,7 @@ func (c *Controller) watchPods(ctx context.Context, namespace string, refs []wor
 	}
 	for _, outcome := range decision.Outcomes {
 		if g := outcome.Group; g.PodList != "" {
-			if w == nil {
-				w = c.startPodWatch(ctx, namespace)
-				c.pods.watches[namespace] = w
-			}
+			w = c.podWatchOf(ctx, namespace)
 			name := group.ServiceRef(g.Members[0].Name)
 			if g.IsUnit { // a unit's component has this name whichever Services come and go
 				name = group.UnitRef
@@ -61,9 +58,21 @@ func (c *Controller) watchPods(ctx context.Context, namespace string, refs []wor
 	}
 }
 
-func (c *Controller) startPodWatch(ctx context.Context, namespace string) *podWatch {
+// watchPodsOfUnit is called ahead of any decision, so that a new leader's lists do not compete with its first wakes.
+func (c *Controller) watchPodsOfUnit(ctx context.Context, namespace string) {
+	c.pods.mu.Lock()
+	defer c.pods.mu.Unlock()
+	c.podWatchOf(ctx, namespace).neededBy[group.UnitRef] = true
+}
+
+// podWatchOf starts the watch, unless it runs. It needs the lock.
+func (c *Controller) podWatchOf(ctx context.Context, namespace string) *podWatch {
+	if w := c.pods.watches[namespace]; w != nil {
+		return w
+	}
 	ctx, stop := context.WithCancel(ctx)
 	w := &podWatch{stop: stop, neededBy: map[workload.Ref]bool{}}
+	c.pods.watches[namespace] = w
 	decide := func(refs []workload.Ref) {
 		for _, r := range refs {
 			c.queue.schedule(reportDelay, key{namespace, r})

@@ -34,7 +34,7 @@ func (c *Controller) watch(ctx context.Context) error {
 	}
 	// The others' handler reads this cache.
 	c.cache.namespaces = forWake.Follow(ctx, cluster.Namespaces, metav1.NamespaceAll, nil, func(object metav1.Object, how cluster.Change) {
-		c.namespaceChanged(object.(*group.Settings), how)
+		c.namespaceChanged(ctx, object.(*group.Settings), how)
 	})
 	c.cache.slices = forWake.Follow(ctx, cluster.Slices, metav1.NamespaceAll, cache.Indexers{serviceIndex: serviceOfSlice}, c.objectChanged)
 	c.cache.indexed = map[schema.GroupKind]cache.Indexer{group.ServiceKind: follow(forWake, cluster.Services), record.Kind.GroupKind(): follow(records, cluster.Records)}
@@ -69,9 +69,12 @@ func (c *Controller) watch(ctx context.Context) error {
 	return nil
 }
 
-func (c *Controller) namespaceChanged(n *group.Settings, how cluster.Change) {
+func (c *Controller) namespaceChanged(ctx context.Context, n *group.Settings, how cluster.Change) {
 	if n.Refused && how != cluster.Deleted {
 		klog.ErrorS(nil, "The annotations of this Namespace are ignored, as the cluster's own parts would sleep; annotate its Services", "namespace", n.Name)
+	}
+	if how == cluster.Listed && n.Defaults.Together() {
+		c.watchPodsOfUnit(ctx, n.Name)
 	}
 	c.queue.noteChange(key{n.Name, group.UnitRef}, len(n.Defaults) > 0 || how == cluster.Deleted)
 }

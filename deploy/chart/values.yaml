@@ -39,7 +39,7 @@ controller:
   nodesWithoutAgent: ""
   # These fit 5,000 nodes and 2,000 Services that sleep.
   resources:
-    requests: {cpu: 100m, memory: 200Mi}
+    requests: {cpu: 100m, memory: 224Mi}
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: []
 

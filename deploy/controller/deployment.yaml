@@ -39,7 +39,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
             capabilities:
               drop: [ALL]
-          resources: {"requests":{"cpu":"100m","memory":"200Mi"}}
+          resources: {"requests":{"cpu":"100m","memory":"224Mi"}}
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2

@@ -63,10 +63,13 @@ func peekUntil(conn *net.TCPConn, deadline time.Time, enough func(peekResult) bo
 	if err != nil || conn.SetReadDeadline(deadline) != nil {
 		return peekResult{closed: true, reset: true}
 	}
-	_ = raw.Read(func(fd uintptr) bool {
+	err = raw.Read(func(fd uintptr) bool {
 		g = peek(int(fd))
 		return g.closed || enough(g)
 	})
+	if err != nil { // an agent that was kept from the CPU may meet the deadline before what came in time
+		_ = raw.Control(func(fd uintptr) { g = peek(int(fd)) })
+	}
 	return g
 }
 

@@ -83,7 +83,9 @@ func (n *tenant) app(name string, replicas int32, annotations ...string) string 
 	n.awaitPods(name, int(replicas)) // first, or it could sleep before they have all started
 	shown := []string{n.namespace + "/" + name + ":"}
 	for _, pod := range n.pods(name) {
-		shown = append(shown, pod.Status.PodIP)
+		for _, ip := range pod.Status.PodIPs {
+			shown = append(shown, ip.IP)
+		}
 	}
 	// On a busy machine it could sleep before the nodes have shown its pods, so its idle time comes afterwards.
 	annotations = slices.Clone(annotations)
@@ -91,16 +93,22 @@ func (n *tenant) app(name string, replicas int32, annotations ...string) string 
 		annotations[at+1] = "1h"
 		defer n.annotate(name, annotation.IdleAfter+"="+idleAfter.String())
 	}
-	address := n.service(name, name, annotations...)
-	for _, a := range n.agents {
-		a.AwaitRules(n.t, shown...)
-	}
+	service := n.newService(name, name, annotations...)
+	address := service.Spec.ClusterIP + ":80"
 	if len(n.agents) == 0 {
+		// It opts in only afterwards, or a connection that came before its endpoints would call for pods.
+		plain := service.DeepCopy()
+		plain.Annotations = nil
+		n.PutService(n.t, plain)
 		for _, c := range n.podsOfBothNodes() {
 			for _, to := range lab.Twins(address) {
 				lab.Eventually(n.t, func() error { return c.Try(lab.TCP, to).Is(lab.Answered) })
 			}
 		}
+	}
+	n.PutService(n.t, service)
+	for _, a := range n.agents {
+		a.AwaitRules(n.t, shown...)
 	}
 	return address
 }

@@ -59,6 +59,13 @@ type sleepRequest struct {
 	version string
 	// names has the group's Services that the person has named.
 	names []string
+	// forced is the Service's state while the controller carries the request out, or nil before.
+	forced *annotation.State
+}
+
+// hasSlept also knows a sleep that a waiting client has ended before the Service could show it.
+func (r *sleepRequest) hasSlept(now annotation.State) bool {
+	return now.Asleep() || r.forced != nil && now.Savings.Wakes > r.forced.Savings.Wakes
 }
 
 func (i *idling) fail(name, format string, args ...any) {
@@ -111,7 +118,7 @@ func (i *idling) request(ctx context.Context, resolved *group.Namespace, names [
 				i.fail(name, "cannot sleep: %v", err)
 				continue
 			}
-			i.requests[name] = &sleepRequest{version, []string{name}}
+			i.requests[name] = &sleepRequest{version: version, names: []string{name}}
 			byGroup[s.Group] = i.requests[name]
 		}
 	}
@@ -132,11 +139,14 @@ func (i *idling) await(ctx context.Context, version string) error {
 		switch state := annotation.Parse(service.Annotations).State; {
 		case e.Type == watch.Deleted:
 			i.fail(service.Name, "was deleted")
-		case state.Asleep():
+		case request.hasSlept(state):
 			for _, name := range request.names {
 				i.asleep(name)
 			}
-		case state.Phase == annotation.Requested || state.Phase == annotation.Forced:
+		case state.Phase == annotation.Forced:
+			request.forced = &state
+			return false, nil
+		case state.Phase == annotation.Requested:
 			return false, nil
 		default:
 			i.fail(service.Name, "cannot sleep: %s", i.refusalOf(ctx, service.Name))

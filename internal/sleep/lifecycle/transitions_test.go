@@ -66,6 +66,13 @@ var transitions = map[string]func(*bench){
 		b.after(time.Hour).did("", status)
 		b.idle().after(0).did("web: +idled-at forced +unidle-targets, SleepRefused, +placeholder, "+isWoken, status)
 	},
+	"a sleep by hand that a client ends before the Service shows it is counted on the Service": func(b *bench) {
+		b.slow["web: -phase"] = true
+		b.idle().call("web").has("web=0").after(time.Minute).land().has("web=3")
+		if got := b.stored("web").Savings.Wakes; got != 1 {
+			b.t.Errorf("it shows %d wakes", got)
+		}
+	},
 	"asleep is woken when a node turns out unable to hold, until that is mended": func(b *bench) {
 		b.asleep()
 		b.join("node2", longAgo).obstacle = "it has Cilium"

@@ -269,7 +269,9 @@ func TestNothingSleepsBesideAProxyThatCannotBeGoneAheadOf(t *testing.T) {
 	}
 	w.StartController(t, w.Config.Host, "--leader-elect=false")
 	n := w.tenant(t)
-	address := n.app("web", 1, sleepsAlone...)
+	n.deploy(lab.Deployment("web", 1, nil))
+	n.awaitPods("web", 1)
+	address := n.service("web", "web", sleepsAlone...) // no proxy serves it yet
 	n.awaitStatus("node node1 cannot hold connections: kube-proxy's rules were not found")
 	fails(t, lab.Self(), lab.Command{Args: n.command("idle", "web")}, "cannot sleep", "kube-proxy's rules were not found")
 	n.AwaitEvent(t, n.namespace, "web", "SleepRefused", "kube-proxy's rules were not found")

@@ -15,14 +15,23 @@ render() {
 		sed -E 's/ +$//; /^$/d'
 }
 
-while read -r template manifest; do
-	text=$(render "$template")
-	if [ "${1:-}" != --check ]; then
-		echo "$text" >"deploy/$manifest"
-	elif ! diff --unified "deploy/$manifest" - <<<"$text"; then
-		echo "deploy/$manifest is not what the chart gives; run make manifests" >&2
+mode=${1:-}
+put() {
+	if [ "$mode" != --check ]; then
+		echo "$2" >"deploy/$1"
+	elif ! diff --unified "deploy/$1" - <<<"$2"; then
+		echo "deploy/$1 is out of date; run make manifests" >&2
 		exit 1
 	fi
+}
+
+# Go cannot embed a file from the chart, and a chart cannot read one outside its folder.
+kinds=internal/sleep/workload/kinds.yaml
+put chart/files/kinds.yaml "$(echo "# make manifests copies this file from $kinds." && cat $kinds)"
+
+while read -r template manifest; do
+	text=$(render "$template")
+	put "$manifest" "$text"
 done <<-END
 	agent.yaml agent/daemonset.yaml
 	agent-rbac.yaml agent/rbac.yaml
@@ -30,6 +39,7 @@ done <<-END
 	controller-admission.yaml controller/admission.yaml
 	controller-budget.yaml controller/budget.yaml
 	controller-crd.yaml controller/crd.yaml
+	controller-kinds.yaml controller/kinds.yaml
 	controller-rbac.yaml controller/rbac.yaml
 	reports.yaml controller/reports.yaml
 END

@@ -20,7 +20,7 @@ func controllerCommand() *cobra.Command {
 		Long: `The controller scales the workloads of Services that opted in: to zero when no node has seen them
 used, and back when a node holds a connection. Run one or more in a cluster; they elect a leader.`,
 		Example: `  wakeproxy controller
-  wakeproxy controller --kubeconfig ~/.kube/config --scalable-kinds Rollout.argoproj.io`,
+  wakeproxy controller --kubeconfig ~/.kube/config --scalable-kinds CloneSet.apps.kruise.io`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := process.StartLogging(logging); err != nil {

@@ -20,7 +20,7 @@ type settingFlags struct {
 
 func (f *settingFlags) add(fs *pflag.FlagSet) {
 	fs.StringVar(&f.withoutAgent, "nodes-without-agent", "", "a label `selector` for nodes that cannot run the agent and need not report, such as type=virtual-kubelet")
-	fs.StringSliceVar(&f.kinds, "scalable-kinds", nil, "`kinds` with a scale subresource that may be scaled besides Deployments, StatefulSets and ReplicaSets, such as Rollout.argoproj.io")
+	fs.StringSliceVar(&f.kinds, "scalable-kinds", nil, "`kinds` with a scale subresource that may be scaled besides those that wakeproxy knows, such as CloneSet.apps.kruise.io")
 	fs.Int32Var(&f.maxReplicas, "max-wake-replicas", 100, "the most replicas that a wake starts; a workload with more does not sleep")
 }
 
@@ -31,9 +31,9 @@ func (f *settingFlags) parse() (settings controller.Settings, err error) {
 	}
 	for _, text := range f.kinds {
 		if text == "" || text[0] < 'A' || text[0] > 'Z' || strings.Contains(text, "/") {
-			return settings, fmt.Errorf("--scalable-kinds has %q; want Kind.group, such as Rollout.argoproj.io", text)
+			return settings, fmt.Errorf("--scalable-kinds has %q; want Kind.group, such as CloneSet.apps.kruise.io", text)
 		}
-		settings.Kinds = append(settings.Kinds, schema.ParseGroupKind(text))
+		settings.Scalable = append(settings.Scalable, schema.ParseGroupKind(text))
 	}
 	selector, err := labels.Parse(f.withoutAgent)
 	if err != nil {

@@ -83,7 +83,8 @@ the controller wrote. It fails if a Service did not wake, and names it. Your own
 		if leader != "" {
 			return fmt.Errorf("the controller %q is at work, and would put Services back to sleep; stop it first, as --stop-controller does", leader)
 		}
-		names, err := s.Find(ctx, metav1.NamespaceAll, client.Choice{Asleep: true, Paused: true})
+		s.BeginLeaving()
+		names, err := s.Find(ctx, metav1.NamespaceAll, client.Choice{Asleep: true})
 		if err != nil {
 			return err
 		}

@@ -31,7 +31,9 @@ agent:
 controller:
   # Nothing wakes while there is no controller.
   replicas: 2
-  # These are further kinds to scale, such as {kind: Rollout, group: argoproj.io, resource: rollouts}.
+  # These turn on, change or add to the operators' kinds of files/kinds.yaml, as RabbitmqCluster.rabbitmq.com: {enabled: true} does.
+  kinds: {}
+  # These are kinds of which only the scale subresource is known, such as {kind: CloneSet, group: apps.kruise.io, resource: clonesets}.
   scalableKinds: []
   # A workload with more replicas than this does not sleep.
   maxWakeReplicas: 100

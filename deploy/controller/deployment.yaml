@@ -12,6 +12,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: wakeproxy-controller}
+      annotations: {checksum/kinds: "af7d90cbd244e009"}
     spec:
       nodeSelector: {"kubernetes.io/os":"linux"}
       serviceAccountName: wakeproxy-controller

@@ -67,13 +67,17 @@ rules:
   - apiGroups: [elbv2.k8s.aws, eks.amazonaws.com]
     resources: [targetgroupbindings]
     verbs: [list, watch]
-  - apiGroups: [apps]
-    resources: [deployments, statefulsets, replicasets]
-    verbs: [list, watch]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch]
-  # The admission policy wakeproxy-controller narrows these two to pausing and resuming.
+  # The admission policy wakeproxy-controller narrows each patch below to the field that stops or keeps pods. Where the
+  # scale subresource does that, a patch only gives up the controller's entry in managedFields.
+  - apiGroups: [apps]
+    resources: [deployments, statefulsets, replicasets]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [autoscaling]
+    resources: [horizontalpodautoscalers]
+    verbs: [get, list, watch, patch]
   - apiGroups: [batch]
     resources: [cronjobs]
     verbs: [get, list, watch, patch]
@@ -83,6 +87,27 @@ rules:
   - apiGroups: [apps]
     resources: [deployments/scale, statefulsets/scale, replicasets/scale]
     verbs: [get, patch]
+  - apiGroups: ["postgresql.cnpg.io"]
+    resources: ["backups"]
+    verbs: [list, watch]
+  - apiGroups: ["postgresql.cnpg.io"]
+    resources: ["clusters"]
+    verbs: [get, list, watch, patch]
+  - apiGroups: ["postgresql.cnpg.io"]
+    resources: ["poolers"]
+    verbs: [get, list, watch, patch]
+  - apiGroups: ["postgresql.cnpg.io"]
+    resources: ["poolers/scale"]
+    verbs: [get, patch]
+  - apiGroups: ["argoproj.io"]
+    resources: ["rollouts"]
+    verbs: [get, list, watch, patch]
+  - apiGroups: ["argoproj.io"]
+    resources: ["rollouts/scale"]
+    verbs: [get, patch]
+  - apiGroups: ["postgresql.cnpg.io"]
+    resources: ["scheduledbackups"]
+    verbs: [list, watch]
 ---
 # Whoever may view a namespace may run wakeproxy status there.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -113,6 +138,10 @@ rules:
     resources: [leases]
     resourceNames: [wakeproxy-controller]
     verbs: [get, create, update]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [wakeproxy-kinds]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

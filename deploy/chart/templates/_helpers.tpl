@@ -64,6 +64,27 @@ env:
 {{- end }}
 {{- end }}
 
+{{/* The operators' kinds that are enabled or refused, as YAML. A kind that the values add is enabled unless it says otherwise. */}}
+{{- define "wakeproxy.kinds" -}}
+{{- $kinds := .Files.Get "files/kinds.yaml" | fromYaml }}
+{{- range $name, $own := .Values.controller.kinds }}
+{{- $kind := get $kinds $name | default (dict "enabled" true) }}
+{{- if $kind.refused }}{{ fail (printf "controller.kinds has %s, which never sleeps: that would %s" $name $kind.refused) }}{{ end }}
+{{- range $key, $value := $own }}{{ $_ := set $kind $key $value }}{{ end }}
+{{- if and $kind.enabled (not $kind.refused) (not (and $kind.version $kind.resource (or $kind.stop $kind.job))) }}
+{{- fail (printf "controller.kinds has %s, which is not among the shipped kinds; give its version, resource and stop" $name) }}
+{{- end }}
+{{- $_ := set $kinds $name $kind }}
+{{- end }}
+{{- range $name, $kind := $kinds }}
+{{- if not (or $kind.enabled $kind.refused) }}{{ $_ := unset $kinds $name }}{{ end }}
+{{- end }}
+{{- toYaml $kinds }}
+{{- end }}
+
+{{/* The API group in a name such as Rollout.argoproj.io. */}}
+{{- define "wakeproxy.groupOf" }}{{ splitList "." . | rest | join "." }}{{ end }}
+
 {{- define "wakeproxy.unprivileged" -}}
 runAsNonRoot: true
 runAsUser: 65532

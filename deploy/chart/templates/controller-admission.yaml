@@ -1,5 +1,19 @@
-# Whoever can patch a CronJob or a pod can run any image, and RBAC cannot grant one field. This leaves the controller
-# only spec.suspend of a CronJob, the annotations that pause a ScaledObject, and one annotation of a pod.
+{{- $marks := list "status.wakeproxy.io/previous" "status.wakeproxy.io/fence" }}
+{{- $keda := concat $marks (list "autoscaling.keda.sh/paused-replicas" "autoscaling.keda.sh/force-activation" "wakeproxy.io/paused-for-sleep") }}
+{{- $own := dict
+  "pods." (dict "annotations" (list "wakeproxy.io/reprobe"))
+  "deployments.apps" dict "statefulsets.apps" dict "replicasets.apps" dict
+  "cronjobs.batch" (dict "field" "spec.suspend" "annotations" $marks)
+  "horizontalpodautoscalers.autoscaling" (dict "field" "spec.minReplicas" "annotations" $marks)
+  "scaledobjects.keda.sh" (dict "field" "spec.idleReplicaCount" "annotations" $keda) }}
+{{- range $name, $kind := include "wakeproxy.kinds" . | fromYaml }}
+{{- if and .stop (not .refused) }}
+{{- $annotations := ternary list (append $marks .stop.annotation | compact) (hasKey .stop "scale") }}
+{{- $_ := set $own (printf "%s.%s" .resource (include "wakeproxy.groupOf" $name)) (dict "field" .stop.field "annotations" $annotations) }}
+{{- end }}
+{{- end -}}
+# Whoever can patch a workload or a pod can run any image, and RBAC cannot grant one field. This leaves the controller
+# at most one field of each kind's spec, and a few annotations.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -8,29 +22,40 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: ["*"], resources: [pods], operations: [UPDATE]}
-      - {apiGroups: [batch], apiVersions: ["*"], resources: [cronjobs], operations: [UPDATE]}
-      - {apiGroups: [keda.sh], apiVersions: ["*"], resources: [scaledobjects], operations: [UPDATE]}
+      {{- range $name, $_ := $own }}
+      - {apiGroups: [{{ include "wakeproxy.groupOf" $name | quote }}], apiVersions: ["*"], resources: [{{ splitList "." $name | first | quote }}], operations: [UPDATE]}
+      {{- end }}
   matchConditions:
     - name: by-the-controller
       expression: request.userInfo.username == "system:serviceaccount:kube-system:wakeproxy-controller"
   variables:
-    - {name: newSpec, expression: dyn(object.spec)}
-    - {name: oldSpec, expression: dyn(oldObject.spec)}
+    # For each resource, the path below spec of the field that may change, and the annotations that may.
+    - name: own
+      expression: >-
+        {
+        {{- range $name, $allowed := $own }}
+        {{ quote $name }}: [{{ concat (splitList "." (.field | default "") | rest) (list "" "") | toJson }}, {{ .annotations | default list | toJson }}],
+        {{- end }}
+        }[request.resource.resource + "." + request.resource.group]
+    - {name: outer, expression: "variables.own[0][0]"}
+    - {name: inner, expression: "variables.own[0][1]"}
+    - {name: newSpec, expression: "dyn(object).?spec.orValue({})"}
+    - {name: oldSpec, expression: "dyn(oldObject).?spec.orValue({})"}
+    - {name: newPart, expression: "variables.inner != '' && variables.outer in variables.newSpec ? variables.newSpec[variables.outer] : {}"}
+    - {name: oldPart, expression: "variables.inner != '' && variables.outer in variables.oldSpec ? variables.oldSpec[variables.outer] : {}"}
     - {name: newNotes, expression: "object.metadata.?annotations.orValue({})"}
     - {name: oldNotes, expression: "oldObject.metadata.?annotations.orValue({})"}
-    - name: ownNotes
-      expression: >-
-        request.resource.resource == "pods" ? ["wakeproxy.io/reprobe"] : ["autoscaling.keda.sh/paused-replicas", "wakeproxy.io/paused-for-sleep"]
   validations:
-    - message: wakeproxy may change nothing of the spec but suspend
+    - message: wakeproxy may change nothing of the spec but the field that stops or keeps pods
       expression: >-
-        variables.newSpec.all(key, key == "suspend" || key in variables.oldSpec && variables.oldSpec[key] == variables.newSpec[key]) &&
-        variables.oldSpec.all(key, key in variables.newSpec)
-    - message: wakeproxy may change no annotation but those that pause KEDA, and a pod's wakeproxy.io/reprobe
+        variables.newSpec.all(key, key == variables.outer || key in variables.oldSpec && variables.oldSpec[key] == variables.newSpec[key]) &&
+        variables.oldSpec.all(key, key == variables.outer || key in variables.newSpec) &&
+        variables.newPart.all(key, key == variables.inner || key in variables.oldPart && variables.oldPart[key] == variables.newPart[key]) &&
+        variables.oldPart.all(key, key == variables.inner || key in variables.newPart)
+    - message: wakeproxy may change no annotation but its own, and those that stop or keep pods
       expression: >-
-        variables.newNotes.all(key, key in variables.ownNotes || key in variables.oldNotes && variables.oldNotes[key] == variables.newNotes[key]) &&
-        variables.oldNotes.all(key, key in variables.ownNotes || key in variables.newNotes)
+        variables.newNotes.all(key, key in variables.own[1] || key in variables.oldNotes && variables.oldNotes[key] == variables.newNotes[key]) &&
+        variables.oldNotes.all(key, key in variables.own[1] || key in variables.newNotes)
     - message: wakeproxy may not change labels, owners or finalizers
       expression: >-
         object.metadata.?labels == oldObject.metadata.?labels &&

@@ -36,6 +36,10 @@ spec:
                 forced: {type: boolean, description: The sleep that is settling was asked for by hand.}
                 stopping: {type: boolean, description: "A request to scale down may be on its way to the API server. That is also so in the phase Settling."}
                 idledByOthers: {type: boolean, description: OpenShift's tools began the present sleep.}
+                revisions:
+                  type: object
+                  description: A digest of each workload's pod template as the sleep began. A new one wakes the group.
+                  additionalProperties: {type: string, maxLength: 63}
                 {{- range $name, $description := dict "restore" "The workloads that a wake scales up." "scaledDownByOthers" "The workloads that only a connection to their own Service brings back." }}
                 {{ $name }}:
                   type: array

@@ -66,13 +66,17 @@ rules:
   - apiGroups: [elbv2.k8s.aws, eks.amazonaws.com]
     resources: [targetgroupbindings]
     verbs: [list, watch]
-  - apiGroups: [apps]
-    resources: [deployments, statefulsets, replicasets]
-    verbs: [list, watch]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch]
-  # The admission policy wakeproxy-controller narrows these two to pausing and resuming.
+  # The admission policy wakeproxy-controller narrows each patch below to the field that stops or keeps pods. Where the
+  # scale subresource does that, a patch only gives up the controller's entry in managedFields.
+  - apiGroups: [apps]
+    resources: [deployments, statefulsets, replicasets]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [autoscaling]
+    resources: [horizontalpodautoscalers]
+    verbs: [get, list, watch, patch]
   - apiGroups: [batch]
     resources: [cronjobs]
     verbs: [get, list, watch, patch]
@@ -82,6 +86,18 @@ rules:
   - apiGroups: [apps]
     resources: [deployments/scale, statefulsets/scale, replicasets/scale]
     verbs: [get, patch]
+  {{- range $name, $kind := include "wakeproxy.kinds" . | fromYaml }}
+  {{- if not .refused }}
+  - apiGroups: [{{ include "wakeproxy.groupOf" $name | quote }}]
+    resources: [{{ quote .resource }}]
+    verbs: [{{ if .stop }}get, list, watch, patch{{ else }}list, watch{{ end }}]
+  {{- if (.stop).scale }}
+  - apiGroups: [{{ include "wakeproxy.groupOf" $name | quote }}]
+    resources: [{{ print .resource "/scale" | quote }}]
+    verbs: [get, patch]
+  {{- end }}
+  {{- end }}
+  {{- end }}
   {{- range .Values.controller.scalableKinds }}
   - apiGroups: [{{ quote .group }}]
     resources: [{{ print .resource "/scale" | quote }}]
@@ -124,6 +140,10 @@ rules:
     resources: [leases]
     resourceNames: [wakeproxy-controller]
     verbs: [get, create, update]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [wakeproxy-kinds]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -11,6 +11,10 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 )
 
+// statusPrefix is for annotations that must do no harm where they are not known. An older controller leaves awake a
+// Service with an unknown annotation of the usual prefix, and operators copy annotations from one object to another.
+const statusPrefix = "status." + prefix
+
 // The annotations that hold state.
 const (
 	IdledAt       = prefix + "idled-at"
@@ -25,17 +29,17 @@ const (
 	// PodListKey is written only where a group that is no unit needs a PodList.
 	PodListKey = prefix + "pod-list"
 	// Inherited has the Service's Defaults. Agents may not read a Namespace, so the controller writes them here.
-	Inherited = prefix + "inherited"
-	// SavingsKey has a prefix of its own. An older controller leaves awake a Service with an unknown annotation
-	// of the usual one.
-	SavingsKey = "status." + prefix + "savings"
+	Inherited  = prefix + "inherited"
+	SavingsKey = statusPrefix + "savings"
+	// Workloads has the owners of the Service's pods, where a pod template alone does not show them.
+	Workloads = statusPrefix + "workloads"
 
 	OpenShiftIdledAt = "idling.alpha.openshift.io/idled-at"
 	OpenShiftTargets = "idling.alpha.openshift.io/unidle-targets"
 )
 
 // StateKeys are all of those.
-var StateKeys = []string{IdledAt, UnidleTargets, PhaseKey, AwakeUntil, HoldChosen, ReadinessProbes, WakeFailed, PodListKey, Inherited, SavingsKey, OpenShiftIdledAt, OpenShiftTargets}
+var StateKeys = []string{IdledAt, UnidleTargets, PhaseKey, AwakeUntil, HoldChosen, ReadinessProbes, WakeFailed, PodListKey, Inherited, SavingsKey, Workloads, OpenShiftIdledAt, OpenShiftTargets}
 
 // State is where a Service stands between awake and asleep.
 type State struct {
@@ -136,6 +140,12 @@ func EncodeTargets(targets []Target) string {
 	}
 	text, _ := json.Marshal(targets) // it has nothing that can fail
 	return string(text)
+}
+
+// WorkloadsOf reads the annotation Workloads. A bad value counts as none, and the controller replaces it.
+func WorkloadsOf(annotations map[string]string) []Target {
+	targets, _ := list(annotations[Workloads], parseTarget)
+	return targets
 }
 
 // parseTarget reads KIND[.GROUP]/NAME.

@@ -19,8 +19,15 @@ const (
 	CronJobs = prefix + "cronjobs"
 )
 
-// PausedForSleep is the mark on a ScaledObject that tells our pause from the owner's.
-const PausedForSleep = prefix + "paused-for-sleep"
+// The marks that the controller leaves on workloads and autoscalers.
+const (
+	// PausedForSleep tells our pause of a ScaledObject from its owner's.
+	PausedForSleep = prefix + "paused-for-sleep"
+	// Previous has the old value of a field that the controller has changed, as in {"spec.replicas":3}.
+	Previous = statusPrefix + "previous"
+	// Fence is written only to change an object's resourceVersion.
+	Fence = statusPrefix + "fence"
+)
 
 // A Choice is the value of an annotation that has two, or Unset.
 type Choice int

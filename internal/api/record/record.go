@@ -45,6 +45,8 @@ type Spec struct {
 	Restore []annotation.Target `json:"restore,omitempty"`
 	// ScaledDownByOthers has the workloads that only a connection to their own Service brings back.
 	ScaledDownByOthers []annotation.Target `json:"scaledDownByOthers,omitempty"`
+	// Revisions has a digest of each workload's pod template as the sleep began, as under Deployment.apps/web.
+	Revisions map[string]string `json:"revisions,omitempty"`
 }
 
 // Permits reports whether the workloads may be scaled down for the sleep that began at a time.

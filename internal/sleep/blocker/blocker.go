@@ -62,6 +62,7 @@ var checks = []check{
 	{"NeverSleeps", Absolute | Wakes, neverSleeps},
 	{"NoService", Absolute | Wakes, noService},
 	{"Operator", Absolute | Warns, anyMember(isOperated)},
+	{"MustRun", Absolute | Warns, anyWorkload(mustRun)},
 	{"LocalData", Absolute | Warns, anyWorkload(hasLocalData)},
 	{"DoNotDisrupt", Absolute | Warns, anyWorkload(asksToStay)},
 	{FrontEnd, Absolute | Wakes, anyService(behindFrontEnd)},
@@ -77,7 +78,9 @@ var checks = []check{
 	{"TooManyReplicas", Absolute | Warns, anyWorkload(hasTooManyReplicas)},
 	{"WouldLoseData", Absolute | Warns, anyWorkload(hasHazard)},
 	{"UnresolvedService", Absolute | Warns, anyWorkload(mayBeBehindUnresolved)},
-	{"KEDA", Absolute | Warns, anyWorkload(isUnfitForKEDA)},
+	{"KEDA", Absolute | Warns, anyScaler(isUnfitForSleep)},
+	{"TriggersPaused", Wakes, anyScaler(isDeaf)},
+	{"Triggered", Absolute, anyScaler(isTriggered)},
 	{"SharedWorkload", Absolute | Warns, sharedWithOthers},
 	{"HeadlessClient", Absolute | Wakes | Warns, clientCannotWake},
 	{"JobRunning", Absolute | Wakes, jobIsRunning},
@@ -90,6 +93,8 @@ var checks = []check{
 	{"RolloutFailed", Warns, inRollout(workload.Stuck)},
 	{"RollingOut", 0, inRollout(workload.RollingOut)},
 	{"RolloutUnobserved", Doubt, inRollout(workload.Unobserved)},
+	{"DeployUnproven", 0, anyRunning(deployIsUnproven)},
+	{"WorkerCoolingDown", 0, anyScaler(keepsWorker)},
 	{CannotHold, Doubt | Wakes, nodeCannotHold},
 	{InUse, 0, anyRunning(isInUse)},
 	{"KeptWorkloadInUse", Wakes, keptWorkloadIsInUse},
@@ -126,12 +131,21 @@ type Facts struct {
 	Replicas func(workload.Ref) int32
 	// Pods returns what the pods of a Service with no ready endpoint say, or else has them read.
 	Pods func(*group.Service) (pods workload.Pods, known bool)
+	// AwaitsPodOwners reports whether the owners of a Service's pods are about to be known.
+	AwaitsPodOwners func(*group.Service) bool
+	Deploy          Deploy
 	// AwakeDependent names a Service of another group that depends on this one and must stay awake, or is "".
 	AwakeDependent string
 	// Unrestored says which workload the last wake has yet to scale up, and wraps the cause if it has failed.
 	// Failure is that of a request which a sleep
 	// needs, and Fight says which write something keeps undoing. Each may be nil.
 	Unrestored, Failure, Fight error
+}
+
+// A Deploy is one that has ended a sleep, and whose pods have not been ready yet. It is zero if there is none.
+type Deploy struct {
+	Workload workload.Ref
+	At       time.Time
 }
 
 // A Blocker is what a check has found.

@@ -70,7 +70,7 @@ func (f *Facts) NeedsInspection(blockers []Blocker) bool {
 // HeedsCPU reports whether the use of CPU could keep the group awake.
 func (f *Facts) HeedsCPU() bool {
 	return slices.ContainsFunc(f.Sleepers, func(r workload.Ref) bool {
-		hasPods := f.Workloads[r] == nil || f.Workloads[r].PodLabels != nil
+		hasPods := f.Workloads[r] == nil || f.Workloads[r].HasPods()
 		return hasPods && f.TreatmentOf(r).CPUThreshold != annotation.NoThreshold
 	})
 }

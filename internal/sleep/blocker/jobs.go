@@ -19,7 +19,7 @@ const (
 // jobIsRunning wakes a group too, since the Job would be refused by the Services that sleep.
 func jobIsRunning(f *Facts) *finding {
 	for _, w := range f.Jobs {
-		if w.Kind == workload.Job && w.Replicas > 0 {
+		if w.IsJob() && w.Replicas > 0 {
 			return found("%s is running", w.Ref())
 		}
 	}
@@ -42,7 +42,7 @@ func cronJobIsDue(f *Facts) *finding {
 			continue
 		}
 		result := found("%s is about to run", w.Ref())
-		if f.IsUnit && !w.NeverSleeps {
+		if f.IsUnit && !w.NeverSleeps && w.Kind == workload.CronJob && f.Operated[w.Ref()] == nil {
 			result.withRemedy("to skip its runs during a sleep, set %s: suspend; if it needs nothing here, give it %s: %s", annotation.CronJobs, annotation.IdleAfter, annotation.Never)
 		}
 		return result

@@ -10,7 +10,7 @@ import (
 func clientCannotWake(f *Facts) *finding {
 	for _, s := range f.Bystanders {
 		for _, w := range s.Dialers {
-			if w.PodLabels != nil && w.Replicas > 0 && !f.Sleeps(w.Ref()) {
+			if w.PodLabels != nil && w.Replicas > 0 && !f.Sleeps(f.TopOf(w.Ref())) {
 				return found("%s stays up, and could not wake it through the headless Service %s", w.Ref(), s.Name).
 					withRemedy("have that workload use a Service with a cluster IP, or let it sleep too")
 			}
@@ -32,7 +32,7 @@ func unresolvedLeadsToPod(f *Facts) *finding {
 	for _, s := range f.Unresolved {
 		for _, p := range f.Listed.Pods {
 			if s.LeadsTo(p) {
-				return cannotWake(s, f.WorkloadOf(p))
+				return f.cannotWake(s, f.WorkloadOf(p))
 			}
 		}
 	}

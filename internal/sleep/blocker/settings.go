@@ -93,7 +93,7 @@ func hasNotOptedIn(f *Facts, s *group.Service) *finding {
 
 func hasNoWorkload(f *Facts, s *group.Service) *finding {
 	switch {
-	case s.NoTargets == nil || s.Operated != nil:
+	case s.NoTargets == nil || s.Operated != "":
 		return nil
 	case errors.Is(s.NoTargets, group.ErrLeftToOthers):
 		return found("%v", s.NoTargets).withRemedy("remove the annotation %s", annotation.Targets)
@@ -105,7 +105,7 @@ func hasNoWorkload(f *Facts, s *group.Service) *finding {
 
 // IsInstalling reports whether a Service has lacked its workload only for as long as an install may take.
 func (f *Facts) IsInstalling(s *group.Service) bool {
-	return s.NoTargets != nil && s.Operated == nil && f.Clock.Within(installTime, f.Idle.of(s, f.Clock.Now).hadTargets)
+	return s.NoTargets != nil && s.Operated == "" && f.Clock.Within(installTime, f.Idle.of(s, f.Clock.Now).hadTargets)
 }
 
 func selectsAWorker(_ *Facts, s *group.Service) *finding {

@@ -63,7 +63,7 @@ func (f *Facts) UpdateIdleTimer() {
 	for _, r := range f.Sleepers {
 		rollout := f.rolloutOf(r)
 		t.since = clock.Later(t.since, rollout.Ended)
-		stopped = stopped || rollout.Phase >= workload.RollingOut
+		stopped = stopped || rollout.Phase >= workload.RollingOut || f.Scalers[r] != nil && f.Scalers[r].Scaler.Triggered
 	}
 	services := make(map[types.UID]*serviceTimer, len(f.Members))
 	for _, s := range f.Members {

@@ -1,6 +1,7 @@
 package blocker
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -14,11 +15,15 @@ import (
 // progressDeadline is a Deployment's default. It bounds an init container, and each step of a StatefulSet's rollout.
 const progressDeadline = 10 * time.Minute
 
+// unprovenDeployTime is longer than a deploy pipeline waits.
+const unprovenDeployTime = 24 * time.Hour
+
 func isOperated(_ *Facts, s *group.Service) *finding {
-	if s.Operated == nil {
+	if s.Operated == "" {
 		return nil
 	}
-	return found("%s, whose operator would undo a sleep", s.Operated.ControlledBy()).withRemedy("to scale it all the same, name it in %s", annotation.Targets)
+	return found("%s, whose operator would undo a sleep", s.Operated).
+		withRemedy("define the owner's kind in the chart's controller.kinds or, to scale a workload all the same, name it in %s", annotation.Targets)
 }
 
 // workloadHasLeft finds a workload that was stopped, and that the group would no longer stop. Its Service may have
@@ -28,7 +33,7 @@ func workloadHasLeft(f *Facts) *finding {
 		return nil
 	}
 	for _, r := range f.Restore {
-		if !f.Sleeps(r) && (f.Workloads[r] != nil || !r.Watched() && f.Allows(r) == nil) {
+		if !f.Sleeps(r) && (f.Workloads[r] != nil || !f.Watches(r) && f.Allows(r) == nil) {
 			return found("%s no longer sleeps with it", r)
 		}
 	}
@@ -51,41 +56,40 @@ func hasTooManyReplicas(f *Facts, r workload.Ref) *finding {
 }
 
 func hasLocalData(f *Facts, r workload.Ref) *finding { return refused(f.LosesData(r)) }
+func mustRun(f *Facts, r workload.Ref) *finding      { return refused(f.MustRun(r)) }
 func asksToStay(f *Facts, r workload.Ref) *finding   { return refused(f.AsksToStay(r)) }
 
 func hasHazard(f *Facts, r workload.Ref) *finding {
+	hazard := f.Refused[r.Kind]
 	for _, w := range f.Parts(r) {
-		if w.Hazard != nil {
-			return found("scaling %s to zero would %s", w.Ref(), w.Hazard.Loss).withRemedy("%s", w.Hazard.Remedy)
+		if hazard = cmp.Or(hazard, w.Hazard, f.Refused[w.Owner.Kind]); hazard == nil && w.Ref() != r {
+			hazard = w.HazardOfOwner
+		}
+		if hazard != nil {
+			r = w.Ref()
+			break
 		}
 	}
-	return nil
+	if hazard == nil {
+		return nil
+	}
+	return found("scaling %s to zero would %s", r, hazard.Loss).withRemedy("%s", hazard.Remedy)
 }
 
 func mayBeBehindUnresolved(f *Facts, r workload.Ref) *finding {
 	for _, s := range f.Unresolved {
-		if w := f.Workloads[r]; w != nil && w.MayBeSelectedBy(s.Spec.Selector) {
-			return cannotWake(s, r)
+		if slices.ContainsFunc(f.Parts(r), func(w *workload.Workload) bool { return w.MayBeSelectedBy(s.Spec.Selector) }) {
+			return f.cannotWake(s, r)
 		}
 	}
 	return nil
 }
 
-func cannotWake(s *group.Service, r workload.Ref) *finding {
-	return found("Service %s may lead to the pods of %s, and could not wake them", s.Name, r).
+func (f *Facts) cannotWake(s *group.Service, r workload.Ref) *finding {
+	result := found("Service %s may lead to the pods of %s, and could not wake them", s.Name, r).
 		withRemedy("on that Service, set %s to its workloads or to none", annotation.Targets)
-}
-
-func isUnfitForKEDA(f *Facts, r workload.Ref) *finding {
-	switch scaler := f.Scalers[r]; {
-	case scaler == nil:
-	case scaler.Scaler.Pinned:
-		return found("%s is paused by its owner", scaler.Ref()).withRemedy("resume it")
-	case scaler.Scaler.GoesToZero && !slices.Contains(f.Unserved, r):
-		return found("%s scales %s to zero by itself, and would do so right after a wake", scaler.Ref(), r).
-			withRemedy("give it a minReplicaCount of 1 and no idleReplicaCount, or set %s to none", annotation.Targets)
-	}
-	return nil
+	result.quiet = f.AwaitsPodOwners(s)
+	return result
 }
 
 // A rolloutStep is the furthest of a workload that does not record when it made it.
@@ -147,8 +151,17 @@ func inRollout(phase workload.RolloutPhase) func(*Facts) *finding {
 	})
 }
 
-// isInitializing is for an init container that was deployed during a sleep. It runs at the next wake, when its
-// rollout has long counted as ended.
+// deployIsUnproven keeps kubectl rollout status from succeeding at zero replicas. Kubernetes sets no deadline for a
+// rollout that it has once found complete, as it may have done just before the wake.
+func deployIsUnproven(f *Facts, s *group.Service) *finding {
+	r := f.Deploy.Workload
+	if w := f.Workloads[r]; w == nil || w.Rollout.Failed || s.IsUp() || !slices.Contains(s.Targets, r) {
+		return nil
+	}
+	return f.foundUntil(f.Deploy.At.Add(unprovenDeployTime), "%s was deployed during a sleep, and has had no ready pod since", r)
+}
+
+// isInitializing is for an init container of a workload that wakes, when its rollout has long counted as ended.
 func isInitializing(f *Facts, s *group.Service) *finding {
 	if f.Spec.Phase != record.Awake {
 		return nil

@@ -28,12 +28,31 @@ const pollPeriod = 200 * time.Millisecond
 type Client struct {
 	api    *cluster.API
 	limits workload.Limits
+	// The catalog in limits is read with the first list.
+	kinds    sync.Once
+	kindsErr error
+	// leaving has a pause count for nothing. After an uninstall, nothing would wake a Service that is paused.
+	leaving bool
 }
 
 // New returns a Client.
 func New(config *rest.Config, limits workload.Limits) (*Client, error) {
 	api, err := cluster.Connect(config)
-	return &Client{api, limits}, err
+	return &Client{api: api, limits: limits}, err
+}
+
+func (c *Client) loadKinds(ctx context.Context) error {
+	c.kinds.Do(func() {
+		var text []byte
+		if text, c.kindsErr = c.api.Kinds(ctx); c.kindsErr == nil {
+			c.limits.Catalog, _ = workload.ReadCatalog(text) // the controller tells of a wrong definition
+		}
+	})
+	return c.kindsErr
+}
+
+func (c *Client) sender(namespace string) *cluster.Sender {
+	return &cluster.Sender{Namespace: namespace, Kinds: c.limits.Catalog}
 }
 
 // Leader returns the name of the controller that is at work, or "".
@@ -44,10 +63,16 @@ func (c *Client) Leader(ctx context.Context) (string, error) {
 // list returns the objects of one namespace or, for "", of each that has any. It goes on without the kinds that the
 // user may not list, apart from Services and slices: a Service's annotations say enough to wake it.
 func (c *Client) list(ctx context.Context, namespace string) (map[string]*group.Objects, error) {
+	if err := c.loadKinds(ctx); err != nil {
+		return nil, err
+	}
 	all := map[string]*group.Objects{}
 	add := func(namespace string, object metav1.Object) {
 		if all[namespace] == nil {
 			all[namespace] = &group.Objects{}
+		}
+		if c.leaving {
+			unpause(object)
 		}
 		all[namespace].Add(object)
 	}
@@ -62,7 +87,7 @@ func (c *Client) list(ctx context.Context, namespace string) (map[string]*group.
 	}
 	const required = 2
 	sources := []cluster.Source{cluster.Services, cluster.Slices, cluster.Records}
-	for _, kind := range workload.Kinds {
+	for _, kind := range slices.Concat(workload.BuiltIn, c.limits.Defined) {
 		sources = append(sources, cluster.Workloads(kind))
 	}
 	for i, source := range sources {
@@ -100,8 +125,6 @@ func (c *Client) eachGroup(ctx context.Context, namespace string, do func(namesp
 type Choice struct {
 	// Asleep is for those with something to wake, and Held for all that have opted in.
 	Asleep, Held bool
-	// Paused admits those that are paused.
-	Paused bool
 }
 
 // Find returns some Services of one namespace or, for "", of all. For Asleep it also returns the name of each
@@ -114,7 +137,7 @@ func (c *Client) Find(ctx context.Context, namespace string, choice Choice) (nam
 		for _, s := range g.Members {
 			// In a unit, a Service that its owner has scaled to zero is to stay so.
 			asleep := s.Stopped != nil || len(s.Placeholders) > 0 && !s.Policy.NoTargets && !isDownInUnit(s) || s.Policy.OptedIn && isAtZero(s) && !s.InUnit()
-			if (choice.Asleep && asleep || choice.Held && s.Policy.Holds()) && (choice.Paused || g.PausedBy() == nil) {
+			if (choice.Asleep && asleep || choice.Held && s.Policy.Holds()) && g.PausedBy() == nil {
 				names = append(names, rules.Name{Namespace: namespace, Name: s.Name})
 			}
 		}

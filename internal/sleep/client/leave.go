@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -15,6 +16,8 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/reprobe"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
@@ -74,12 +77,57 @@ func (c *Client) RemoveState(ctx context.Context) (lost, failed error) {
 		for _, r := range g.Records {
 			requests = append(requests, request.DeleteRecord{Record: r})
 		}
-		sender := &cluster.Sender{Namespace: namespace}
+		sender := c.sender(namespace)
 		for _, r := range requests {
 			failed = errors.Join(failed, sender.Send(ctx, c.api, request.Action{Request: r}).Err)
 		}
 	})
-	return lost, errors.Join(err, failed)
+	return lost, errors.Join(err, failed, c.tidyWorkloads(ctx), c.tidyPods(ctx))
+}
+
+// tidyWorkloads goes on until none has anything left, as a field that gets its old value back is ours once more.
+func (c *Client) tidyWorkloads(ctx context.Context) error {
+	for again := true; again; {
+		all, err := c.list(ctx, metav1.NamespaceAll)
+		again = false
+		for namespace, objects := range all {
+			resolved, _ := group.Resolve(*objects, c.limits)
+			for _, r := range lifecycle.Tidying(resolved, true) {
+				if result := c.sender(namespace).Send(ctx, c.api, request.Action{Request: r}); result.Failed() {
+					err = errors.Join(err, result.Err)
+				}
+				again = true
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Client) tidyPods(ctx context.Context) (failed error) {
+	_, err := c.api.List(ctx, cluster.StartingPods(nil), metav1.NamespaceAll, func(o metav1.Object) {
+		if pod := o.(*reprobe.Pod); pod.Count > 0 {
+			if err := c.api.ForgetReprobes(ctx, pod); !apierrors.IsNotFound(err) {
+				failed = errors.Join(failed, err)
+			}
+		}
+	})
+	return errors.Join(err, failed)
+}
+
+// BeginLeaving has every later command ignore the annotation Paused.
+func (c *Client) BeginLeaving() { c.leaving = true }
+
+// unpause changes an object that has just been listed.
+func unpause(object metav1.Object) {
+	switch o := object.(type) {
+	case *group.Settings:
+		delete(o.Defaults, annotation.Paused)
+	case *corev1.Service:
+		delete(o.Annotations, annotation.Paused)
+	}
 }
 
 // lostCounts names each workload that has a stored count, and is not seen to be up or gone.
@@ -93,12 +141,12 @@ func (c *Client) lostCounts(ctx context.Context, namespace string, g *group.Grou
 	}
 	for _, r := range counts.Refs() {
 		if g.Allows(r) == nil {
-			live := (&cluster.Sender{Namespace: namespace}).Send(ctx, c.api, request.Action{Request: request.ReadScale{Workload: r}})
+			live := c.sender(namespace).Send(ctx, c.api, request.Action{Request: request.ReadScale{Workload: r}})
 			if live.Count.Replicas > 0 || apierrors.IsNotFound(live.Err) {
 				continue
 			}
 		}
-		if kind, _ := r.Adapter(); kind.Switch != nil {
+		if kind, _ := g.KindOf(r); kind.Switch != nil {
 			lost = errors.Join(lost, fmt.Errorf("%s %s/%s is still paused, so resume it yourself", r.Kind.Kind, namespace, r.Name))
 		} else {
 			lost = errors.Join(lost, fmt.Errorf("%s %s/%s may not be up; it had %d replicas, so scale it to that yourself", r.Kind.Kind, namespace, r.Name, counts[r]))

@@ -13,7 +13,6 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/blocker"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/reports"
@@ -171,7 +170,7 @@ func (w *waking) carryOut(ctx context.Context, decision lifecycle.Decision) (bus
 	present := map[string]bool{}
 	var wg sync.WaitGroup
 	for _, outcome := range decision.Outcomes {
-		results, sender := make([]request.Result, len(outcome.Actions)), &cluster.Sender{Namespace: w.namespace}
+		results, sender := make([]request.Result, len(outcome.Actions)), w.sender(w.namespace)
 		names, sends := w.awaitedIn(outcome.Group), false
 		for i, action := range outcome.Actions {
 			results[i] = request.Result{Action: action, Err: request.ErrWithdrawn}
@@ -242,7 +241,7 @@ func (w *waking) progressOf(name string, outcome *lifecycle.Outcome) (Progress, 
 		}
 	}
 	switch s := outcome.Group.Service(name); {
-	case len(outcome.Group.Members) == 0 || s.Ready && s.Stopped == nil && len(s.Placeholders) == 0:
+	case len(outcome.Group.Members) == 0 || s.IsUp() && s.Stopped == nil && len(s.Placeholders) == 0:
 		return Woken, nil
 	case isAtZero(s) || s.State.Idled() && s.State.Phase != annotation.Waking || len(s.Targets) == 0 && s.Stopped == nil && !s.Policy.NoTargets:
 		return Scaling, nil

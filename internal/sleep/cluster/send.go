@@ -9,9 +9,7 @@ import (
 	"sync"
 	"time"
 
-	autoscalingv1 "k8s.io/api/autoscaling/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -37,6 +35,7 @@ const (
 // A Sender sends the requests of one group's decision. It is safe for concurrent use.
 type Sender struct {
 	Namespace string
+	Kinds     workload.Catalog
 	// The record is checked once, before the first scaling to zero. Each has a resourceVersion from before that check.
 	check    sync.Once
 	checkErr error
@@ -51,19 +50,19 @@ func (s *Sender) Send(ctx context.Context, api *API, action request.Action) requ
 	case request.Annotate:
 		result.Count.Version, result.Err = api.Annotate(ctx, s.Namespace, r.Service.Name, r.Service.ResourceVersion, r.Changes)
 	case request.ReadScale:
-		result.Count, result.Err = api.scale(ctx, s.Namespace, r.Workload, nil)
+		result.Count, result.Err = api.scale(ctx, s.Namespace, s.Kinds, r.Workload, nil)
 	case request.Scale:
 		if r.Record != "" {
 			s.check.Do(func() { s.checkErr = api.checkRecord(ctx, s.Namespace, r) })
 			result.Err = s.checkErr
 		}
 		if result.Err == nil {
-			result.Count, result.Err = api.scale(ctx, s.Namespace, r.Workload, &r)
+			result.Count, result.Err = api.scale(ctx, s.Namespace, s.Kinds, r.Workload, &r)
 		}
-	case request.RemoveMark:
-		kind, _ := r.ScaledObject.Ref().Adapter()
-		body := patchOf(r.ScaledObject.ResourceVersion, workload.Patch{Annotations: map[string]*string{annotation.PausedForSleep: nil}})
-		result.Err = body.asMerge(api.request(http.MethodPatch, kind.Location(), s.Namespace).Name(r.ScaledObject.Name)).Do(ctx).Error()
+	case request.Tidy:
+		result.Err = api.tidy(ctx, s.Namespace, s.Kinds, r)
+	case request.ReadPodOwners:
+		result.PodOwners, result.Err = api.podOwners(ctx, s.Namespace, r)
 	case request.ReadPods:
 		list, err := api.CoreV1().Pods(s.Namespace).List(ctx, metav1.ListOptions{LabelSelector: r.Selector.String(), Limit: maxPodsRead})
 		if result.Err = err; err == nil {
@@ -130,45 +129,38 @@ func (a *API) delete(ctx context.Context, resource schema.GroupVersionResource, 
 	return err
 }
 
-// A patch is the body of one. Only a server-side apply needs the type and the name.
-type patch struct {
-	metav1.TypeMeta
-	Metadata struct {
-		Name            string             `json:"name,omitempty"`
-		ResourceVersion string             `json:"resourceVersion,omitempty"`
-		Annotations     map[string]*string `json:"annotations,omitempty"`
-	} `json:"metadata"`
-	Spec workload.Spec `json:"spec,omitzero"`
-}
-
-func patchOf(version string, fields workload.Patch) patch {
-	p := patch{Spec: fields.Spec}
-	p.Metadata.ResourceVersion, p.Metadata.Annotations = version, fields.Annotations
-	return p
-}
-
-func (p patch) asMerge(r *rest.Request) *rest.Request {
-	return withJSON(r, string(types.MergePatchType), p)
+// patch has a resourceVersion as its precondition, unless that is "".
+func patch(r *rest.Request, version string, fields workload.Patch) *rest.Request {
+	if version != "" {
+		fields.With(version, "metadata", "resourceVersion")
+	}
+	return withJSON(r.Verb(http.MethodPatch), string(types.MergePatchType), fields).Param("fieldManager", workload.FieldManager)
 }
 
 // Annotate changes a Service that has a resourceVersion or, for "", any. An empty value removes an annotation.
 func (a *API) Annotate(ctx context.Context, namespace, service, version string, changes map[string]string) (newVersion string, err error) {
-	annotations := map[string]*string{}
+	fields := workload.Patch{}
 	for key, value := range changes {
-		annotations[key] = nil
-		if value != "" {
-			annotations[key] = &value
-		}
+		fields.WithAnnotation(key, value)
 	}
-	return receiveVersion(ctx, patchOf(version, workload.Patch{Annotations: annotations}).asMerge(a.request(http.MethodPatch, Services.Resource, namespace).Name(service)))
+	return receiveVersion(ctx, patch(a.request(http.MethodPatch, Services.Resource, namespace).Name(service), version, fields))
 }
 
 // Reprobe raises the count in a pod's annotation, unless the pod has changed since it was seen.
 func (a *API) Reprobe(ctx context.Context, pod *reprobe.Pod) error {
+	return a.annotatePod(ctx, pod, pod.ResourceVersion, fmt.Sprint(pod.Count+1))
+}
+
+// ForgetReprobes removes that annotation.
+func (a *API) ForgetReprobes(ctx context.Context, pod *reprobe.Pod) error {
+	return a.annotatePod(ctx, pod, "", "")
+}
+
+func (a *API) annotatePod(ctx context.Context, pod *reprobe.Pod, version, count string) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	body := patchOf(pod.ResourceVersion, workload.Patch{Annotations: map[string]*string{annotation.Reprobe: new(fmt.Sprint(pod.Count + 1))}})
-	_, err := receiveVersion(ctx, body.asMerge(a.request(http.MethodPatch, Pods.Resource, pod.Namespace).Name(pod.Name)))
+	r := a.request(http.MethodPatch, Pods.Resource, pod.Namespace).Name(pod.Name)
+	_, err := receiveVersion(ctx, patch(r, version, workload.Patch{}.WithAnnotation(annotation.Reprobe, count)))
 	return err
 }
 
@@ -180,61 +172,4 @@ func (a *API) checkRecord(ctx context.Context, namespace string, r request.Scale
 		return apierrors.NewConflict(record.Resource.GroupResource(), r.Record, errors.New("that sleep has ended"))
 	}
 	return err
-}
-
-// scale sets a workload's count, or with nil only reads it.
-func (a *API) scale(ctx context.Context, namespace string, ref workload.Ref, to *request.Scale) (workload.Count, error) {
-	kind, err := a.kindOf(ref)
-	if err != nil {
-		return workload.Count{}, err
-	}
-	r := a.request(http.MethodGet, kind.Location(), namespace).Name(ref.Name)
-	if to != nil {
-		r = scalingRequest(r.Verb(http.MethodPatch), kind, to)
-	}
-	if kind.Switch != nil {
-		object := kind.Example.DeepCopyObject()
-		if err := receive(ctx, r, runtime.ContentTypeJSON, object); err != nil {
-			return workload.Count{}, err
-		}
-		return kind.Read(object).Count(), nil
-	}
-	var scale autoscalingv1.Scale
-	err = receive(ctx, r.SubResource("scale"), runtime.ContentTypeJSON, &scale)
-	return workload.Count{Replicas: scale.Spec.Replicas, Version: scale.ResourceVersion}, err
-}
-
-func scalingRequest(r *rest.Request, kind workload.Kind, to *request.Scale) *rest.Request {
-	fields, typeMeta := workload.Patch{Spec: workload.Spec{Replicas: &to.To.Replicas}}, metav1.TypeMeta{APIVersion: "autoscaling/v1", Kind: "Scale"}
-	if kind.Switch != nil {
-		fields, typeMeta = kind.Switch(to.To.Replicas > 0), metav1.TypeMeta{APIVersion: kind.Location().GroupVersion().String(), Kind: kind.Kind}
-	}
-	if !to.Fence {
-		return patchOf(to.To.Version, fields).asMerge(r)
-	}
-	if kind.Touch != nil {
-		fields = *kind.Touch
-	}
-	// The API server drops a write that changes nothing. An apply by a new manager changes managedFields, even
-	// through the scale subresource, and that entry goes with the next change of the count.
-	body := patchOf(to.To.Version, fields)
-	body.TypeMeta, body.Metadata.Name = typeMeta, to.Workload.Name
-	return withJSON(r, string(types.ApplyPatchType), body).Param("fieldManager", "wakeproxy-fence-"+to.To.Version).Param("force", "true")
-}
-
-func (a *API) kindOf(r workload.Ref) (workload.Kind, error) {
-	kind, watched := r.Adapter()
-	if watched {
-		return kind, nil
-	}
-	mapping, err := a.mapper.RESTMapping(r.Kind)
-	if err != nil {
-		a.mapper.Reset() // its definition may yet be installed
-		return kind, err
-	}
-	if mapping.Scope.Name() != meta.RESTScopeNameNamespace {
-		return kind, fmt.Errorf("kind %s is not namespaced", r.Kind)
-	}
-	kind.Version, kind.Resource = mapping.Resource.Version, mapping.Resource.Resource
-	return kind, nil
 }

@@ -65,6 +65,7 @@ type Controller struct {
 	nodes           *nodes
 	queue           *workQueue
 	dispatcher      dispatcher
+	tidier          tidier
 	groups          atomic.Int64
 	running         sync.WaitGroup
 }
@@ -167,6 +168,7 @@ func (c *Controller) decide(ctx context.Context, k key) {
 		c.carryOut(ctx, n.name, outcome)
 		c.watchAwaitedPods(ctx, outcome)
 	}
+	c.tidy(ctx, n.name, decision.Tidying)
 	c.watchPods(ctx, n.name, refs, objects.PodsListed, decision)
 	c.queue.end(n, last, name, decision.Again)
 	c.metrics.measure(n, refs, &in, decision)
@@ -188,7 +190,7 @@ func (c *Controller) updateIndex(n *namespaceState, changed []workload.Ref) {
 func (c *Controller) leads() bool { return c.Leads == nil || c.Leads() }
 
 func (c *Controller) carryOut(ctx context.Context, namespace string, outcome *lifecycle.Outcome) {
-	sender, name := &cluster.Sender{Namespace: namespace}, outcome.Group.Name
+	sender, name := &cluster.Sender{Namespace: namespace, Kinds: c.settings.Catalog}, outcome.Group.Name
 	var jobs []job
 	for _, action := range outcome.Actions {
 		api := c.api

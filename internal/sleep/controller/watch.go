@@ -15,19 +15,21 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/api/apiaddr"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
+	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// briefWait is how long wakes wait for the records and for the network plugins' policies to be listed. The Services'
+// briefWait is how long wakes wait for the records, the operators' kinds and the network plugins' policies to be listed. The Services'
 // annotations can stand in for the records, and until the policies are known all pods count as guarded.
 const briefWait = 5 * time.Second
 
-// watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the records, the nodes'
-// reports and the TargetGroupBindings, so the reports count only once all three have been listed.
+// watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the records, the
+// operators' kinds, the nodes' reports and the TargetGroupBindings, so the reports count only once all have been listed.
 func (c *Controller) watch(ctx context.Context) error {
+	c.loadKinds(ctx)
 	forWake, records, forSleep := &cluster.Informers{API: c.api}, &cluster.Informers{API: c.api}, &cluster.Informers{API: c.api}
 	follow := func(informers *cluster.Informers, source cluster.Source) cache.Indexer {
 		return informers.Follow(ctx, source, metav1.NamespaceAll, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc}, c.objectChanged)
@@ -38,8 +40,12 @@ func (c *Controller) watch(ctx context.Context) error {
 	})
 	c.cache.slices = forWake.Follow(ctx, cluster.Slices, metav1.NamespaceAll, cache.Indexers{serviceIndex: serviceOfSlice}, c.objectChanged)
 	c.cache.indexed = map[schema.GroupKind]cache.Indexer{group.ServiceKind: follow(forWake, cluster.Services), record.Kind.GroupKind(): follow(records, cluster.Records)}
-	for _, kind := range workload.Kinds {
+	for _, kind := range workload.BuiltIn {
 		c.cache.indexed[kind.GroupKind] = follow(forWake, cluster.Workloads(kind))
+	}
+	// One operator whose conversion webhook is down must not keep everything from waking.
+	for _, kind := range c.settings.Defined {
+		c.cache.indexed[kind.GroupKind] = follow(records, cluster.Workloads(kind))
 	}
 	c.cache.shared = []cache.Indexer{follow(forWake, cluster.Policies)}
 	forWake.Follow(ctx, cluster.Calls, metav1.NamespaceAll, nil, c.eventChanged)
@@ -61,12 +67,27 @@ func (c *Controller) watch(ctx context.Context) error {
 	forWake.Wait(ctx, "caches")
 	briefly, cancel := context.WithTimeout(ctx, briefWait)
 	defer cancel()
-	records.Wait(briefly, "the SleepGroups")
+	records.Wait(briefly, "the SleepGroups and the operators' kinds")
 	select {
 	case <-policiesListed:
 	case <-briefly.Done():
 	}
 	return nil
+}
+
+// loadKinds tries until it has the catalog, or until ctx ends.
+func (c *Controller) loadKinds(ctx context.Context) {
+	for again := true; again; again = pause.For(ctx, time.Second) {
+		text, err := c.api.Kinds(ctx)
+		if err != nil {
+			klog.ErrorS(err, "Could not read the definitions of the operators' kinds")
+			continue
+		}
+		if c.settings.Catalog, err = workload.ReadCatalog(text); err != nil {
+			klog.ErrorS(err, "A kind whose definition is wrong does not sleep; correct the chart's controller.kinds")
+		}
+		return
+	}
 }
 
 func (c *Controller) namespaceChanged(ctx context.Context, n *group.Settings, how cluster.Change) {
@@ -90,7 +111,7 @@ func (c *Controller) objectChanged(object metav1.Object, how cluster.Change) {
 	case *group.Slice:
 		c.queue.noteChange(key{namespace, group.ServiceRef(o.Service)}, o.Own != nil)
 	case *workload.Workload:
-		c.queue.noteChange(key{namespace, o.Ref()}, hasDefaults || len(o.Unread) > 0)
+		c.queue.noteChange(key{namespace, o.Ref()}, hasDefaults || len(o.Unread) > 0 || o.Leftovers != workload.Leftovers{} || o.Scaler != nil && o.Scaler.KeepsAPod)
 	case *record.SleepGroup:
 		c.queue.noteChange(key{namespace, group.RecordRef(o.Name)}, true)
 	default:

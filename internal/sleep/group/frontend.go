@@ -23,10 +23,12 @@ func (n *Namespace) MisreadsPlaceholder(s *Service) *Refusal {
 		return &Refusal{"it is behind kube-vip, which may withdraw its address when it has no pod", "put an ingress controller between or, if kube-vip ignores endpoints, " + vouch}
 	}
 	for _, r := range s.Uses {
-		if w := n.Workloads[r]; w != nil && n.objects.Settings != nil && n.meshOf(w) != "" {
-			return &Refusal{
-				fmt.Sprintf("it is behind %s, whose clients could not wake it, or only in plain text", n.meshOf(w)),
-				"if its pods accept plain text, and you do, " + vouch,
+		for _, w := range n.Parts(r) {
+			if w.PodLabels != nil && n.objects.Settings != nil && n.meshOf(w) != "" {
+				return &Refusal{
+					fmt.Sprintf("it is behind %s, whose clients could not wake it, or only in plain text", n.meshOf(w)),
+					"if its pods accept plain text, and you do, " + vouch,
+				}
 			}
 		}
 	}
@@ -71,8 +73,8 @@ func (s *Service) crossedPorts() (from, to int32, found bool) {
 
 // leadAlike reports whether two target ports are the same in the pods of the Service's first workload.
 func (s *Service) leadAlike(a, b intstr.IntOrString) bool {
-	if len(s.selects) > 0 && s.Group != nil {
-		b = s.Group.Workloads[s.selects[0]].ResolvePort(b, corev1.ProtocolTCP)
+	if len(s.templates) > 0 {
+		b = s.templates[0].ResolvePort(b, corev1.ProtocolTCP)
 	}
 	return a == b
 }

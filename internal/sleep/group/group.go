@@ -34,7 +34,7 @@ type Group struct {
 	Services []*Service
 	// Sleepers are the workloads that a sleep stops, in order. Unserved are those of them that are no member's.
 	Sleepers, Unserved []workload.Ref
-	// Jobs are the Jobs and CronJobs that it must be up for.
+	// Jobs are the Jobs, CronJobs and backups that it must be up for.
 	Jobs []*workload.Workload
 	// Records are the stored records that speak of its Services or its workloads.
 	Records []*record.SleepGroup
@@ -72,7 +72,7 @@ func Resolve(o Objects, limits workload.Limits) (*Namespace, []*Group) {
 		}
 	}
 	for _, s := range n.Services {
-		if s.Group == nil && s.needsGroup() { // it cannot sleep, and its owner should learn why
+		if s.Group == nil && (s.needsGroup() || s.PodsDigest != 0 && n.NeedsPodOwners(s)) { // it cannot sleep, and its owner should learn why
 			groupOf(s.Name).addMember(s)
 			s.Group.Sleepers = workload.Distinct(slices.Concat(s.Group.Sleepers, s.Targets))
 		}
@@ -97,7 +97,7 @@ func (n *Namespace) tieServices() disjointSets {
 		if !s.takesPart() {
 			continue
 		}
-		for _, r := range slices.Concat(s.Targets, s.Stopped.Refs()) {
+		for _, r := range slices.Concat(n.withPartners(s.Targets), s.Stopped.Refs()) {
 			sets.join(ServiceRef(s.Name), r)
 		}
 		for _, r := range s.Uses {
@@ -116,8 +116,11 @@ func (n *Namespace) tieServices() disjointSets {
 	return sets
 }
 
+// isTarget reports whether a Service that takes part would stop a workload.
 func (n *Namespace) isTarget(r workload.Ref) bool {
-	return slices.ContainsFunc(n.users[r], func(s *Service) bool { return s.takesPart() && slices.Contains(s.Targets, r) })
+	return slices.ContainsFunc(n.withPartners([]workload.Ref{r}), func(r workload.Ref) bool {
+		return slices.ContainsFunc(n.users[r], func(s *Service) bool { return s.takesPart() && slices.Contains(s.Targets, r) })
+	})
 }
 
 func (g *Group) addMember(s *Service) {
@@ -135,9 +138,10 @@ func (g *Group) findWorkloads() {
 	g.Unserved = g.WithScalers(g.Unserved)
 	g.Sleepers = slices.Clone(g.Unserved)
 	for _, s := range g.Members {
-		g.Sleepers = append(g.Sleepers, g.WithScalers(s.Targets)...)
+		g.Sleepers = append(g.Sleepers, g.WithScalers(g.withPartners(s.Targets))...)
 	}
 	g.Sleepers = workload.Distinct(g.Sleepers)
+	g.findOperatorsJobs()
 	seen := map[*Service]bool{}
 	for _, r := range g.Sleepers {
 		for _, s := range g.users[r] {
@@ -150,6 +154,16 @@ func (g *Group) findWorkloads() {
 				s.Group = g
 				g.Services = append(g.Services, s)
 			}
+		}
+	}
+}
+
+// findOperatorsJobs finds those that a sleeper's operator runs, such as its backups.
+func (g *Group) findOperatorsJobs() {
+	for _, w := range g.ordered {
+		isJob := w.IsJob() || w.Schedule != nil
+		if isJob && (g.Sleeps(w.Needs) || w.SpeaksForOwner() && g.Sleeps(g.TopOf(w.Owner))) && !w.NeverSleeps && !slices.Contains(g.Jobs, w) {
+			g.Jobs = append(g.Jobs, w)
 		}
 	}
 }

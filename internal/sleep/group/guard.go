@@ -49,11 +49,14 @@ func (n *Namespace) templatesOf(s *Service) (templates []*workload.Workload, err
 		return nil, errors.New("the controller has not read its Namespace")
 	}
 	for _, r := range s.Uses {
-		switch w := n.Workloads[r]; {
-		case w == nil:
+		known := slices.DeleteFunc(slices.Clone(n.Parts(r)), func(w *workload.Workload) bool { return !w.HasTemplate })
+		if w := n.Workloads[r]; len(known) == 0 && (w == nil || w.IsOperators) {
 			return nil, fmt.Errorf("the controller cannot read the pod template of %s", r)
-		case w.SelectedBy(s.Spec.Selector) || w.PodLabels != nil && (len(s.selects) == 0 || w.MayBeSelectedBy(s.Spec.Selector)):
-			templates = append(templates, w)
+		}
+		for _, w := range known {
+			if len(s.templates) == 0 || w.MayBeSelectedBy(s.Spec.Selector) {
+				templates = append(templates, w)
+			}
 		}
 	}
 	if len(templates) == 0 {

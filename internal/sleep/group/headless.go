@@ -2,7 +2,6 @@ package group
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -16,15 +15,11 @@ import (
 
 // findDialers notes the workloads whose pod templates name each headless Service.
 func (n *Namespace) findDialers() {
-	var all []*workload.Workload
 	for _, s := range n.Services {
 		if !s.Headless || len(s.selects) == 0 {
 			continue
 		}
-		if all == nil {
-			all = slices.SortedFunc(maps.Values(n.Workloads), func(a, b *workload.Workload) int { return workload.CompareRefs(a.Ref(), b.Ref()) })
-		}
-		for _, w := range all {
+		for _, w := range n.ordered {
 			if w.Dials(s.Service) {
 				s.Dialers = append(s.Dialers, w)
 			}
@@ -55,8 +50,8 @@ func (n *Namespace) peersOf(s *Service) (peers []workload.Ref) {
 		return nil
 	}
 	for _, w := range s.Dialers {
-		if n.mayBePeer(w.Ref()) {
-			peers = append(peers, w.Ref())
+		if r := n.TopOf(w.Ref()); n.mayBePeer(r) {
+			peers = append(peers, r)
 		}
 	}
 	return workload.Distinct(peers)
@@ -77,7 +72,10 @@ func (n *Namespace) policyOfHeadless(s *Service) *annotation.Policy {
 
 // findHeadlessClients finds what a group that is no unit must do for its headless Services.
 func (g *Group) findHeadlessClients() {
-	needsPodList := slices.ContainsFunc(g.peers, g.Sleeps)
+	// The pods of an operator's kind talk to each other through its Services, as a database's replicas do.
+	needsPodList := slices.ContainsFunc(g.peers, g.Sleeps) || slices.ContainsFunc(g.Sleepers, func(r workload.Ref) bool {
+		return g.Workloads[r] != nil && g.Workloads[r].IsOperators && !g.Workloads[r].HasTemplate
+	})
 	for _, s := range g.Bystanders {
 		if !s.Headless {
 			continue
@@ -97,8 +95,8 @@ func (g *Group) findHeadlessClients() {
 
 // seesUseOf reports whether the nodes watch a headless Service's port on each of its workloads, because a member leads there too.
 func (g *Group) seesUseOf(headless *Service, port corev1.ServicePort) bool {
-	for _, r := range headless.selects {
-		w := g.Workloads[r]
+	for _, w := range headless.templates {
+		r := g.TopOf(w.Ref())
 		target := func(p corev1.ServicePort) (_ corev1.ServicePort) {
 			protocol := cmp.Or(p.Protocol, corev1.ProtocolTCP)
 			return corev1.ServicePort{Protocol: protocol, TargetPort: w.ResolvePort(p.TargetPort, protocol)}
@@ -110,5 +108,5 @@ func (g *Group) seesUseOf(headless *Service, port corev1.ServicePort) bool {
 			return false
 		}
 	}
-	return true
+	return len(headless.templates) > 0
 }

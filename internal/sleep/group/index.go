@@ -79,7 +79,7 @@ func (x *Index) setSettings(settings *Settings) (affected []workload.Ref) {
 
 func (x *Index) tieService(s *corev1.Service, sameSelector bool) (loosened []workload.Ref) {
 	policy := annotation.Parse(s.Annotations)
-	ties := x.limits.CountsOf(slices.Concat(policy.Targets, policy.State.Targets)).Refs()
+	ties := x.limits.CountsOf(slices.Concat(policy.Targets, policy.State.Targets, annotation.WorkloadsOf(s.Annotations))).Refs()
 	for _, name := range policy.DependsOn {
 		ties = append(ties, ServiceRef(name))
 	}
@@ -108,6 +108,7 @@ func (x *Index) tieWorkload(w *workload.Workload, sameLabelsAndHosts bool) (loos
 	if w.Scaler != nil {
 		ties = append(ties, w.Scaler.Target)
 	}
+	ties = slices.DeleteFunc(append(ties, w.Needs, w.TemplateFrom), func(r workload.Ref) bool { return r == workload.Ref{} })
 	loosened = x.tie(w.Ref(), ties)
 	if sameLabelsAndHosts {
 		return loosened

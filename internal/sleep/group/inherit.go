@@ -44,7 +44,7 @@ func OfNamespace(o *corev1.Namespace) *Settings {
 func (n *Namespace) inherit() {
 	leaders := map[workload.Ref]*Service{}
 	for _, s := range n.Services {
-		for _, r := range s.Targets {
+		for _, r := range n.withPartners(s.Targets) {
 			if leaders[r] == nil && s.ownPolicy.TakesPart() && !s.Headless {
 				leaders[r] = s
 			}
@@ -65,7 +65,7 @@ func (n *Namespace) inherit() {
 		for _, s := range n.Services {
 			onlyWay := slices.ContainsFunc(s.Targets, func(r workload.Ref) bool { return !n.isServed(r) && n.maySleep(r) })
 			isKept := slices.ContainsFunc(s.Targets, func(r workload.Ref) bool { return n.whyKept(r) != nil })
-			s.leftOut = s.Operated != nil || s.Headless && onlyWay || !s.Passive && isKept
+			s.leftOut = s.Operated != "" || s.Headless && onlyWay || !s.Passive && isKept
 		}
 	}
 }

@@ -3,7 +3,6 @@ package group
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
@@ -49,15 +48,17 @@ func (n *Namespace) whyKept(r workload.Ref) *Refusal {
 	if w := n.Operated[r]; w != nil {
 		return &Refusal{Cause: w.ControlledBy()}
 	}
-	return cmp.Or(n.LosesData(r), n.AsksToStay(r))
+	return cmp.Or(n.MustRun(r), n.LosesData(r), n.AsksToStay(r))
 }
 
-// Parts returns what is known of a workload: itself, if its kind is watched, and those that speak for it.
-func (n *Namespace) Parts(r workload.Ref) []*workload.Workload {
-	if w := n.Workloads[r]; w != nil {
-		return append(slices.Clip(n.Owned[r]), w)
+// MustRun returns nil unless the definition of a workload's kind says that it must not sleep as it is.
+func (n *Namespace) MustRun(r workload.Ref) *Refusal {
+	for _, w := range n.Parts(r) {
+		if w.MustRun != "" {
+			return &Refusal{Cause: w.Ref().String() + " " + w.MustRun}
+		}
 	}
-	return n.Owned[r]
+	return nil
 }
 
 // LosesData returns nil unless a workload's pods keep data that ends with them, and nobody has said that it may go.
@@ -109,10 +110,10 @@ func (g *Group) KeptRunning() (kept []*Refusal) {
 	if !g.IsUnit {
 		return nil
 	}
-	for _, r := range slices.SortedFunc(maps.Keys(g.Workloads), workload.CompareRefs) {
-		w := g.Workloads[r]
-		runs := w.Replicas > 0 && (w.PodLabels != nil || w.Kind == workload.CronJob)
-		if why := g.whyKept(r); why != nil && runs && !w.NeverSleeps && !g.Sleeps(r) && !g.Sleeps(w.Owner) {
+	for _, w := range g.ordered {
+		r := w.Ref()
+		runs := w.Replicas > 0 && (w.HasPods() || w.Kind == workload.CronJob) && g.TopOf(r) == r
+		if why := g.whyKept(r); why != nil && runs && !w.NeverSleeps && !g.Sleeps(r) && !g.Sleeps(g.TopOf(w.Owner)) {
 			kept = append(kept, why)
 		}
 	}

@@ -60,11 +60,11 @@ type Namespace struct {
 	// Services are in order of name.
 	Services  []*Service
 	Workloads map[workload.Ref]*workload.Workload
-	// Scalers has the ScaledObject of each workload that has one.
+	// Scalers has the autoscaler of each workload, if a sleep must heed it.
 	Scalers map[workload.Ref]*workload.Workload
 	// Owned has the workloads that speak for each owner.
 	Owned map[workload.Ref][]*workload.Workload
-	// Operated has the workloads that are left to their owners. An operator would put the replicas back, so to
+	// Operated has the workloads that are never scaled themselves. An operator would put the replicas back, so to
 	// scale one would only kill its pods.
 	Operated map[workload.Ref]*workload.Workload
 	// Unresolved are the Services that have endpoints of no known workload. If that workload slept, their clients could not wake it.
@@ -74,6 +74,13 @@ type Namespace struct {
 	// defaults is what the Namespace's own annotations say.
 	defaults *annotation.Policy
 	byName   map[string]*Service
+	// ordered has the workloads in order.
+	ordered []*workload.Workload
+	// named has the workloads in some Service's targets. Whoever names one vouches for its operator.
+	// lenders has those whose pod template another workload uses.
+	named, lenders map[workload.Ref]bool
+	// neededBy has, for each workload that may sleep, those that need it and may sleep too.
+	neededBy map[workload.Ref][]workload.Ref
 	// users has the Services that select or target each workload.
 	users map[workload.Ref][]*Service
 	// unserved has, in order, the CronJobs that a unit suspends and the workloads that none of its members serves.
@@ -89,22 +96,25 @@ func newNamespace(o Objects, limits workload.Limits) *Namespace {
 		Limits: limits, objects: o, byName: map[string]*Service{}, users: map[workload.Ref][]*Service{},
 		Workloads: map[workload.Ref]*workload.Workload{}, Scalers: map[workload.Ref]*workload.Workload{},
 		Owned: map[workload.Ref][]*workload.Workload{}, Operated: map[workload.Ref]*workload.Workload{},
+		named: map[workload.Ref]bool{}, lenders: map[workload.Ref]bool{}, neededBy: map[workload.Ref][]workload.Ref{},
 	}
 	n.defaults = annotation.Default
 	if o.Settings != nil {
 		n.defaults = annotation.ParseWith(nil, o.Settings.Defaults)
 	}
 	for _, w := range o.Workloads {
-		n.addWorkload(w)
+		n.Workloads[w.Ref()] = w
 	}
 	for _, object := range o.Services {
 		n.addService(object)
 	}
 	n.Services = slices.SortedFunc(maps.Values(n.byName), func(a, b *Service) int { return strings.Compare(a.Name, b.Name) })
-	index := newLabelIndex(o.Workloads)
+	n.linkWorkloads()
+	index := newLabelIndex(n.ordered)
 	for _, s := range n.Services {
 		n.findTargets(s, index.candidates(s.Spec.Selector))
 	}
+	n.findPartners()
 	n.inherit()
 	n.findUnserved()
 	n.findDialers()
@@ -124,28 +134,13 @@ func newNamespace(o Objects, limits workload.Limits) *Namespace {
 	return n
 }
 
-func (n *Namespace) addWorkload(w *workload.Workload) {
-	n.Workloads[w.Ref()] = w
-	if w.SpeaksForOwner() {
-		n.Owned[w.Owner] = append(n.Owned[w.Owner], w)
-	}
-	// A Deployment's ReplicaSets, Jobs and ScaledObjects have no pod labels, and are never found by themselves.
-	if w.Owner != (workload.Ref{}) && (w.PodLabels != nil || w.Kind == workload.CronJob) {
-		n.Operated[w.Ref()] = w
-	}
-	// KEDA admits only one for a workload.
-	if w.Scaler != nil && (n.Scalers[w.Scaler.Target] == nil || w.Name < n.Scalers[w.Scaler.Target].Name) {
-		n.Scalers[w.Scaler.Target] = w
-	}
-}
-
 func (n *Namespace) addService(object *corev1.Service) {
 	s := &Service{Service: object, Headless: isHeadless(object), owners: annotation.OwnersOf(object.Annotations)}
 	s.ownPolicy = annotation.ParseWith(s.owners, nil)
 	n.byName[s.Name] = s
 	for _, t := range s.ownPolicy.Targets {
 		if r, err := n.RefOf(t); err == nil {
-			delete(n.Operated, r) // whoever names a workload vouches for its operator
+			n.named[r] = true
 		}
 	}
 }
@@ -162,13 +157,17 @@ func (n *Namespace) finish(s *Service) {
 	if s.State.Idled() || s.State.Phase == annotation.Waking {
 		s.Stopped = n.CountsOf(s.State.Targets)
 	}
+	hasReadyPods := func(r workload.Ref) bool {
+		return slices.ContainsFunc(n.users[r], func(other *Service) bool { return other.Ready })
+	}
+	s.MayBeEmpty = !s.Ready && s.selectsByAddedLabel() && slices.ContainsFunc(s.selects, hasReadyPods)
 	for _, name := range s.Policy.DependsOn {
 		if dependency := n.byName[name]; dependency != nil && dependency != s {
 			s.Dependencies = append(s.Dependencies, dependency)
 		}
 	}
 	s.hasUnreadTarget = !s.Passive && slices.ContainsFunc(s.Targets, func(r workload.Ref) bool { return n.Unread(r) != nil })
-	unexplained := len(s.selects) == 0 && len(s.Policy.Targets) == 0 && !s.Policy.NoTargets
+	unexplained := len(s.selects) == 0 && s.Operated == "" && len(s.Policy.Targets) == 0 && !s.Policy.NoTargets
 	if unexplained && (s.Ready || len(s.Nodes) > 0) && (!s.Passive || s.Policy.NeverSleeps) {
 		n.Unresolved = append(n.Unresolved, s)
 	}
@@ -180,7 +179,7 @@ func (n *Namespace) Service(name string) *Service { return n.byName[name] }
 // Users returns the Services that select or target a workload.
 func (n *Namespace) Users(r workload.Ref) []*Service { return n.users[r] }
 
-// WithScalers returns some workloads, and after them their ScaledObjects.
+// WithScalers returns some workloads, and after them their autoscalers.
 func (n *Namespace) WithScalers(refs []workload.Ref) []workload.Ref {
 	all := slices.Clip(refs)
 	for _, r := range refs {

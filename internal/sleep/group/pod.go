@@ -85,13 +85,16 @@ func OfPod(o *corev1.Pod) *Pod {
 	return p
 }
 
-// WorkloadOf returns the one that a pod's replicas are counted by.
+// WorkloadOf returns the one through which a pod is stopped.
 func (n *Namespace) WorkloadOf(p *Pod) workload.Ref {
 	if set := n.Workloads[p.owner]; set != nil && set.Kind == workload.ReplicaSet {
-		return cmp.Or(set.Owner, p.owner)
+		return n.TopOf(cmp.Or(set.Owner, p.owner))
 	}
-	return cmp.Or(p.deployment, p.owner)
+	return n.TopOf(p.Owner())
 }
+
+// Owner returns the pod's controller or, in place of a ReplicaSet, what seems to be its Deployment. It may be zero.
+func (p *Pod) Owner() workload.Ref { return cmp.Or(p.deployment, p.owner) }
 
 // Workloads returns the names under which an Index may know the pod's workload.
 func (p *Pod) Workloads() []workload.Ref {
@@ -103,7 +106,7 @@ func (g *Group) PodSelector() (shared labels.Set) {
 	for _, r := range g.Sleepers {
 		w := g.Workloads[r]
 		switch {
-		case w == nil:
+		case w == nil || w.IsOperators && w.PodLabels == nil:
 			return nil
 		case w.PodLabels == nil:
 		case shared == nil:

@@ -35,8 +35,8 @@ type Service struct {
 	Uses []workload.Ref
 	// LacksPort is a workload that it selects and that may be a worker, as it lacks one of the target ports.
 	LacksPort *workload.Workload
-	// Operated is a workload that it selects and that is left to its operator.
-	Operated     *workload.Workload
+	// Operated says which of its pods are left to an owner that cannot be stopped, or is "".
+	Operated     string
 	Dependencies []*Service
 	// Dialers are, for a headless Service, the workloads whose pod templates have its DNS name.
 	Dialers []*workload.Workload
@@ -44,6 +44,11 @@ type Service struct {
 	PodBindings []string
 
 	Ready bool
+	// MayBeEmpty is set if it has no ready endpoint, and may never get one, though its workload has ready pods.
+	// It selects by a label that they are given as they run, as the Service of a database's replicas does.
+	MayBeEmpty bool
+	// PodsDigest changes with the pods among its endpoints. It is 0 if there are none.
+	PodsDigest uint64
 	// Nodes has those with an endpoint that can be in use.
 	Nodes        []string
 	Placeholders []*discoveryv1.EndpointSlice
@@ -61,7 +66,10 @@ type Service struct {
 	kept bool
 	// hasUnreadTarget is set if a target has an annotation of ours that cannot be honoured.
 	hasUnreadTarget bool
-	// selects has the workloads whose pods are its endpoints.
+	// templates has the workloads whose pod templates it selects, and remembered those of its annotation Workloads.
+	templates  []*workload.Workload
+	remembered []workload.Ref
+	// selects has the workloads whose pods are its endpoints, each as the topmost owner that can be stopped.
 	selects []workload.Ref
 	// someEndpoints has the first address of each slice.
 	someEndpoints []netip.Addr
@@ -94,13 +102,23 @@ func (s *Service) addSlice(slice *Slice) {
 	} else if slice.Own != nil {
 		s.Placeholders = append(s.Placeholders, slice.Own)
 	}
-	s.Ready = s.Ready || slice.Ready
+	s.Ready, s.PodsDigest = s.Ready || slice.Ready, s.PodsDigest+slice.podsDigest
 	s.someEndpoints = append(s.someEndpoints, slice.FirstEndpoint)
 	s.targetPorts = append(s.targetPorts, slice.targetPorts...)
 	for _, node := range slice.nodes {
 		s.Nodes = append(s.Nodes, node.Value())
 	}
 }
+
+// selectsByAddedLabel reports whether the Service's selector has more than the pod templates do.
+func (s *Service) selectsByAddedLabel() bool {
+	return !slices.ContainsFunc(s.templates, func(w *workload.Workload) bool {
+		return !slices.ContainsFunc(w.AddedLabels, func(key string) bool { return s.Spec.Selector[key] != "" })
+	})
+}
+
+// IsUp reports whether it has all the endpoints that can be expected.
+func (s *Service) IsUp() bool { return s.Ready || s.MayBeEmpty }
 
 // CanBeCalled reports whether a call for its pods counts.
 func (s *Service) CanBeCalled() bool { return s.member && (s.Policy.Holds() || s.Stopped != nil) }

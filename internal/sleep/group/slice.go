@@ -2,6 +2,7 @@ package group
 
 import (
 	"cmp"
+	"hash/maphash"
 	"net/netip"
 	"slices"
 	"unique"
@@ -27,8 +28,19 @@ type Slice struct {
 	nodes []unique.Handle[string]
 	// FirstEndpoint stands for them all, which would take too much memory.
 	FirstEndpoint netip.Addr
+	podsDigest    uint64
 	// targetPorts is kept only for a headless Service.
 	targetPorts []targetPort
+}
+
+var podsSeed = maphash.MakeSeed()
+
+// PodOf returns the name of an endpoint's pod, or "".
+func PodOf(e discoveryv1.Endpoint) string {
+	if e.TargetRef == nil || e.TargetRef.Kind != "Pod" {
+		return ""
+	}
+	return e.TargetRef.Name
 }
 
 // OfSlice converts an EndpointSlice.
@@ -54,6 +66,9 @@ func OfSlice(o *discoveryv1.EndpointSlice) *Slice {
 	for _, e := range o.Endpoints {
 		ready, terminating := ptr.Deref(e.Conditions.Ready, true), ptr.Deref(e.Conditions.Terminating, false)
 		s.Ready = s.Ready || ready && !terminating
+		if name := PodOf(e); name != "" {
+			s.podsDigest += maphash.String(podsSeed, name)
+		}
 		// A pod that is not ready may still have clients. One that is being deleted too ends whether or not its Service
 		// sleeps, and on a node that is down it stays listed for ever.
 		if e.NodeName == nil || terminating && !ready && !ptr.Deref(e.Conditions.Serving, true) {

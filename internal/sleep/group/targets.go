@@ -7,6 +7,7 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
@@ -14,32 +15,53 @@ import (
 var ErrLeftToOthers = errors.New("its targets are none, so scaling is left to others")
 
 func (n *Namespace) findTargets(s *Service, candidates []*workload.Workload) {
-	selected, lacksPort := s.selected(candidates)
-	for _, w := range selected {
-		s.selects = append(s.selects, w.Ref())
-	}
+	var lacksPort *workload.Workload
+	s.templates, lacksPort = s.selected(candidates)
+	s.remembered = n.CountsOf(annotation.WorkloadsOf(s.Annotations)).Refs()
+	unknownOwner := n.findSelected(s)
 	switch {
 	case s.ownPolicy.NoTargets:
 		s.NoTargets = ErrLeftToOthers
 	case len(s.ownPolicy.Targets) > 0:
 		s.Targets, s.NoTargets = n.namedTargets(s)
 	default:
-		s.LacksPort = lacksPort
-		for _, w := range selected {
-			if n.Operated[w.Ref()] != nil {
-				s.Operated = w
+		if s.LacksPort = lacksPort; unknownOwner != (workload.Ref{}) {
+			s.Operated = "its pods are controlled by " + unknownOwner.InFull()
+		}
+		for _, r := range s.selects {
+			if w := n.Workloads[r]; w != nil && w.Owner != (workload.Ref{}) && !n.named[r] {
+				s.Operated = w.ControlledBy()
 			} else {
-				s.Targets = append(s.Targets, w.Ref())
+				s.Targets = append(s.Targets, r)
 			}
 		}
 		if len(s.Targets) == 0 {
-			s.NoTargets = errors.New("its selector matches no Deployment, StatefulSet or ReplicaSet that may be scaled")
+			s.NoTargets = errors.New("its selector matches no workload that may be scaled")
 		}
 	}
 	s.Uses = workload.Distinct(slices.Concat(s.selects, s.Targets))
 	for _, r := range s.Uses {
 		n.users[r] = append(n.users[r], s)
 	}
+}
+
+// findSelected goes by the pod templates that a Service selects or else by what it remembers, and follows their owners.
+// It returns an owner of its pods whose kind cannot be stopped, or zero.
+func (n *Namespace) findSelected(s *Service) (unknownOwner workload.Ref) {
+	for _, w := range s.templates {
+		s.selects = append(s.selects, n.TopOf(w.Ref()))
+	}
+	for _, r := range s.remembered {
+		switch {
+		case len(s.templates) > 0:
+		case n.Allows(r) != nil:
+			unknownOwner = r
+		case n.Workloads[r] != nil || !n.Watches(r):
+			s.selects = append(s.selects, n.TopOf(r))
+		}
+	}
+	s.selects = workload.Distinct(s.selects)
+	return unknownOwner
 }
 
 // selected returns the workloads whose pods are a Service's endpoints. A pod with none of the named target
@@ -71,7 +93,7 @@ func (n *Namespace) namedTargets(s *Service) (targets []workload.Ref, err error)
 		if err != nil {
 			return nil, err
 		}
-		if r.Watched() && n.Workloads[r] == nil {
+		if n.Watches(r) && n.Workloads[r] == nil {
 			return nil, fmt.Errorf("its target %s does not exist", r)
 		}
 		targets = append(targets, r)
@@ -85,11 +107,16 @@ type label struct{ key, value string }
 type labelIndex struct {
 	all     []*workload.Workload
 	byLabel map[label][]*workload.Workload
+	// added has the keys that pods may have, though their templates do not.
+	added map[string]bool
 }
 
 func newLabelIndex(all []*workload.Workload) labelIndex {
-	x := labelIndex{all, map[label][]*workload.Workload{}}
+	x := labelIndex{all, map[label][]*workload.Workload{}, map[string]bool{appsv1.PodIndexLabel: true, appsv1.StatefulSetPodNameLabel: true}}
 	for _, w := range all {
+		for _, key := range w.AddedLabels {
+			x.added[key] = true
+		}
 		for key, value := range w.PodLabels {
 			x.byLabel[label{key, value}] = append(x.byLabel[label{key, value}], w)
 		}
@@ -102,7 +129,7 @@ func (x labelIndex) candidates(selector map[string]string) []*workload.Workload 
 	fewest := x.all
 	for key, value := range selector {
 		with := x.byLabel[label{key, value}]
-		if key != appsv1.PodIndexLabel && key != appsv1.StatefulSetPodNameLabel && len(with) < len(fewest) {
+		if !x.added[key] && len(with) < len(fewest) {
 			fewest = with
 		}
 	}

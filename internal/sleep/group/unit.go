@@ -1,7 +1,6 @@
 package group
 
 import (
-	"maps"
 	"slices"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
@@ -15,17 +14,18 @@ func (n *Namespace) findUnserved() {
 	if !slices.ContainsFunc(n.Services, (*Service).InUnit) {
 		return
 	}
-	for _, r := range slices.SortedFunc(maps.Keys(n.Workloads), workload.CompareRefs) {
-		switch w := n.Workloads[r]; {
+	for _, w := range n.ordered {
+		switch r := n.TopOf(w.Ref()); {
 		case n.isJobOfUnit(w):
 			n.jobs = append(n.jobs, w)
 		case !n.maySleep(r):
 		case w.Kind == workload.CronJob && n.TreatmentOf(r).SuspendsCronJobs != annotation.Yes:
 			n.jobs = append(n.jobs, w)
-		case !n.isServed(r) && (w.PodLabels != nil || w.Kind == workload.CronJob):
+		case !n.isServed(r) && (w.HasPods() || w.Kind == workload.CronJob || n.isOnlyScalable(r)):
 			n.unserved = append(n.unserved, r)
 		}
 	}
+	n.unserved = workload.Distinct(n.unserved)
 }
 
 // isServed reports whether a workload is behind a Service that can hold a connection.

@@ -19,12 +19,7 @@ func (s *step) finish() *Outcome {
 	s.describe()
 	s.writes = s.wantedWrites()
 	s.saveRecord()
-	for _, r := range s.Sleepers {
-		// A stale mark would let an owner's later pause at zero pass for ours.
-		if w := s.Workloads[r]; w != nil && w.Scaler != nil && w.Scaler.StaleMark && s.spec.IdledAt.IsZero() {
-			s.want(request.RemoveMark{ScaledObject: w})
-		}
-	}
+	s.readPodOwners()
 	for _, service := range s.Services {
 		s.memoryOf(service).waking = service.State.Phase == annotation.Waking
 	}
@@ -50,8 +45,13 @@ func (s *step) failure() error {
 			return err
 		}
 	}
+	for _, m := range s.Members {
+		if err := s.requests.Failure(request.ReadPodOwners{Service: m.Name}, time.Time{}); err != nil && s.lacksPodOwners(m) {
+			return err
+		}
+	}
 	for _, r := range s.Sleepers {
-		if err := s.requests.Failure(request.ReadScale{Workload: r}, time.Time{}); err != nil && !r.Watched() {
+		if err := s.requests.Failure(request.ReadScale{Workload: r}, time.Time{}); err != nil && !s.Watches(r) {
 			return err
 		}
 	}
@@ -72,6 +72,7 @@ func (s *step) wantedWrites() (writes []request.Action) {
 		wanted := s.stateAnnotations(service, shares[service])
 		if !s.in.ByHand {
 			maps.Copy(wanted, s.NodeSettings(service))
+			wanted[annotation.Workloads] = s.WorkloadsToRemember(service, s.memoryOf(service).podOwners)
 		}
 		changes := maps.Clone(wanted)
 		maps.DeleteFunc(changes, func(key, value string) bool {
@@ -214,7 +215,7 @@ func (s *step) wantedPlaceholders(service *group.Service) []*discoveryv1.Endpoin
 	switch {
 	case service.Policy.NoPlaceholder || service.Policy.Paused || s.in.GiveUp:
 		return nil
-	case !service.State.Own && (!service.Policy.OptedIn || service.Ready || s.MisreadsPlaceholder(service) != nil):
+	case !service.State.Own && (!service.Policy.OptedIn || service.IsUp() || s.MisreadsPlaceholder(service) != nil):
 		return nil
 	case service.State.Own:
 		return service.WantedPlaceholders(s.in.Fleet, s.in.ByHand)

@@ -35,6 +35,11 @@ func (s *step) stayAsleep() {
 		s.requestWake(wakeRequest{cause: s.explain(s.blockers[0])})
 		return
 	}
+	redeployed, isDeployed := s.deployed()
+	if isDeployed && s.replicas(redeployed) == 0 {
+		s.wakeForDeploy(redeployed)
+		return
+	}
 	ready := slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.Ready })
 	stopped := s.restore.Refs()
 	if !s.spec.IdledByOthers {
@@ -42,9 +47,12 @@ func (s *step) stayAsleep() {
 	}
 	up, sure := ready && len(stopped) == 0, true
 	for _, r := range stopped {
-		if c := s.count(r); !r.Watched() && ready && s.Allows(r) == nil && !s.clock.Within(recheckPeriod, c.repliedAt) {
+		if c := s.count(r); !s.Watches(r) && ready && s.Allows(r) == nil && !s.clock.Within(recheckPeriod, c.repliedAt) {
 			s.want(request.ReadScale{Workload: r})
 			sure = false
+		} else if scaler := s.startedByScaler(r); scaler != nil && c.Replicas > 0 {
+			s.requestWake(wakeRequest{cause: fmt.Sprintf("%s has started %s", scaler.Ref(), r), byOthers: true})
+			return
 		} else if c.Replicas > 0 && !s.isToBeRestored(r) {
 			s.requestWake(wakeRequest{cause: r.String() + " has come up"})
 			return
@@ -61,7 +69,7 @@ func (s *step) stayAsleep() {
 // yield leaves a group to whoever scaled it up, for one idle period or, to end a fight, for longer.
 func (s *step) yield() {
 	s.undone++
-	if s.clock.Now.Sub(s.spec.IdledAt) > undoTime || s.templates() != s.sleep.templates {
+	if _, isDeployed := s.deployed(); isDeployed || s.clock.Now.Sub(s.spec.IdledAt) > undoTime {
 		s.undone = 0
 	}
 	wake := wakeRequest{cause: "something else scaled it up", byOthers: true}

@@ -109,7 +109,7 @@ func (s *step) applyCount(r workload.Ref, result request.Result) {
 	if isRestoring && result.Count.Replicas > 0 && (scales || !s.spec.Stopping && c.Replicas > 0) {
 		c.restored = true
 	}
-	if isRestoring && scales && scale.To.Replicas > 0 && !scale.Fence {
+	if isRestoring && scales && scale.To.Replicas > 0 && !scale.Fence && !scale.KeepsAPod {
 		s.noteScaledUp(r, scale.To.Replicas)
 	}
 }
@@ -158,7 +158,7 @@ func (s *step) noteScaledDownByOthers() {
 			c := s.count(r)
 			wasInUse := len(service.Policy.Targets) > 0 || wentDown.Sub(c.stoppedAt) <= together
 			switch {
-			case c.Replicas > 0 || s.isToBeRestored(r):
+			case c.Replicas > 0 || s.isToBeRestored(r) || s.Lends(r):
 			case was[r] > 0:
 				s.scaledDownByOthers[r] = was[r]
 			case c.lastUp > 0 && wasInUse && s.isDown(service):

@@ -61,6 +61,8 @@ type Call struct {
 // A Decision is what to do now, and when to decide again.
 type Decision struct {
 	Outcomes []*Outcome
+	// Tidying belongs to no group, as it must outlast one. The caller paces it.
+	Tidying []request.Tidy
 	// Again is when to decide again if nothing happens before. It is zero if there is no group.
 	Again time.Time
 }
@@ -107,6 +109,7 @@ const (
 	WakeFailed         Reason = "WakeFailed"
 	WakeTimedOut       Reason = "WakeTimedOut"
 	ScaledUpByOthers   Reason = "ScaledUpByOthers"
+	StillRunning       Reason = "StillRunning"
 	WritesUndone       Reason = "WritesUndone"
 	HeadlessSibling    Reason = "HeadlessSibling"
 	FrontEndCannotWake Reason = "FrontEndCannotWake"
@@ -118,8 +121,8 @@ const (
 type Machines map[string]*Machine
 
 func (s *step) resyncPeriod() time.Duration {
-	unready := slices.ContainsFunc(s.Members, func(m *group.Service) bool { return !m.Ready })
-	unwatched := slices.ContainsFunc(s.Sleepers, func(r workload.Ref) bool { return !r.Watched() })
+	unready := slices.ContainsFunc(s.Members, func(m *group.Service) bool { return !m.IsUp() })
+	unwatched := slices.ContainsFunc(s.Sleepers, func(r workload.Ref) bool { return !s.Watches(r) })
 	if s.spec.Phase != record.Awake || !isInUse(s.status) || unready || unwatched {
 		return resyncPeriod
 	}
@@ -151,7 +154,7 @@ func Decide(in Input, machines Machines) Decision {
 		}
 	}
 	all.advance()
-	var d Decision
+	d := Decision{Tidying: Tidying(namespace, false)}
 	for _, s := range all {
 		d.Outcomes = append(d.Outcomes, s.finish())
 		c.Within(s.resyncPeriod(), in.Now)

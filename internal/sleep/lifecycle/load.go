@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -94,6 +95,7 @@ func (s *step) takeOver(spec record.Spec) {
 	s.spec = record.Spec{Phase: record.Awake, Stopping: stopping}
 	if spec.Phase == record.Settling || spec.Phase == record.Asleep || !spec.IdledAt.IsZero() {
 		s.adoptSleep(spec.IdledAt, spec.IdledByOthers, true)
+		maps.Copy(s.sleep.revisions, spec.Revisions)
 	}
 	switch spec.Phase {
 	case record.Settling:

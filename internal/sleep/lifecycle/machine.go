@@ -42,6 +42,7 @@ type Machine struct {
 	// restoreBegan is when the last wake did. scaledUp has the workloads that it has scaled, until an Event has told of them.
 	restoreBegan time.Time
 	scaledUp     workload.Counts
+	deploy       blocker.Deploy
 	// undone counts the sleeps in a row that something else has soon undone.
 	undone int
 	// warned has the last message of each Warning.
@@ -68,6 +69,10 @@ type serviceMemory struct {
 	timeoutUntold bool
 	pods          workload.Pods
 	podsReadAt    time.Time
+	// podOwners is nil until the owners of its pods have been read. podsDigest stands for those pods.
+	podOwners       []workload.Ref
+	podsDigest      uint64
+	podOwnersReadAt time.Time
 }
 
 type dependentsWake struct {
@@ -104,7 +109,7 @@ func newStep(m *Machine, g *group.Group, in *Input, c *clock.Clock, others map[*
 		}
 	}
 	s := &step{Machine: m, Group: g, in: in, clock: c, others: others, requested: map[dependentsWake]bool{}}
-	s.facts = blocker.Facts{Group: g, Clock: c, Fleet: in.Fleet, Idle: &m.idle, Inspector: &m.inspector, Listed: g.ListPods(c), Replicas: s.replicas}
+	s.facts = blocker.Facts{Group: g, Clock: c, Fleet: in.Fleet, Idle: &m.idle, Inspector: &m.inspector, Listed: g.ListPods(c), Replicas: s.replicas, AwaitsPodOwners: s.awaitsPodOwners}
 	s.facts.Pods = func(service *group.Service) (workload.Pods, bool) { return s.podsOf(service, resyncPeriod) }
 	s.rememberServices()
 	for _, r := range in.Results[g.Name] {
@@ -149,6 +154,9 @@ func (s *step) applyResult(r request.Result) {
 		if service := s.Service(sent.Service); service != nil && service.Group == s.Group && (r.Err == nil || r.Failed()) {
 			s.memoryOf(service).pods, s.memoryOf(service).podsReadAt = r.Pods, s.clock.Now
 		}
+		return
+	case request.ReadPodOwners:
+		s.applyPodOwners(sent, r)
 		return
 	case request.Inspect:
 		if r.Err == nil && s.spec.Phase == record.Awake {
@@ -214,7 +222,7 @@ func (s *step) warn(service *group.Service, reason Reason, message string) {
 // podsOf returns what the pods of a Service with no ready endpoint last said, and has them read again once that is
 // too old. Pods are not watched for this: they are too many, and seldom needed.
 func (s *step) podsOf(service *group.Service, maxAge time.Duration) (pods workload.Pods, fresh bool) {
-	if service.Ready || s.allAtZero(service.Targets) || len(service.Spec.Selector) == 0 {
+	if service.IsUp() || s.allAtZero(service.Targets) || len(service.Spec.Selector) == 0 {
 		return workload.Pods{}, true
 	}
 	m := s.memoryOf(service)

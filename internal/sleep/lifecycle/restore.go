@@ -44,27 +44,30 @@ func (s *step) awaitsScaling(r workload.Ref) bool {
 func (s *step) restoreOwnWorkloads(service *group.Service) error {
 	own := workload.Counts{}
 	for _, r := range slices.Concat(service.Targets, s.CountsOf(service.State.Targets).Refs()) {
-		if s.isToBeRestored(r) && (s.Workloads[r] != nil || !r.Watched() && s.count(r).missingSince.IsZero()) && s.whyUnrestored(r) == nil {
+		if s.isToBeRestored(r) && (s.Workloads[r] != nil || !s.Watches(r) && s.count(r).missingSince.IsZero()) && s.whyUnrestored(r) == nil {
 			// One that someone has scaled down again stays down until the next call.
 			s.count(r).restored = s.count(r).restored && !s.atZero(r)
 			return nil
 		}
-		if s.scaledDownByOthers[r] > 0 && (s.Workloads[r] != nil || !r.Watched()) {
+		if s.scaledDownByOthers[r] > 0 && (s.Workloads[r] != nil || !s.Watches(r)) {
 			own[r] = s.scaledDownByOthers[r]
 		}
 	}
-	ambiguous := len(service.Targets) > 1 && len(service.Policy.Targets) == 0
+	startable := slices.DeleteFunc(slices.Clone(service.Targets), s.Lends)
+	ambiguous := len(startable) > 1 && len(service.Policy.Targets) == 0
 	switch {
 	case service.Policy.NoTargets:
 		return nil
 	case len(own) > 0:
 	case service.NoTargets != nil:
 		return service.NoTargets
+	case len(startable) == 0 && s.allAtZero(service.Targets):
+		return fmt.Errorf("%s only lends its pod template to another workload; name that one in %s", service.Targets[0], annotation.Targets)
 	case ambiguous && s.allAtZero(service.Targets):
 		return fmt.Errorf("its selector matches %v, and nothing records which to start; name them in %s", service.Targets, annotation.Targets)
 	case !ambiguous:
-		for _, r := range service.Targets {
-			if !s.isToBeRestored(r) && (s.atZero(r) || !r.Watched() && !service.Ready) {
+		for _, r := range startable {
+			if !s.isToBeRestored(r) && (s.atZero(r) || !s.Watches(r) && !service.Ready) {
 				own[r] = max(1, min(s.count(r).lastUp, s.MaxWakeReplicas))
 			}
 		}
@@ -79,7 +82,7 @@ func (s *step) restoreOwnWorkloads(service *group.Service) error {
 }
 
 func (s *step) refusalToRestore(r workload.Ref) error {
-	if scaler := s.Scalers[r]; scaler != nil && s.atZero(r) && scaler.PausedByOwner() {
+	if scaler := s.Scalers[r]; scaler != nil && s.atZero(r) && scaler.Scaler.PausedByOwner {
 		return fmt.Errorf("%s is paused by its owner", scaler.Ref())
 	}
 	// The controller's own limit may be higher, so a command leaves such a workload to it.
@@ -109,7 +112,7 @@ func (s *step) whyUnrestored(r workload.Ref) error {
 // restoreWorkloads scales up what the record has. It reports whether some workload has neither been restored nor failed.
 func (s *step) restoreWorkloads() (pending bool) {
 	for r := range maps.Clone(s.restore) {
-		if scaler := s.Scalers[r]; scaler != nil && scaler.Scaler.PausedForSleep {
+		if scaler := s.Scalers[r]; scaler != nil && s.mustKeepAPod(scaler) {
 			s.addToRestore(workload.Counts{scaler.Ref(): 1})
 		}
 	}
@@ -164,7 +167,7 @@ func (s *step) mustWaitToRestore(r workload.Ref) bool {
 	}) {
 		return true
 	}
-	// KEDA would scale its workload down again.
+	// An autoscaler would scale its workload down again.
 	if scaler := s.Scalers[r]; scaler != nil && s.isUnrestored(scaler.Ref()) && s.whyUnrestored(scaler.Ref()) == nil {
 		return true
 	}

@@ -41,8 +41,8 @@ type sleep struct {
 	version report.ServiceVersion
 	// failure is why it cannot be finished.
 	failure error
-	// templates is a digest of the pod templates as it began.
-	templates uint64
+	// revisions has those of the workloads' pod templates as it began, by workload.Ref.InFull.
+	revisions map[string]string
 	// stopped has the workloads that it has scaled to zero.
 	stopped []workload.Ref
 	// wasAtZero is set once all of its workloads have been seen at zero.
@@ -50,16 +50,7 @@ type sleep struct {
 }
 
 func (s *step) newSleep() sleep {
-	return sleep{idledAt: s.spec.IdledAt, since: s.clock.Now, templates: s.templates()}
-}
-
-func (s *step) templates() (digest uint64) {
-	for _, r := range s.Sleepers {
-		if w := s.Workloads[r]; w != nil {
-			digest += w.Template
-		}
-	}
-	return digest
+	return sleep{idledAt: s.spec.IdledAt, since: s.clock.Now, revisions: s.revisions()}
 }
 
 // stayAwake is the step in the phases Awake and Down. It leaves a group that stays awake with a blocker.
@@ -69,6 +60,8 @@ func (s *step) stayAwake() {
 	if len(s.Members) > 0 && !slices.ContainsFunc(s.Members, func(m *group.Service) bool { return !s.allAtZero(m.Targets) || m.Ready }) {
 		s.spec.Phase = record.Down
 	}
+	s.keepPods()
+	s.noteDeployProven()
 	wasAwake := s.facts.Spec.Phase == record.Awake && s.spec.Phase == record.Awake
 	// In a cycle of dependencies, what an inspection has found comes back as a dependent that is awake.
 	blockers := s.blockers
@@ -88,6 +81,8 @@ func (s *step) stayAwake() {
 	case len(s.blockers) > 0:
 	case len(s.writes) > 0:
 		s.block("the nodes are being told its settings")
+	case slices.ContainsFunc(s.Members, s.lacksPodOwners):
+		s.block("the owners of its pods are being read")
 	case !known:
 		s.block("the counts of its workloads are being read")
 	case len(counts) == 0:
@@ -147,7 +142,7 @@ func (s *step) beginSleep(counts workload.Counts, forced bool) {
 		at = clock.Later(at, s.sleep.idledAt.Add(time.Second))
 	}
 	for _, m := range s.Members {
-		if !m.Ready && !s.allAtZero(m.Targets) && !m.State.Idled() {
+		if !m.IsUp() && !s.allAtZero(m.Targets) && !m.State.Idled() {
 			s.memoryOf(m).lastWakeFailed = true
 		}
 	}
@@ -268,11 +263,14 @@ func (s *step) stopWorkloads() {
 		return
 	}
 	order := func(r workload.Ref) int {
-		kind, _ := r.Adapter()
+		kind, _ := s.KindOf(r)
 		return kind.StopOrder
 	}
 	first := order(slices.MinFunc(left, func(a, b workload.Ref) int { return order(a) - order(b) }))
 	for _, r := range left {
+		if scaler := s.Scalers[r]; scaler != nil && scaler.Scaler.StopsTarget {
+			continue
+		}
 		// A reply can be ahead of the cache, and it is the cache's workload that was found fit.
 		if c, w := s.count(r), s.Workloads[r]; order(r) == first && (w == nil || w.ResourceVersion == c.Version) {
 			s.want(request.Scale{Workload: r, To: workload.Count{Version: c.Version}, Sleep: s.spec.IdledAt, Record: s.Name})

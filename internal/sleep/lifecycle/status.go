@@ -24,6 +24,8 @@ const (
 	slowWake = 3 * time.Second
 	// The pods of a Service with no ready endpoint are read less often as that lasts, but every troubleAge.
 	troubleAge = time.Minute
+	// stopTime is how long an operator may take to stop its pods, before that is worth a Warning.
+	stopTime = 10 * time.Minute
 )
 
 // describe brings the status up to date, and warns of what a person must mend.
@@ -45,7 +47,10 @@ func (s *step) describe() {
 	status.Reason = record.Line(strings.Join(reasons, "; "))
 	s.describeServices()
 	s.warnOfBlockers()
-	s.out.Saving = s.spec.Phase == record.Asleep && s.sleep.wasAtZero || s.wouldBeAsleep()
+	if why := s.stillRunning(); why != "" && !s.clock.Within(stopTime, s.spec.IdledAt) {
+		s.warn(nil, StillRunning, why+"; see what its status and its operator say")
+	}
+	s.out.Saving = s.spec.Phase == record.Asleep && s.sleep.wasAtZero && s.stillRunning() == "" || s.wouldBeAsleep()
 }
 
 // explain names a blocker's Service, unless the group has no other.
@@ -81,6 +86,8 @@ func (s *step) reasons() (parts []string) {
 		parts = []string{unrestored.Error()}
 	case s.spec.Phase == record.Waking:
 		parts = []string{cmp.Or(s.whyNotReady(notReadyYet), notReadyYet)}
+	case s.stillRunning() != "":
+		parts = []string{s.stillRunning()}
 	case slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.State.WakeFailed }):
 		parts = []string{"it had no ready pod when it was last up, so its probes get 503"}
 	default:
@@ -92,9 +99,19 @@ func (s *step) reasons() (parts []string) {
 	return parts
 }
 
+// stillRunning names a workload that its operator has yet to stop, or returns "".
+func (s *step) stillRunning() string {
+	for _, r := range s.Sleepers {
+		if w := s.Workloads[r]; w != nil && w.StillRuns && s.spec.Phase == record.Asleep {
+			return r.String() + " has not stopped yet"
+		}
+	}
+	return ""
+}
+
 // whyNotReady speaks of the first member that has no ready endpoint, or returns "".
 func (s *step) whyNotReady(message string) string {
-	i := slices.IndexFunc(s.Members, func(m *group.Service) bool { return !m.Ready && len(m.Targets) > 0 && !s.isDown(m) })
+	i := slices.IndexFunc(s.Members, func(m *group.Service) bool { return !m.IsUp() && len(m.Targets) > 0 && !s.isDown(m) })
 	switch {
 	case i < 0:
 		return ""
@@ -149,8 +166,10 @@ func (s *step) frees(refs []workload.Ref, counted map[workload.Ref]bool) (freed 
 		}
 		counted[r] = true
 		each := record.Resources{Pods: 1} // nothing else is known of a kind that is not watched
-		if w := s.Workloads[r]; w != nil {
-			each = w.Requests
+		for _, w := range s.Parts(r) {
+			if w.Requests.Pods > 0 || w.Ref() == r && !w.IsOperators {
+				each = w.Requests
+			}
 		}
 		freed = freed.Plus(each, max(s.restore[r], s.replicas(r)))
 	}

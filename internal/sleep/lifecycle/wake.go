@@ -60,7 +60,8 @@ type wake struct {
 	// interruptsSleep is set if it began before a sleep had been finished.
 	interruptsSleep bool
 	// awaited has the members that need a ready endpoint, and released those whose connections may go on.
-	awaited, released map[string]bool
+	// called has those for which a client waits.
+	awaited, released, called map[string]bool
 }
 
 func (s *step) takeCall(service *group.Service, call Call) {
@@ -133,6 +134,7 @@ func (s *step) takeWakeRequest(r wakeRequest) {
 		if r.urgent {
 			w.priority, w.lastUrgent = request.ForClient, s.clock.Now
 		}
+		w.called[r.service] = w.called[r.service] || r.isCall
 		for _, m := range s.Members {
 			w.awaited[m.Name] = w.awaited[m.Name] || m == service && needed || r.awaitsAll && m.State.Idled()
 		}
@@ -159,7 +161,7 @@ func (s *step) beginWake(r wakeRequest) {
 	now := s.clock.Now
 	s.wake = &wake{
 		wakeRequest: r, priority: request.ForWake, began: now, lastScaled: now, interruptsSleep: s.spec.Phase == record.Settling,
-		awaited: map[string]bool{}, released: map[string]bool{},
+		awaited: map[string]bool{}, released: map[string]bool{}, called: map[string]bool{},
 	}
 	if !r.byOthers && s.spec.Phase == record.Asleep {
 		s.undone = 0
@@ -204,7 +206,7 @@ func (s *step) continueWake() {
 	for _, m := range s.Members {
 		switch {
 		case w.released[m.Name] || !w.awaited[m.Name] && !m.State.Idled():
-		case !pending && (!w.awaited[m.Name] || s.serves(m)):
+		case !pending && (!w.awaited[m.Name] || s.serves(m) && s.hasWhatItNeeds(m) || m.MayBeEmpty && !w.called[m.Name]):
 			s.release(m)
 		case !s.in.GiveUp && s.clock.Within(m.Policy.HoldTimeout, w.lastScaled):
 			waiting = true
@@ -246,6 +248,11 @@ func (s *step) awaitedByClients() (awaited []*group.Service) {
 func (s *step) serves(service *group.Service) bool {
 	stopped, old := s.mayHaveOldEndpoints(service)
 	return service.Ready && !s.allAtZero(service.Targets) && (!old || !s.clock.Within(oldEndpointsDoubt, stopped))
+}
+
+// hasWhatItNeeds keeps a client from a connection pooler whose database is not up, as the pooler may turn it away.
+func (s *step) hasWhatItNeeds(service *group.Service) bool {
+	return !slices.ContainsFunc(s.Needed(service), func(ways []*group.Service) bool { return !slices.ContainsFunc(ways, s.serves) })
 }
 
 // mayHaveOldEndpoints reports whether a Service has been ready ever since a sleep took its pods away, and when that was.

@@ -85,21 +85,42 @@ type Scale struct {
 	// Fence is set if the workload has that count already. The write then only changes its resourceVersion, so
 	// that a request to scale it down which is still on its way, from whichever controller, must fail.
 	Fence bool
+	// KeepsAPod is set if it has an autoscaler keep a pod for a group that is awake already.
+	KeepsAPod bool
 }
 
 func (r Scale) String() string { return "scaling " + r.Workload.String() }
 
 func (r Scale) identity() identity {
-	return identity{subject: subject{Ref: r.Workload}, version: r.To.Version, content: digestOf(r.To.Replicas, r.Sleep.Unix())}
+	return identity{subject{Ref: r.Workload}, r.To.Version, digestOf(r.To.Replicas, r.Sleep.Unix()), r.KeepsAPod}
 }
 
-// RemoveMark takes the annotation PausedForSleep from a ScaledObject.
-type RemoveMark struct{ ScaledObject *workload.Workload }
+// Tidy removes a workload's Leftovers. With Undo it also gives its Settings their old values back.
+type Tidy struct {
+	Workload *workload.Workload
+	Undo     bool
+}
 
-func (r RemoveMark) String() string { return "annotating " + r.ScaledObject.Ref().String() }
+func (r Tidy) String() string { return "tidying " + r.Workload.Ref().String() }
 
-func (r RemoveMark) identity() identity {
-	return identity{subject: subject{Ref: r.ScaledObject.Ref()}, version: r.ScaledObject.ResourceVersion, restorative: true}
+func (r Tidy) identity() identity {
+	return identity{subject: subject{Ref: r.Workload.Ref()}, version: r.Workload.ResourceVersion, content: digestOf(r.Undo, r.Workload.Leftovers)}
+}
+
+// ReadPodOwners finds the owners of the pods among a Service's endpoints.
+type ReadPodOwners struct {
+	Service  string
+	Selector labels.Set
+	// PodsDigest is the Service's, as of when this was asked for.
+	PodsDigest uint64
+}
+
+func (r ReadPodOwners) String() string {
+	return "finding the owners of the pods of Service " + r.Service
+}
+
+func (r ReadPodOwners) identity() identity {
+	return identity{subject: subject{workload.Ref{Kind: schema.GroupKind{Kind: "Pod"}, Name: r.Service}, true}}
 }
 
 // ReadPods asks the pods that a Service selects why they are not ready.
@@ -231,6 +252,8 @@ type Result struct {
 	// Pods is the answer to a ReadPods, and Inspection to an Inspect. That has its own errors.
 	Pods       workload.Pods
 	Inspection group.Inspection
+	// PodOwners is the answer to a ReadPodOwners.
+	PodOwners []workload.Ref
 }
 
 // ErrWithdrawn is the result of an action that was still waiting for its turn when its group was decided again.
@@ -239,7 +262,7 @@ var ErrWithdrawn = errors.New("it was not sent")
 // Outdated reports whether the action only failed because the objects had changed.
 func (r Result) Outdated() bool {
 	switch r.Request.(type) {
-	case Annotate, RemoveMark:
+	case Annotate, Tidy:
 		if apierrors.IsNotFound(r.Err) {
 			return true
 		}

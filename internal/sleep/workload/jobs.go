@@ -8,6 +8,7 @@ import (
 	"github.com/robfig/cron/v3"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/utils/ptr"
 )
 
@@ -23,6 +24,7 @@ func OfCronJob(o *batchv1.CronJob) *Workload {
 	job := &o.Spec.JobTemplate
 	w := withoutPods(&o.ObjectMeta, CronJob, oneIf(!ptr.Deref(o.Spec.Suspend, false)), job.Spec.Template.Annotations, job.Annotations)
 	w.Hosts = hostsOf(&job.Spec.Template.Spec)
+	w.noteMarks(o, false)
 	// With no zone, Kubernetes goes by that of its controller manager, which is nearly always UTC.
 	text := o.Spec.Schedule
 	if !strings.Contains(text, "TZ=") {
@@ -34,7 +36,7 @@ func OfCronJob(o *batchv1.CronJob) *Workload {
 	return w
 }
 
-// A Schedule says when a CronJob runs.
+// A Schedule says when a CronJob, or a kind like it, runs.
 type Schedule struct {
 	times   cron.Schedule
 	lastRun time.Time
@@ -42,6 +44,9 @@ type Schedule struct {
 
 // Next returns the first run that has not begun, and is not due before a time. It is zero if there is none.
 func (s *Schedule) Next(notBefore time.Time) time.Time {
+	if s.times == nil {
+		return time.Time{}
+	}
 	// A schedule such as @every 1h counts from the last run.
 	if next := s.times.Next(s.lastRun); !next.Before(notBefore) {
 		return next
@@ -49,7 +54,9 @@ func (s *Schedule) Next(notBefore time.Time) time.Time {
 	return s.times.Next(notBefore)
 }
 
-func switchCronJob(on bool) Patch { return Patch{Spec: Spec{Suspend: new(!on)}} }
+func switchCronJob(_ *unstructured.Unstructured, replicas int32) Patch {
+	return Patch{}.With(replicas == 0, "spec", "suspend")
+}
 
 // OfJob converts a Job, which is never scaled. It has one replica while it runs.
 func OfJob(o *batchv1.Job) *Workload {

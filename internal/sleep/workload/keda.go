@@ -2,74 +2,106 @@ package workload
 
 import (
 	"cmp"
+	"encoding/json"
 	"slices"
 	"strconv"
 
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 )
 
-// PausedReplicas is the annotation by which KEDA keeps a workload at a count, and stops scaling it.
-const PausedReplicas = "autoscaling.keda.sh/paused-replicas"
+// These annotations have KEDA keep a workload at a count, and above zero.
+const (
+	PausedReplicas  = "autoscaling.keda.sh/paused-replicas"
+	ForceActivation = "autoscaling.keda.sh/force-activation"
+)
 
 // otherPauses are the annotations that stop some of KEDA's scaling, and leave the count as it is.
 var otherPauses = []string{"autoscaling.keda.sh/paused", "autoscaling.keda.sh/paused-scale-in", "autoscaling.keda.sh/paused-scale-out"}
 
-// A Scaler is what a ScaledObject does to its workload.
-type Scaler struct {
-	Target Ref
-	// Pinned is set if its owner has paused it with pods.
-	Pinned bool
-	// PausedForSleep is set if it is paused, and not by its owner.
-	PausedForSleep bool
-	// StaleMark is set if it has the annotation PausedForSleep, and no pause of ours.
-	StaleMark bool
-	// GoesToZero is set if KEDA takes the last pod away whenever its triggers are quiet.
-	GoesToZero bool
-}
+// A ScaledObject that goes to zero is forced to be active while its group is awake. One with a minimum above zero is given
+// an idle count of zero for a sleep. Its triggers go on in both, and Git has neither field, so no GitOps tool sees drift.
+// Only one with no trigger but CPU and memory is paused, since KEDA always takes that for active.
+var (
+	forced               = Setting{Annotation: ForceActivation, Value: json.RawMessage(`"true"`)}
+	idleAtZero           = Setting{Field: "spec.idleReplicaCount", Value: json.RawMessage("0")}
+	scaledObjectSettings = []Setting{forced, idleAtZero}
+)
 
-// OfScaledObject converts one of KEDA's, whose schema has checked the types.
+// OfScaledObject converts one of KEDA's.
 func OfScaledObject(o *unstructured.Unstructured) *Workload {
-	annotations := o.GetAnnotations()
-	count, hasCount := annotations[PausedReplicas]
-	mark, marked := annotations[annotation.PausedForSleep]
-	// If someone has removed only KEDA's annotation, a wake still has to remove ours.
-	ours := mark == "true" && (count == "0" || !hasCount)
-	w := withoutPods(o, ScaledObject, oneIf(count != "0" && !ours))
-	pausedOtherwise := slices.ContainsFunc(otherPauses, func(key string) bool {
-		on, _ := strconv.ParseBool(annotations[key])
-		return on
-	})
-	target := func(field string) string {
-		value, _, _ := unstructured.NestedString(o.Object, "spec", "scaleTargetRef", field)
-		return value
-	}
-	least, _, _ := unstructured.NestedInt64(o.Object, "spec", "minReplicaCount")
-	_, hasIdleCount, _ := unstructured.NestedInt64(o.Object, "spec", "idleReplicaCount")
-	kind := schema.FromAPIVersionAndKind(cmp.Or(target("apiVersion"), "apps/v1"), cmp.Or(target("kind"), Deployment.Kind))
-	w.Scaler = &Scaler{
-		Target:         Ref{kind.GroupKind(), target("name")},
-		Pinned:         count != "0" && (hasCount || pausedOtherwise),
-		PausedForSleep: ours,
-		StaleMark:      marked && !ours,
-		GoesToZero:     least == 0 || hasIdleCount,
-	}
+	s := scalerOf(o)
+	count := o.GetAnnotations()[PausedReplicas]
+	allowsZero := count == "0" || s.SetForSleep || s.GoesToZero && !s.KeepsAPod
+	w := withoutPods(o, ScaledObject, oneIf(!allowsZero))
+	w.Scaler, w.CreationTimestamp = s, o.GetCreationTimestamp()
+	w.noteMarks(o, s.SetForSleep || s.KeepsAPod)
 	return w
 }
 
-// PausedByOwner reports whether a ScaledObject's owner has stopped it, so that its workload must be left as it is.
-func (w *Workload) PausedByOwner() bool {
-	return !w.Scaler.PausedForSleep && (w.Replicas == 0 || w.Scaler.Pinned)
+// isPausedForSleep is also true if someone has removed only KEDA's annotation. A wake still has to remove ours.
+func isPausedForSleep(o *unstructured.Unstructured) bool {
+	annotations := o.GetAnnotations()
+	return annotations[annotation.PausedForSleep] == "true" && cmp.Or(annotations[PausedReplicas], "0") == "0"
 }
 
-func switchScaledObject(on bool) Patch {
-	if on {
-		return Patch{Annotations: map[string]*string{PausedReplicas: nil, annotation.PausedForSleep: nil}}
+func scalerOf(o *unstructured.Unstructured) *Scaler {
+	spec, _ := decodeIn[struct {
+		ScaleTargetRef  struct{ APIVersion, Kind, Name string }
+		MinReplicaCount int32
+		Triggers        []struct{ Type string }
+	}]("spec", o)
+	status, _ := decodeIn[struct {
+		Conditions       []metav1.Condition
+		TriggersActivity map[string]struct{ IsActive bool }
+	}]("status", o)
+	annotations := o.GetAnnotations()
+	isOn := func(key string) bool {
+		on, _ := strconv.ParseBool(annotations[key])
+		return on
 	}
-	return Patch{Annotations: map[string]*string{PausedReplicas: new("0"), annotation.PausedForSleep: new("true")}}
+	count, hasCount := annotations[PausedReplicas]
+	paused, target := isPausedForSleep(o), spec.ScaleTargetRef
+	s := &Scaler{
+		Target:      Ref{schema.FromAPIVersionAndKind(cmp.Or(target.APIVersion, "apps/v1"), cmp.Or(target.Kind, Deployment.Kind)).GroupKind(), target.Name},
+		Pinned:      count != "0" && (hasCount || slices.ContainsFunc(otherPauses, isOn)),
+		KeepsAPod:   forced.isOursIn(o),
+		SetForSleep: paused || idleAtZero.isOursIn(o),
+		HasTriggers: slices.ContainsFunc(spec.Triggers, func(t struct{ Type string }) bool { return t.Type != "cpu" && t.Type != "memory" }),
+	}
+	s.PausedByOwner = !paused && (hasCount || s.Pinned)
+	if !s.HasTriggers {
+		return s
+	}
+	s.Deaf = paused
+	s.GoesToZero = spec.MinReplicaCount == 0 || idleAtZero.Field.textIn(o) != "" && !idleAtZero.isOursIn(o)
+	// The condition Active is true whenever it is forced. KEDA has shown each trigger by itself since 2.19.
+	s.HidesTriggers = s.GoesToZero && len(status.TriggersActivity) == 0
+	active := len(status.TriggersActivity) == 0 && meta.IsStatusConditionTrue(status.Conditions, "Active")
+	for _, trigger := range status.TriggersActivity {
+		active = active || trigger.IsActive
+	}
+	s.Triggered = count != "0" && (active || isOn(ForceActivation) && !s.KeepsAPod)
+	return s
 }
 
-// touchScaledObject leaves a stale mark, which is then removed as any other is.
-var touchScaledObject = Patch{Annotations: map[string]*string{annotation.PausedForSleep: new("false")}}
+func switchScaledObject(o *unstructured.Unstructured, replicas int32) Patch {
+	p := Undo(o, scaledObjectSettings...)
+	if isPausedForSleep(o) {
+		p.WithAnnotation(PausedReplicas, "")
+	}
+	switch s := scalerOf(o); {
+	case s.GoesToZero && replicas > 0:
+		forced.applyTo(p, o)
+	case s.GoesToZero || replicas > 0:
+	case s.HasTriggers:
+		idleAtZero.applyTo(p, o)
+	default:
+		p.WithAnnotation(PausedReplicas, "0").WithAnnotation(annotation.PausedForSleep, "true")
+	}
+	return p
+}

@@ -14,6 +14,8 @@ type Rollout struct {
 	Phase RolloutPhase
 	// Ended is when it ended or passed its deadline, if that is recorded.
 	Ended time.Time
+	// Failed is set if its status says that it has passed its deadline.
+	Failed bool
 	// Progress is set while a kind that has no deadline of its own is RollingOut.
 	Progress *Progress
 }
@@ -78,7 +80,7 @@ func deploymentRollout(d *appsv1.Deployment) Rollout {
 	case progress.Reason == "ProgressDeadlineExceeded" && hasOldPods && status.AvailableReplicas > 0:
 		return Rollout{Phase: Stuck}
 	case progress.Reason == "ProgressDeadlineExceeded":
-		return ended
+		return Rollout{Ended: ended.Ended, Failed: true}
 	case progress.Reason != "NewReplicaSetAvailable":
 		return Rollout{Phase: RollingOut}
 	}

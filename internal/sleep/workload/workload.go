@@ -29,6 +29,9 @@ type Ref struct {
 
 func (r Ref) String() string { return strings.ToLower(r.Kind.Kind) + "/" + r.Name }
 
+// InFull has the API group too. The API server does not check an owner reference's kind or name.
+func (r Ref) InFull() string { return record.Line(fmt.Sprintf("%.100s/%.253s", r.Kind, r.Name)) }
+
 // WithCount returns the form in which a count is stored.
 func (r Ref) WithCount(replicas int32) annotation.Target {
 	return annotation.Target{Kind: r.Kind.Kind, Group: r.Kind.Group, Name: r.Name, Replicas: replicas}
@@ -48,42 +51,70 @@ func Distinct(refs []Ref) []Ref {
 // A Workload is what is kept of a Deployment, StatefulSet or ReplicaSet, or of what counts as one.
 type Workload struct {
 	metav1.ObjectMeta
-	Kind schema.GroupKind
-	// PodLabels is nil for one that no selector is to find, as a ReplicaSet that has an owner.
+	Kind     schema.GroupKind
+	Replicas int32
+	// Owner is the workload's controller, if it has one.
+	Owner Ref
+	Template
+	Rollout Rollout
+	// Hazard is nil unless something would be lost if the workload, or its owner, were scaled to zero.
+	// HazardOfOwner is only for an owner, which may delete the workload as it stops.
+	Hazard, HazardOfOwner *Hazard
+	// CannotCreate is why its pods are refused, as by a quota, or "".
+	CannotCreate string
+	// WorkloadPolicy is what its own annotations say.
+	annotation.WorkloadPolicy
+	Leftovers Leftovers
+	// Schedule is set for a CronJob, and for a kind like it.
+	Schedule *Schedule
+	// Scaler is set for an autoscaler.
+	Scaler *Scaler
+
+	// IsOperators is set for an operator's kind that has pods. The fields below are only for operators' kinds.
+	IsOperators bool
+	// AddedLabels are those that the operator gives to pods as they run.
+	AddedLabels []string
+	// TemplateFrom lends it a pod template, and Needs must run whenever it does. Each may be zero.
+	TemplateFrom, Needs Ref
+	// MustRun says why it must not sleep, as in "follows another cluster", or is "".
+	MustRun string
+	// StillRuns is set if it has been told to stop, and its status says that it has not.
+	StillRuns bool
+}
+
+// A Template is what is known of a workload's pods.
+type Template struct {
+	// HasTemplate is set if that is a whole pod template. An operator's kind may only have labels and requests.
+	HasTemplate bool
+	// Revision is a digest that changes with each deploy, or 0.
+	Revision uint64
+	// PodLabels is nil for a workload that no selector is to find, as a ReplicaSet that has an owner.
 	PodLabels labels.Set
 	// Selector has the labels that its pods have, whichever template they are of.
 	Selector labels.Set
-	Replicas int32
-	// Hazard is nil unless something would be lost if the workload, or its owner, were scaled to zero.
-	Hazard *Hazard
-	// Owner is the workload's controller, if it has one.
-	Owner Ref
 	// Ports are the named ports of its pods.
 	Ports []NamedPort
 	// Probes are those that its pods must pass to be ready. If a node could not make them all in full, there are
 	// none, and NeedsKubelet completes "the workload has", as in "a readiness gate".
 	Probes       []annotation.Probe
 	NeedsKubelet error
-	// Mesh is what its pod template says of service meshes.
+	// Mesh is what it says of service meshes.
 	Mesh mesh.Marks
-	// Template is a digest of its pod template.
-	Template uint64
-	Rollout  Rollout
-	// CannotCreate is why its pods are refused, as by a quota, or "".
-	CannotCreate string
 	// Requests is what one replica takes.
-	Requests record.Resources
-	// WorkloadPolicy is what its own annotations say.
-	annotation.WorkloadPolicy
+	Requests  record.Resources
 	LocalData LocalData
-	// DoNotDisrupt is the annotation by which its pod template asks not to be stopped, or "".
+	// DoNotDisrupt is the annotation by which it asks not to be stopped, or "".
 	DoNotDisrupt string
-	// Hosts are the DNS names in its pod template.
+	// Hosts are the DNS names in it.
 	Hosts []string
-	// Schedule is set for a CronJob.
-	Schedule *Schedule
-	// Scaler is set for a ScaledObject.
-	Scaler *Scaler
+}
+
+// HasPods reports false for Jobs, CronJobs, autoscalers, and ReplicaSets that have an owner.
+func (w *Workload) HasPods() bool { return w.PodLabels != nil || w.IsOperators }
+
+// IsJob reports whether it runs once, as a Job or a backup does.
+func (w *Workload) IsJob() bool {
+	return w.Kind == Job || w.Needs != (Ref{}) && !w.IsOperators && w.Schedule == nil
 }
 
 // A Hazard says why a workload must never be stopped.
@@ -101,12 +132,12 @@ type NamedPort struct {
 
 // SpeaksForOwner reports whether the workload says something of its owner that the owner itself does not.
 func (w *Workload) SpeaksForOwner() bool {
-	return w.Owner != Ref{} && (!w.Owner.Watched() || w.Hazard != nil)
+	return w.Owner != Ref{} && (!isBuiltIn(w.Owner.Kind) || w.Hazard != nil)
 }
 
-// ControlledBy names the workload and its owner. The API server does not check an owner reference's kind or name.
+// ControlledBy names the workload and its owner.
 func (w *Workload) ControlledBy() string {
-	return record.Line(fmt.Sprintf("%s is controlled by %.100s/%.253s", w.Ref(), w.Owner.Kind, w.Owner.Name))
+	return fmt.Sprintf("%s is controlled by %s", w.Ref(), w.Owner.InFull())
 }
 
 // Ref returns the workload's name.
@@ -131,13 +162,14 @@ func withoutPods(m metav1.Object, kind schema.GroupKind, replicas int32, templat
 		Kind:           kind,
 		Replicas:       replicas,
 		Owner:          OwnerOf(m),
+		Leftovers:      Leftovers{ManagedFields: slices.ContainsFunc(m.GetManagedFields(), isOurEntry)},
 		WorkloadPolicy: annotation.ParseWorkload(append(templates, m.GetAnnotations())...),
 	}
 }
 
 var errWindowsOfOwner = errors.New("for its kind of owner, the annotation " + annotation.Awake + " belongs on the Service")
 
-func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, selector *metav1.LabelSelector, template *corev1.PodTemplateSpec, replicas *int32) *Workload {
+func newWorkload(m metav1.Object, kind schema.GroupKind, selector *metav1.LabelSelector, template *corev1.PodTemplateSpec, replicas *int32) *Workload {
 	w := withoutPods(m, kind, ptr.Deref(replicas, 1), template.Annotations)
 	isOwned := kind == ReplicaSet && w.Owner != (Ref{})
 	if isOwned && (w.Owner.Kind == Deployment || w.Replicas == 0) { // it has only copies of what its owner has, or had
@@ -147,7 +179,7 @@ func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, selector *metav1.L
 	w.LocalData, w.DoNotDisrupt = localDataOf(template), DoNotDisrupt(template.Annotations)
 	if isOwned {
 		if w.Awake != nil { // once it is at zero, nothing shows that this is its owner's present template
-			windows := cmp.Or(template.Annotations[annotation.Awake], m.Annotations[annotation.Awake])
+			windows := cmp.Or(template.Annotations[annotation.Awake], m.GetAnnotations()[annotation.Awake])
 			w.Unread = append(w.Unread, annotation.Unread{Key: annotation.Awake, Value: windows, Err: errWindowsOfOwner})
 		}
 		return w
@@ -167,10 +199,14 @@ func newWorkload(m *metav1.ObjectMeta, kind schema.GroupKind, selector *metav1.L
 	w.Mesh = mesh.MarksOf(&template.ObjectMeta)
 	w.Requests = requestsOf(&template.Spec)
 	encoded, _ := template.Marshal() // it has nothing that can fail
-	digest := fnv.New64a()
-	digest.Write(encoded)
-	w.Template = digest.Sum64()
+	w.HasTemplate, w.Revision = true, digestOf(encoded)
 	return w
+}
+
+func digestOf(data []byte) uint64 {
+	digest := fnv.New64a()
+	digest.Write(data)
+	return digest.Sum64()
 }
 
 // OfDeployment converts a Deployment.
@@ -185,9 +221,14 @@ func OfDeployment(o *appsv1.Deployment) *Workload {
 func OfStatefulSet(o *appsv1.StatefulSet) *Workload {
 	w := newWorkload(&o.ObjectMeta, StatefulSet, o.Spec.Selector, &o.Spec.Template, o.Spec.Replicas)
 	w.Rollout = statefulSetRollout(o)
-	policy := o.Spec.PersistentVolumeClaimRetentionPolicy
-	if len(o.Spec.VolumeClaimTemplates) > 0 && policy != nil && policy.WhenScaled == appsv1.DeletePersistentVolumeClaimRetentionPolicyType {
-		w.Hazard = &Hazard{"delete its volumes", "set its persistentVolumeClaimRetentionPolicy.whenScaled to Retain"}
+	hazardIf := func(policy appsv1.PersistentVolumeClaimRetentionPolicyType, field string) *Hazard {
+		if len(o.Spec.VolumeClaimTemplates) == 0 || policy != appsv1.DeletePersistentVolumeClaimRetentionPolicyType {
+			return nil
+		}
+		return &Hazard{"delete its volumes", "set its persistentVolumeClaimRetentionPolicy." + field + " to Retain"}
+	}
+	if policy := o.Spec.PersistentVolumeClaimRetentionPolicy; policy != nil {
+		w.Hazard, w.HazardOfOwner = hazardIf(policy.WhenScaled, "whenScaled"), hazardIf(policy.WhenDeleted, "whenDeleted")
 	}
 	return w
 }
@@ -210,7 +251,7 @@ func (w *Workload) ResolvePort(port intstr.IntOrString, protocol corev1.Protocol
 // PortsServed returns for how many of a Service's ports the workload's pods would be endpoints.
 func (w *Workload) PortsServed(ports []corev1.ServicePort) (count int) {
 	for _, p := range ports {
-		if w.ResolvePort(p.TargetPort, cmp.Or(p.Protocol, corev1.ProtocolTCP)).Type == intstr.Int {
+		if w.IsOperators && !w.HasTemplate || w.ResolvePort(p.TargetPort, cmp.Or(p.Protocol, corev1.ProtocolTCP)).Type == intstr.Int {
 			count++
 		}
 	}
@@ -222,7 +263,12 @@ func (w *Workload) SelectedBy(selector map[string]string) bool {
 	if w.PodLabels == nil || len(selector) == 0 {
 		return false
 	}
+	matched := false
 	for key, value := range selector {
+		if slices.Contains(w.AddedLabels, key) {
+			continue
+		}
+		matched = true
 		// A StatefulSet's pods have these labels, though its template lacks them.
 		perPod := w.Kind == StatefulSet && (key == appsv1.PodIndexLabel && len(selector) > 1 ||
 			key == appsv1.StatefulSetPodNameLabel && value[:max(0, strings.LastIndex(value, "-"))] == w.Name)
@@ -230,7 +276,7 @@ func (w *Workload) SelectedBy(selector map[string]string) bool {
 			return false
 		}
 	}
-	return true
+	return matched
 }
 
 // MayBeSelectedBy also accepts a selector that asks for more labels than the template has. A pod may be given

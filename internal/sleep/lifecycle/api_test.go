@@ -37,7 +37,7 @@ var (
 	start = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 	// rollouts are a kind that is not watched. The workload named rollout is of it.
 	rollouts = schema.GroupKind{Group: "example.com", Kind: "Rollout"}
-	limits   = workload.Limits{Kinds: []schema.GroupKind{rollouts}, MaxWakeReplicas: 10}
+	limits   = workload.Limits{Catalog: testKinds, Scalable: []schema.GroupKind{rollouts}, MaxWakeReplicas: 10}
 
 	errConflict = apierrors.NewConflict(schema.GroupResource{}, "", errors.New("stale"))
 	errNotFound = apierrors.NewNotFound(schema.GroupResource{}, "")
@@ -58,11 +58,15 @@ func copyOf[M ~map[string]string](m M) M {
 
 // An api simulates one namespace of an API server. It never changes an object, but replaces it.
 type api struct {
-	version      int
-	services     map[string]*corev1.Service
-	records      map[string]*record.SleepGroup
-	parsed       map[string]annotation.State
-	workloads    map[string]*workload.Workload
+	version   int
+	services  map[string]*corev1.Service
+	records   map[string]*record.SleepGroup
+	parsed    map[string]annotation.State
+	workloads map[string]*workload.Workload
+	// whole has the JSON of the workloads that merge has made.
+	whole map[string][]byte
+	// podOwners has the owner of the one ready pod of some Services. It takes the place of ready for them.
+	podOwners    map[string]workload.Ref
 	placeholders map[string]*discoveryv1.EndpointSlice
 	policies     []*networkingv1.NetworkPolicy
 	bindings     []*group.TargetGroupBinding
@@ -87,7 +91,7 @@ func newAPI() *api {
 	return &api{
 		services: map[string]*corev1.Service{}, workloads: map[string]*workload.Workload{}, placeholders: map[string]*discoveryv1.EndpointSlice{},
 		ready: map[string]bool{}, denied: map[string]bool{}, parsed: map[string]annotation.State{}, placed: map[string]string{},
-		records: map[string]*record.SleepGroup{},
+		records: map[string]*record.SleepGroup{}, whole: map[string][]byte{}, podOwners: map[string]workload.Ref{},
 	}
 }
 
@@ -97,7 +101,8 @@ func (a *api) nextVersion() string {
 }
 
 func (a *api) editWorkload(name string, edit func(*workload.Workload)) {
-	w := workload.Workload{ObjectMeta: metav1.ObjectMeta{Name: name}, Kind: workload.Deployment, PodLabels: map[string]string{"app": name}}
+	w := workload.Workload{ObjectMeta: metav1.ObjectMeta{Name: name}, Kind: workload.Deployment}
+	w.PodLabels, w.HasTemplate = map[string]string{"app": name}, true
 	if name == "rollout" {
 		w.Kind = rollouts
 	}
@@ -123,12 +128,6 @@ func (a *api) add(kind schema.GroupKind, name string, replicas int32) {
 // annotateWorkload replaces a workload's annotations. It takes them as annotate does.
 func (a *api) annotateWorkload(name string, pairs ...string) {
 	a.editWorkload(name, func(w *workload.Workload) { w.WorkloadPolicy = annotation.ParseWorkload(changesOf(pairs)) })
-}
-
-// addScaler makes the ScaledObject keda.
-func (a *api) addScaler(scaler workload.Scaler) {
-	a.add(workload.ScaledObject, "keda", 1)
-	a.editWorkload("keda", func(w *workload.Workload) { w.Scaler = &scaler })
 }
 
 // annotateNamespace takes annotations as annotate does.
@@ -177,7 +176,9 @@ func (a *api) stored(service string) annotation.State {
 	return a.parsed[service]
 }
 
-func (a *api) isReady(service string) bool { return a.ready[a.services[service].Spec.Selector["app"]] }
+func (a *api) isReady(service string) bool {
+	return a.podOwners[service].Name != "" || a.ready[a.services[service].Spec.Selector["app"]]
+}
 
 func (a *api) nodeOf(service string) string {
 	return cmp.Or(a.placed[a.services[service].Spec.Selector["app"]], "node1")
@@ -205,7 +206,9 @@ func (a *api) objects() group.Objects {
 		}
 	}
 	for _, s := range o.Services {
-		if a.isReady(s.Name) {
+		if owner, has := a.podOwners[s.Name]; has {
+			o.Add(podSlice(s.Name, owner))
+		} else if a.isReady(s.Name) {
 			o.Add(group.OfSlice(&discoveryv1.EndpointSlice{
 				ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{discoveryv1.LabelServiceName: s.Name}},
 				Ports:      []discoveryv1.EndpointPort{{}},
@@ -286,20 +289,15 @@ func (a *api) send(sent request.Request) (count workload.Count, err error) {
 		if err = a.admit(r.Workload.Name, r.To.Version, versionOf(a.workloads[r.Workload.Name])); err != nil {
 			return count, err
 		}
-		a.editWorkload(r.Workload.Name, func(w *workload.Workload) {
-			w.Replicas = r.To.Replicas
-			if w.Scaler != nil {
-				w.Scaler = new(*w.Scaler)
-				w.Scaler.PausedForSleep, w.Scaler.StaleMark = w.Replicas == 0, r.Fence
-			}
-		})
+		if a.whole[r.Workload.Name] != nil {
+			a.scaleWhole(r)
+		} else {
+			a.scale(r.Workload.Name, r.To.Replicas)
+		}
 		return a.workloads[r.Workload.Name].Count(), nil
-	case request.RemoveMark:
-		if err = a.admit(r.ScaledObject.Name, r.ScaledObject.ResourceVersion, versionOf(a.workloads[r.ScaledObject.Name])); err == nil {
-			a.editWorkload(r.ScaledObject.Name, func(w *workload.Workload) {
-				w.Scaler = new(*w.Scaler)
-				w.Scaler.StaleMark = false
-			})
+	case request.Tidy:
+		if err = a.admit(r.Workload.Name, r.Workload.ResourceVersion, versionOf(a.workloads[r.Workload.Name])); err == nil {
+			a.tidyWhole(r)
 		}
 	case request.WriteSlice:
 		if err = a.admit("placeholders", r.Slice.ResourceVersion, versionOf(a.placeholders[r.Slice.Name])); err == nil {
@@ -332,6 +330,9 @@ func (a *api) do(action request.Action) request.Result {
 	}
 	if r, ok := action.Request.(request.Inspect); ok {
 		result.Inspection = a.inspect(r)
+	}
+	if r, ok := action.Request.(request.ReadPodOwners); ok {
+		result.PodOwners = []workload.Ref{a.podOwners[r.Service]}
 	}
 	return result
 }
@@ -377,8 +378,8 @@ func brief(sent request.Request) string {
 			return r.Workload.Name + " fenced"
 		}
 		return fmt.Sprint(r.Workload.Name, " to ", r.To.Replicas)
-	case request.RemoveMark:
-		return r.ScaledObject.Name + ": -mark"
+	case request.Tidy:
+		return r.Workload.Name + " tidied"
 	case request.WriteSlice:
 		return "+" + kindOfSlice(r.Slice)
 	case request.DeleteSlice:

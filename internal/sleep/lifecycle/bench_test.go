@@ -132,6 +132,11 @@ func (b *bench) run(machines Machines, byHand bool) {
 				b.act(outcome.Group.Name, a, results)
 			}
 		}
+		for _, r := range b.last.Tidying {
+			if !byHand && !b.denied[r.Workload.Name] {
+				b.act("", request.Action{Request: r}, results)
+			}
+		}
 	}
 }
 

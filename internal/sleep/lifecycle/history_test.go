@@ -194,7 +194,7 @@ func (h *history) becomeUnit() {
 	h.annotateNamespace(fmt.Sprint("idle-after=", idleAfter), fmt.Sprint("hold-timeout=", holdTimeout), "together=true", "cronjobs=suspend")
 	h.add(workload.CronJob, "cron", 1)
 	h.add(workload.CronJob, "retired", 0)
-	h.addScaler(workload.Scaler{Target: ref(workload.Deployment, "worker")})
+	h.addScaler("worker", byCPU, 1)
 	h.kedaSaw = 1
 	h.annotate("web", "targets=", "depends-on=")
 	for _, name := range serviceNames {

@@ -300,11 +300,12 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			b.podsFollow().after(30 * time.Minute).has("web=3 worker=2")
 		},
 		"deploys are no fight": func(b *bench) {
+			b.editWorkload("web", func(w *workload.Workload) { w.Revision = 1 })
 			for range 2 * fightLength {
 				b.after(10 * time.Minute)
 				b.asleep()
-				b.editWorkload("web", func(w *workload.Workload) { w.Template++ })
-				b.undo().did(yields, "awake")
+				b.editWorkload("web", func(w *workload.Workload) { w.Revision, w.Replicas = w.Revision+1, 3 })
+				b.podsFollow().did(yields, "awake")
 			}
 		},
 		"nor is a count that is restored now and then": func(b *bench) {
@@ -397,7 +398,7 @@ func TestWhatMustSleepOrWake(t *testing.T) {
 			delete(b.workloads, "web")
 			b.ready["web"] = false
 			b.call("web").after(59*time.Second).did("", "awake")
-			b.after(2*time.Minute).did("SleepRefused", "awake: its selector matches no Deployment")
+			b.after(2*time.Minute).did("SleepRefused", "awake: its selector matches no workload")
 			b.call("web").did("WakeRefused", "awake")
 		},
 	})

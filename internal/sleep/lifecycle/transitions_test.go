@@ -497,7 +497,7 @@ var transitions = map[string]func(*bench){
 		b.asleep()
 		b.annotate("web", withRefusedKind)
 		b.wakeByHand("web")
-		b.did("web: waking, web to 3", "waking: other/other has not been scaled up to 2: kind Other may not be scaled; the controller's --scalable-kinds can allow it")
+		b.did("web: waking, web to 3", "waking: other/other has not been scaled up to 2: kind Other may not be scaled; the chart's controller.kinds or the controller's --scalable-kinds can allow it")
 	},
 	"a phase with no state is removed": func(b *bench) {
 		b.used["web"] = true

@@ -36,7 +36,7 @@ var (
 func OfScaledObject(o *unstructured.Unstructured) *Workload {
 	s := scalerOf(o)
 	count := o.GetAnnotations()[PausedReplicas]
-	allowsZero := count == "0" || s.SetForSleep || s.GoesToZero && !s.KeepsAPod
+	allowsZero := count == "0" || s.SetForSleep || s.GoesToZero && !forced.isSetIn(o)
 	w := withoutPods(o, ScaledObject, oneIf(!allowsZero))
 	w.Scaler, w.CreationTimestamp = s, o.GetCreationTimestamp()
 	w.noteMarks(o, s.SetForSleep || s.KeepsAPod)
@@ -95,7 +95,7 @@ func switchScaledObject(o *unstructured.Unstructured, replicas int32) Patch {
 		p.WithAnnotation(PausedReplicas, "")
 	}
 	switch s := scalerOf(o); {
-	case s.GoesToZero && replicas > 0:
+	case s.GoesToZero && replicas > 0 && (s.KeepsAPod || !forced.isSetIn(o)):
 		forced.applyTo(p, o)
 	case s.GoesToZero || replicas > 0:
 	case s.HasTriggers:

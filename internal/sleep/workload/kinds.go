@@ -109,15 +109,19 @@ func (l Limits) RefOf(t annotation.Target) (Ref, error) {
 	matches := func(k schema.GroupKind) bool {
 		return strings.EqualFold(t.Kind, k.Kind) && (t.Group == "" || t.Group == k.Group)
 	}
-	for _, kinds := range [...][]Kind{BuiltIn, l.Defined} {
-		for i := range kinds {
-			if k := &kinds[i]; matches(k.GroupKind) && !k.ReadOnly {
-				return Ref{k.GroupKind, t.Name}, nil
-			}
+	for i := range BuiltIn {
+		if k := &BuiltIn[i]; matches(k.GroupKind) && !k.ReadOnly {
+			return Ref{k.GroupKind, t.Name}, nil
 		}
 	}
+	// A name with no group, as rollout/web, means the kind that the administrator has named.
 	if i := slices.IndexFunc(l.Scalable, matches); i >= 0 {
 		return Ref{l.Scalable[i], t.Name}, nil
+	}
+	for i := range l.Defined {
+		if k := &l.Defined[i]; matches(k.GroupKind) && !k.ReadOnly {
+			return Ref{k.GroupKind, t.Name}, nil
+		}
 	}
 	r := Ref{schema.GroupKind{Group: t.Group, Kind: t.Kind}, t.Name}
 	return r, fmt.Errorf("kind %s may not be scaled; the chart's controller.kinds or the controller's --scalable-kinds can allow it", r.Kind)

@@ -14,6 +14,7 @@ var start = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 func TestTheRolloutOfADeployment(t *testing.T) {
 	const done, failed = "NewReplicaSetAvailable", "ProgressDeadlineExceeded"
 	ended := Rollout{Ended: start.Add(time.Second)}
+	pastDeadline := Rollout{Ended: ended.Ended, Failed: true}
 	rolling := Rollout{Phase: RollingOut}
 	// It is to have two replicas.
 	for name, c := range map[string]struct {
@@ -26,8 +27,8 @@ func TestTheRolloutOfADeployment(t *testing.T) {
 		"finished":                          {2, 2, 2, 2, 2, done, false, false, ended},
 		"just edited":                       {3, 2, 2, 2, 2, done, false, false, Rollout{Phase: Unobserved}},
 		"its first, in an init container":   {1, 1, 2, 2, 0, "ReplicaSetUpdated", false, false, rolling},
-		"its first, past the deadline":      {1, 1, 2, 2, 0, failed, false, false, ended},
-		"past it, with no old pod serving":  {2, 2, 3, 1, 0, failed, false, false, ended},
+		"its first, past the deadline":      {1, 1, 2, 2, 0, failed, false, false, pastDeadline},
+		"past it, with no old pod serving":  {2, 2, 3, 1, 0, failed, false, false, pastDeadline},
 		"past it, with the old pods":        {2, 2, 3, 1, 2, failed, false, false, Rollout{Phase: Stuck}},
 		"woken, with pods that crash":       {3, 3, 2, 2, 0, done, false, false, ended},
 		"woken, past its quota":             {3, 3, 0, 0, 0, done, false, true, ended},

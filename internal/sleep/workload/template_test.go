@@ -63,7 +63,7 @@ func TestWhichTemplatesDialAService(t *testing.T) {
 		`args: [migrate, db]`:                         false,
 		`args: [--file=/var/lib/shop.db]`:             false,
 	} {
-		w := &Workload{Hosts: hostsOf(&templateOf(t, "spec: {containers: [{"+container+"}]}").Spec)}
+		w := &Workload{Template: Template{Hosts: hostsOf(&templateOf(t, "spec: {containers: [{"+container+"}]}").Spec)}}
 		if w.Dials(db) != want {
 			t.Errorf("%s has the hosts %q, want it to dial db: %v", container, w.Hosts, want)
 		}

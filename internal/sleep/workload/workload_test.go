@@ -16,23 +16,35 @@ import (
 )
 
 func TestOfScaledObject(t *testing.T) {
-	for text, want := range map[string]string{
-		`spec: {scaleTargetRef: {name: web}}`: "1 Deployment.apps {deployment/web false false false true}",
-		`spec: {scaleTargetRef: {name: web, kind: Rollout, apiVersion: example.com/v1}, minReplicaCount: 1}`:         "1 Rollout.example.com {rollout/web false false false false}",
-		`spec: {scaleTargetRef: {name: db, kind: StatefulSet}, minReplicaCount: 2, idleReplicaCount: 0}`:             "1 StatefulSet.apps {statefulset/db false false false true}",
-		`{metadata: {annotations: {autoscaling.keda.sh/paused-replicas: "0"}}, spec: {scaleTargetRef: {name: web}}}`: "0 Deployment.apps {deployment/web false false false true}",
-		`{metadata: {annotations: {autoscaling.keda.sh/paused-replicas: "2"}}, spec: {scaleTargetRef: {name: web}}}`: "1 Deployment.apps {deployment/web true false false true}",
-		`{metadata: {annotations: {wakeproxy.io/paused-for-sleep: "true"}}, spec: {scaleTargetRef: {name: web}}}`:    "0 Deployment.apps {deployment/web false true false true}",
-		`{metadata: {annotations: {autoscaling.keda.sh/paused: "true"}}, spec: {scaleTargetRef: {name: web}}}`:       "1 Deployment.apps {deployment/web true false false true}",
-		`metadata: {annotations: {wakeproxy.io/paused-for-sleep: "true", autoscaling.keda.sh/paused-replicas: "2"}}`: "1 Deployment.apps {deployment/ true false true true}",
+	const queue = "triggers: [{type: cpu}, {type: kafka}]"
+	web := Ref{Deployment, "web"}
+	for _, c := range []struct {
+		annotations, spec, status string
+		replicas                  int32
+		want                      Scaler
+	}{
+		{replicas: 1},
+		{spec: queue, want: Scaler{HasTriggers: true, GoesToZero: true, HidesTriggers: true}},
+		{spec: queue + ", minReplicaCount: 2, idleReplicaCount: 0", status: "triggersActivity: {a: {isActive: false}, b: {isActive: true}}", want: Scaler{HasTriggers: true, GoesToZero: true, Triggered: true}},
+		{spec: queue + ", minReplicaCount: 1", status: `conditions: [{type: Active, status: "True"}]`, replicas: 1, want: Scaler{HasTriggers: true, Triggered: true}},
+		{spec: queue, status: `conditions: [{type: Active, status: "True"}], triggersActivity: {a: {isActive: false}}`, want: Scaler{HasTriggers: true, GoesToZero: true}},
+		{spec: "scaleTargetRef: {name: web, kind: Rollout, apiVersion: example.com/v1}", replicas: 1, want: Scaler{Target: Ref{schema.GroupKind{Group: "example.com", Kind: "Rollout"}, "web"}}},
+		{annotations: `autoscaling.keda.sh/paused-replicas: "0"`, want: Scaler{PausedByOwner: true}},
+		{annotations: `autoscaling.keda.sh/paused-replicas: "2"`, replicas: 1, want: Scaler{PausedByOwner: true, Pinned: true}},
+		{annotations: `autoscaling.keda.sh/paused: "true"`, replicas: 1, want: Scaler{PausedByOwner: true, Pinned: true}},
+		{annotations: `wakeproxy.io/paused-for-sleep: "true"`, want: Scaler{SetForSleep: true}},
+		{annotations: `wakeproxy.io/paused-for-sleep: "true", autoscaling.keda.sh/paused-replicas: "2"`, replicas: 1, want: Scaler{PausedByOwner: true, Pinned: true}},
 	} {
 		var o unstructured.Unstructured
+		text := fmt.Sprintf("{metadata: {annotations: {%s}}, spec: {%s}, status: {%s}}", c.annotations, c.spec, c.status)
+		if c.want.Target == (Ref{}) {
+			text, c.want.Target = strings.Replace(text, "spec: {", "spec: {scaleTargetRef: {name: web}, ", 1), web
+		}
 		if err := utilyaml.Unmarshal([]byte(text), &o.Object); err != nil {
 			t.Fatal(err)
 		}
-		w := OfScaledObject(&o)
-		if got := fmt.Sprintf("%d %v %v", w.Replicas, w.Scaler.Target.Kind, *w.Scaler); got != want {
-			t.Errorf("%s:\ngot  %s\nwant %s", text, got, want)
+		if w := OfScaledObject(&o); w.Replicas != c.replicas || *w.Scaler != c.want {
+			t.Errorf("%s:\ngot  %d %+v\nwant %d %+v", text, w.Replicas, *w.Scaler, c.replicas, c.want)
 		}
 	}
 }

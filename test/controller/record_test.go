@@ -171,6 +171,8 @@ func fillIn(v reflect.Value) {
 		*target = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 	case *netip.Addr:
 		*target = netip.MustParseAddr("10.0.0.1")
+	case *map[string]string:
+		*target = map[string]string{"key": "text"}
 	default:
 		switch v.Kind() {
 		case reflect.Struct:

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -252,8 +253,11 @@ func applicationTests(controller string) map[string]func(*tenant) {
 			n.scaleWeb(0)
 			n.checkRefusedAndAsleep("web", address)
 		},
-		"KEDA is paused and resumed":                testKEDA,
-		"the controller may only suspend a CronJob": testTheControllerMayOnlyPause,
+		"KEDA is paused and resumed, if it goes by CPU alone": testKEDAByCPU,
+		"KEDA with a minimum of 0 keeps a pod that is in use": func(n *tenant) { testKEDAByQueue(n, 0) },
+		"KEDA with a minimum of 1 hears a message in a sleep": func(n *tenant) { testKEDAByQueue(n, 1) },
+		"a deploy wakes it, and a broken one fails":           testDeploys,
+		"the controller may only suspend a CronJob":           testTheControllerMayOnlyPause,
 	}
 }
 
@@ -280,11 +284,24 @@ func TestApplications(t *testing.T) {
 		n.newUnit(annotation.IdleAfter + "=1h")
 		n.run("idle", "--all")
 		n.awaitUnitAsleep()
+		// This one is paused, and its wake has KEDA keep a pod.
+		paused := w.tenant(t)
+		paused.app("web", 1, annotation.IdleAfter, "1h")
+		keda := paused.standInForKEDA(0, "rabbitmq")
+		paused.awaitScalerKnown()
+		paused.awaitStatus("scaledobject/web wants pods")
+		keda.hasMessage.Store(false)
+		paused.awaitAsleep("web", "web")
+		paused.annotate("web", annotation.Paused+"=true")
+		keda.stop()
 		lab.Must(t, lab.Equal("the exit code", controller.Stop(t), 0))
+		w.Kubectl(t, "", "run", "started", "--image=none", "--annotations="+annotation.Reprobe+"=3")
+
 		lab.Self().Run(t, wakeproxy("leave", "--kubeconfig", w.Admin)...)
 		n.awaitUnitUp()
-		left := w.Kubectl(t, "", "get", "services,endpointslices,sleepgroups", "-A", "-o", "yaml")
-		for _, ours := range []string{annotation.Inherited, annotation.SavingsKey, annotation.UnitName, "SleepGroup"} {
+		paused.awaitPods("web", 1)
+		left := w.Kubectl(t, "", "get", "services,endpointslices,sleepgroups,deployments,statefulsets,cronjobs,scaledobjects,pods", "-A", "-o", "yaml", "--show-managed-fields")
+		for _, ours := range []string{annotation.Inherited, "status.wakeproxy.io", annotation.UnitName, "SleepGroup", "manager: wakeproxy\n", annotation.Reprobe, workload.ForceActivation} {
 			lab.Must(t, lab.Equal("whether there is "+ours, strings.Contains(left, ours), false))
 		}
 	})

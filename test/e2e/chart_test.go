@@ -58,6 +58,10 @@ func TestTheChartsValues(t *testing.T) {
 		"image=x,mode=replace,apiServer=https://a": "needs clusterCIDR",
 		"image=x,agent.metricsPort=10249":          "kube-proxy's",
 		"image=x,agent.args={--drain-timeout=1m}":  "agent.drainSeconds",
+
+		`image=x,controller.kinds.Kafka\.kafka\.strimzi\.io.enabled=true`:      "never sleeps",
+		`image=x,controller.kinds.Rabbit\.rabbitmq\.com.enabled=true`:          "not among the shipped kinds",
+		`image=x,controller.kinds.Rollout\.argoproj\.io.stop.field=status.off`: "stop",
 	} {
 		fails(t, lab.Self(), lab.Command{Args: helmTemplate(t, "--set="+values)}, why)
 	}

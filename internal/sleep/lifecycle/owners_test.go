@@ -69,6 +69,13 @@ func TestCloudNativePG(t *testing.T) {
 			b.log = nil
 			b.after(stopTime).did("StillRunning", "asleep")
 		},
+		"a wake lets a hibernation finish first, but does not wait long": func(b *bench) {
+			b.withPostgres().annotate("web", "idle-after=48h")
+			b.after(0).idle().call("web").after(10 * time.Second).has("db=0")
+			b.merge("db", `status: {conditions: [{type: cnpg.io/hibernation, status: "True"}]}`)
+			b.after(0).has("db=1").merge("db", "status: {conditions: null}")
+			b.after(time.Minute).idle().call("web").after(stopWait + time.Second).has("db=1")
+		},
 		"one that is not healthy stays up": func(b *bench) {
 			b.withPostgres().merge("db", "status: {phase: Switchover in progress}")
 			b.after(time.Hour).has("db=1").says("awake: cluster/db is in mid-rollout")

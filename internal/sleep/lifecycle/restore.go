@@ -23,6 +23,10 @@ import (
 // brings the objects back one by one.
 const keepMissing = 10 * time.Minute
 
+// stopWait is how long a wake lets an operator finish stopping a workload. A database that is started again with only its
+// primary gone fails over.
+const stopWait = 30 * time.Second
+
 func (s *step) forgetRestored() {
 	for _, c := range s.counts {
 		c.restored, c.fenceRejected = false, false
@@ -173,6 +177,9 @@ func (s *step) mustWaitToRestore(r workload.Ref) bool {
 	}
 	if s.wake == nil || s.replicas(r) > 0 {
 		return false
+	}
+	if w := s.Workloads[r]; w != nil && w.IsOperators && (w.StillRuns || w.Replicas > 0) && s.clock.Within(stopWait, clock.Later(s.count(r).stoppedAt, s.spec.IdledAt)) {
+		return true
 	}
 	if w := s.Workloads[r]; w != nil && w.Scaler != nil {
 		r = w.Scaler.Target

@@ -90,6 +90,7 @@ func NewSeededCluster(t T, seed func(etcd string)) *Cluster {
 		"--token-auth-file", c.write(t, "tokens", AdminToken+",admin,1,system:masters\n"+ProxyToken+",system:kube-proxy,2\n"),
 		"--service-account-key-file", keyFile, "--service-account-signing-key-file", keyFile, "--service-account-issuer=lab",
 		"--disable-admission-plugins=ServiceAccount,TaintNodesByCondition", "--endpoint-reconciler-type=none", "--enable-priority-and-fairness=false",
+		"--feature-gates=HPAScaleToZero=true",
 	}
 	c.Config = &rest.Config{
 		Host: fmt.Sprintf("https://%s:%d", apiAddress, port), BearerToken: AdminToken, QPS: -1,

@@ -231,18 +231,29 @@ func Bulk(cidr string, offset int) string {
 	return netip.AddrFrom4([4]byte{b[0], b[1] + byte(offset>>16), b[2] + byte(offset>>8), byte(offset)}).String()
 }
 
-// KEDADefinition has the names of KEDA's, and leaves the fields open.
-const KEDADefinition = `
+// Definition returns a custom resource definition that leaves the fields open. It has a scale subresource, unless
+// replicasField is "".
+func Definition(kind, plural, apiVersion, replicasField string) string {
+	group, version, _ := strings.Cut(apiVersion, "/")
+	scale := ""
+	if replicasField != "" {
+		scale = fmt.Sprintf(", scale: {specReplicasPath: .spec.%s, statusReplicasPath: .status.%[1]s}", replicasField)
+	}
+	return fmt.Sprintf(`
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
-metadata: {name: scaledobjects.keda.sh}
+metadata: {name: %[2]s.%[3]s}
 spec:
-  group: keda.sh
-  names: {kind: ScaledObject, plural: scaledobjects}
+  group: %[3]s
+  names: {kind: %[1]s, plural: %[2]s}
   scope: Namespaced
   versions:
-    - name: v1alpha1
+    - name: %[4]s
       served: true
       storage: true
-      subresources: {status: {}}
-      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}`
+      subresources: {status: {}%[5]s}
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}`, kind, plural, group, version, scale)
+}
+
+// KEDADefinition has the names of KEDA's.
+var KEDADefinition = Definition("ScaledObject", "scaledobjects", "keda.sh/v1alpha1", "")

@@ -92,6 +92,10 @@ the controller wrote. It fails if a Service did not wake, and names it. Your own
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalTimeout)
 		defer cancel()
 		lost, err := s.RemoveState(ctx)
+		// One tenant's object must not keep an uninstall from ever finishing.
+		if left := s.Tidy(ctx); left != nil {
+			fmt.Fprintln(cmd.ErrOrStderr(), "warning: some objects still have a field or an annotation of wakeproxy's:", left)
+		}
 		if err == nil {
 			fmt.Fprintln(cmd.OutOrStdout(), "no placeholder or state is left")
 		}

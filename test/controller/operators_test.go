@@ -121,7 +121,7 @@ var operatorTests = map[string]func(*tenant){
 		n.kubectl("", "annotate", "namespace", n.namespace, annotation.Together+"=true", annotation.IdleAfter+"=10s")
 		n.awaitFields("rollout/web", "{.spec.replicas}", "0")
 		n.awaitFields("replicaset/web-1", "{.metadata.generation}", "1")
-		lab.Must(n.t, lab.Has(n.kubectl("", "get", "service/web", "-o", "yaml"), annotation.Workloads+": Rollout.argoproj.io/web"))
+		lab.Must(n.t, lab.Has(n.kubectl("", "get", "service/web", "-o", "yaml"), annotation.Workloads+": Rollout.argoproj.io/web for app=web"))
 	},
 	"a shipped kind that the chart has turned on returns with its count": func(n *tenant) {
 		n.applyAsHelm(`{apiVersion: rabbitmq.com/v1beta1, kind: RabbitmqCluster, metadata: {name: mq}, spec: {replicas: 3}}`)

@@ -63,4 +63,18 @@ func TestLeavingRemovesAllState(t *testing.T) {
 		// Nothing else has this count.
 		lab.Must(t, lab.Equal("whether frozen has its count", strings.Contains(n.annotations("frozen")[annotation.UnidleTargets], `"replicas":2`), true))
 	})
+
+	t.Run("leave, after an uninstall that has skipped it", func(t *testing.T) {
+		w.Kubectl(t, "", "delete", "services", "-A", "--field-selector=metadata.name!=kubernetes")
+		w.Kubectl(t, "", "delete", "sleepgroups", "-A", "--all")
+		n := w.tenant(t)
+		controller, _ := w.StartController(t, w.Config.Host)
+		n.newUnit(annotation.IdleAfter + "=1h")
+		n.run("idle", "--all")
+		n.awaitUnitAsleep()
+		controller.Stop(t)
+		w.Kubectl(t, "", "delete", "crd/sleepgroups.wakeproxy.io")
+		lab.Must(t, lab.Has(lab.Self().Run(t, wakeproxy("leave", "--kubeconfig", n.Admin)...), "no placeholder or state is left"))
+		n.awaitUnitUp()
+	})
 }

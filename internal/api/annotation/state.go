@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/validation"
 )
 
@@ -142,9 +144,21 @@ func EncodeTargets(targets []Target) string {
 	return string(text)
 }
 
-// WorkloadsOf reads the annotation Workloads. A bad value counts as none, and the controller replaces it.
-func WorkloadsOf(annotations map[string]string) []Target {
-	targets, _ := list(annotations[Workloads], parseTarget)
+// EncodeWorkloads returns the value of the annotation Workloads, as in "Rollout.argoproj.io/web for app=web".
+func EncodeWorkloads(names []string, selector labels.Set) string {
+	if len(names) == 0 {
+		return ""
+	}
+	return strings.TrimSuffix(strings.Join(names[:min(len(names), MaxListLength)], ",")+" for "+selector.String(), " for ")
+}
+
+// WorkloadsOf reads that annotation. A value that is bad, or is for another selector, counts as none.
+func WorkloadsOf(s *corev1.Service) []Target {
+	names, selector, _ := strings.Cut(s.Annotations[Workloads], " for ")
+	if names == "" || selector != labels.Set(s.Spec.Selector).String() {
+		return nil
+	}
+	targets, _ := list(names, parseTarget)
 	return targets
 }
 

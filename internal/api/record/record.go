@@ -46,6 +46,7 @@ type Spec struct {
 	// ScaledDownByOthers has the workloads that only a connection to their own Service brings back.
 	ScaledDownByOthers []annotation.Target `json:"scaledDownByOthers,omitempty"`
 	// Revisions has a digest of each workload's pod template as the sleep began, as under Deployment.apps/web.
+	// After the wake it has those that were replaced, until the new template has had a ready pod.
 	Revisions map[string]string `json:"revisions,omitempty"`
 }
 

@@ -93,7 +93,7 @@ var checks = []check{
 	{"RolloutFailed", Warns, inRollout(workload.Stuck)},
 	{"RollingOut", 0, inRollout(workload.RollingOut)},
 	{"RolloutUnobserved", Doubt, inRollout(workload.Unobserved)},
-	{"DeployUnproven", 0, anyRunning(deployIsUnproven)},
+	{"DeployUnproven", 0, anyWorkload(deployIsUnproven)},
 	{"WorkerCoolingDown", 0, anyScaler(keepsWorker)},
 	{CannotHold, Doubt | Wakes, nodeCannotHold},
 	{InUse, 0, anyRunning(isInUse)},
@@ -133,19 +133,14 @@ type Facts struct {
 	Pods func(*group.Service) (pods workload.Pods, known bool)
 	// AwaitsPodOwners reports whether the owners of a Service's pods are about to be known.
 	AwaitsPodOwners func(*group.Service) bool
-	Deploy          Deploy
+	// IsUnproven reports whether a workload was deployed during the last sleep, and has had no ready pod since.
+	IsUnproven func(workload.Ref) bool
 	// AwakeDependent names a Service of another group that depends on this one and must stay awake, or is "".
 	AwakeDependent string
 	// Unrestored says which workload the last wake has yet to scale up, and wraps the cause if it has failed.
 	// Failure is that of a request which a sleep
 	// needs, and Fight says which write something keeps undoing. Each may be nil.
 	Unrestored, Failure, Fight error
-}
-
-// A Deploy is one that has ended a sleep, and whose pods have not been ready yet. It is zero if there is none.
-type Deploy struct {
-	Workload workload.Ref
-	At       time.Time
 }
 
 // A Blocker is what a check has found.

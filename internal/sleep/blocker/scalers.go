@@ -1,7 +1,6 @@
 package blocker
 
 import (
-	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
@@ -20,7 +19,7 @@ func isUnfitForSleep(f *Facts, w *workload.Workload) *finding {
 		return found("%s is paused by its owner", w.Ref()).withRemedy("resume it")
 	case s.HidesTriggers && !s.PausedByOwner && len(f.Users(s.Target)) > 0:
 		result := found("%s scales %s to zero by itself, and its status does not show each trigger", w.Ref(), s.Target).
-			withRemedy("upgrade KEDA to 2.19 or later, give it a minReplicaCount of 1, or set %s to none", annotation.Targets)
+			withRemedy("use KEDA 2.19 or later and no formula, or give it a minReplicaCount of 1")
 		result.quiet = f.Clock.Within(installTime, w.CreationTimestamp.Time)
 		return result
 	}
@@ -44,7 +43,7 @@ func isTriggered(_ *Facts, w *workload.Workload) *finding {
 
 // keepsWorker leaves a worker the time that its autoscaler gives it to finish the last message.
 func keepsWorker(f *Facts, w *workload.Workload) *finding {
-	if s := w.Scaler; !s.GoesToZero || f.KeepsAPod(w) || s.PausedByOwner || f.Replicas(s.Target) == 0 {
+	if s := w.Scaler; !s.GoesToZero || f.NeedsAPod(w) || s.PausedByOwner || f.Replicas(s.Target) == 0 {
 		return nil
 	}
 	return found("%s has yet to scale %s to zero", w.Ref(), w.Scaler.Target)

@@ -15,9 +15,6 @@ import (
 // progressDeadline is a Deployment's default. It bounds an init container, and each step of a StatefulSet's rollout.
 const progressDeadline = 10 * time.Minute
 
-// unprovenDeployTime is longer than a deploy pipeline waits.
-const unprovenDeployTime = 24 * time.Hour
-
 func isOperated(_ *Facts, s *group.Service) *finding {
 	if s.Operated == "" {
 		return nil
@@ -153,12 +150,11 @@ func inRollout(phase workload.RolloutPhase) func(*Facts) *finding {
 
 // deployIsUnproven keeps kubectl rollout status from succeeding at zero replicas. Kubernetes sets no deadline for a
 // rollout that it has once found complete, as it may have done just before the wake.
-func deployIsUnproven(f *Facts, s *group.Service) *finding {
-	r := f.Deploy.Workload
-	if w := f.Workloads[r]; w == nil || w.Rollout.Failed || s.IsUp() || !slices.Contains(s.Targets, r) {
+func deployIsUnproven(f *Facts, r workload.Ref) *finding {
+	if !f.IsUnproven(r) {
 		return nil
 	}
-	return f.foundUntil(f.Deploy.At.Add(unprovenDeployTime), "%s was deployed during a sleep, and has had no ready pod since", r)
+	return found("%s was deployed during a sleep, and has had no ready pod since", r)
 }
 
 // isInitializing is for an init container of a workload that wakes, when its rollout has long counted as ended.

@@ -114,7 +114,7 @@ func (i *idling) request(ctx context.Context, resolved *group.Namespace, names [
 			byGroup[s.Group].names = append(byGroup[s.Group].names, name)
 		default:
 			version, err := i.api.Annotate(ctx, i.namespace, name, "", map[string]string{annotation.PhaseKey: string(annotation.Requested)})
-			if err != nil {
+			if err != nil && ctx.Err() == nil { // one that was cut short may have been made, and must be withdrawn
 				i.fail(name, "cannot sleep: %v", err)
 				continue
 			}

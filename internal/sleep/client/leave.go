@@ -82,28 +82,37 @@ func (c *Client) RemoveState(ctx context.Context) (lost, failed error) {
 			failed = errors.Join(failed, sender.Send(ctx, c.api, request.Action{Request: r}).Err)
 		}
 	})
-	return lost, errors.Join(err, failed, c.tidyWorkloads(ctx), c.tidyPods(ctx))
+	return lost, errors.Join(err, failed)
 }
 
-// tidyWorkloads goes on until none has anything left, as a field that gets its old value back is ours once more.
-func (c *Client) tidyWorkloads(ctx context.Context) error {
-	for again := true; again; {
+// Tidy removes what a controller has left on workloads, autoscalers and pods. It goes on past an object that it cannot change.
+func (c *Client) Tidy(ctx context.Context) (failed error) {
+	// A field that gets its old value back is ours once more, and a request can meet a conflict.
+	const rounds = 5
+	type object struct {
+		namespace string
+		workload.Ref
+	}
+	givenUp := map[object]bool{}
+	for round, again := 1, true; again; round++ {
 		all, err := c.list(ctx, metav1.NamespaceAll)
-		again = false
+		failed, again = errors.Join(failed, err), false
 		for namespace, objects := range all {
 			resolved, _ := group.Resolve(*objects, c.limits)
 			for _, r := range lifecycle.Tidying(resolved, true) {
-				if result := c.sender(namespace).Send(ctx, c.api, request.Action{Request: r}); result.Failed() {
-					err = errors.Join(err, result.Err)
+				o := object{namespace, r.Workload.Ref()}
+				if givenUp[o] {
+					continue
 				}
-				again = true
+				result := c.sender(namespace).Send(ctx, c.api, request.Action{Request: r})
+				if givenUp[o], again = result.Failed() || round == rounds, true; givenUp[o] && result.Err != nil {
+					failed = errors.Join(failed, fmt.Errorf("namespace %s: %w", namespace, result.Err))
+				}
 			}
 		}
-		if err != nil {
-			return err
-		}
+		again = again && round < rounds
 	}
-	return nil
+	return errors.Join(failed, c.tidyPods(ctx))
 }
 
 func (c *Client) tidyPods(ctx context.Context) (failed error) {

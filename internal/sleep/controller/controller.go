@@ -94,6 +94,7 @@ func New(config *rest.Config, settings Settings, registerer prometheus.Registere
 	}
 	c := &Controller{settings: settings, forClients: forClients, api: api, metrics: newMetrics(registerer), queue: newWorkQueue(), reprober: newReprober()}
 	c.pods.watches = map[string]*podWatch{}
+	c.tidier.pauses = workqueue.NewTypedItemExponentialFailureRateLimiter[key](firstTidyPause, longestTidyPause)
 	c.nodes = newNodes(c.queue)
 	c.dispatcher = dispatcher{spawn: c.running.Go, namespaces: map[string]*backlog{}}
 	return c, nil

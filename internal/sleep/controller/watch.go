@@ -3,6 +3,7 @@ package controller
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -40,12 +41,13 @@ func (c *Controller) watch(ctx context.Context) error {
 	})
 	c.cache.slices = forWake.Follow(ctx, cluster.Slices, metav1.NamespaceAll, cache.Indexers{serviceIndex: serviceOfSlice}, c.objectChanged)
 	c.cache.indexed = map[schema.GroupKind]cache.Indexer{group.ServiceKind: follow(forWake, cluster.Services), record.Kind.GroupKind(): follow(records, cluster.Records)}
-	for _, kind := range workload.BuiltIn {
-		c.cache.indexed[kind.GroupKind] = follow(forWake, cluster.Workloads(kind))
-	}
-	// One operator whose conversion webhook is down must not keep everything from waking.
-	for _, kind := range c.settings.Defined {
-		c.cache.indexed[kind.GroupKind] = follow(records, cluster.Workloads(kind))
+	for i, kind := range slices.Concat(workload.BuiltIn, c.settings.Defined) {
+		informers := forWake
+		// Neither an operator's broken conversion webhook nor an older role may keep everything from waking.
+		if i >= len(workload.BuiltIn) || kind.GroupKind == workload.HPA {
+			informers = records
+		}
+		c.cache.indexed[kind.GroupKind] = follow(informers, cluster.Workloads(kind))
 	}
 	c.cache.shared = []cache.Indexer{follow(forWake, cluster.Policies)}
 	forWake.Follow(ctx, cluster.Calls, metav1.NamespaceAll, nil, c.eventChanged)

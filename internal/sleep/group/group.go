@@ -161,8 +161,14 @@ func (g *Group) findWorkloads() {
 // findOperatorsJobs finds those that a sleeper's operator runs, such as its backups.
 func (g *Group) findOperatorsJobs() {
 	for _, w := range g.ordered {
-		isJob := w.IsJob() || w.Schedule != nil
-		if isJob && (g.Sleeps(w.Needs) || w.SpeaksForOwner() && g.Sleeps(g.TopOf(w.Owner))) && !w.NeverSleeps && !slices.Contains(g.Jobs, w) {
+		if !w.IsJob() && w.Schedule == nil || w.Replicas == 0 || w.NeverSleeps {
+			continue
+		}
+		made := w
+		if cronJob := g.Workloads[w.Owner]; cronJob != nil && cronJob.Kind == workload.CronJob {
+			made = cronJob
+		}
+		if (g.Sleeps(w.Needs) || made.SpeaksForOwner() && g.Sleeps(g.TopOf(made.Owner))) && !slices.Contains(g.Jobs, w) {
 			g.Jobs = append(g.Jobs, w)
 		}
 	}

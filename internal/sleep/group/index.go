@@ -79,7 +79,7 @@ func (x *Index) setSettings(settings *Settings) (affected []workload.Ref) {
 
 func (x *Index) tieService(s *corev1.Service, sameSelector bool) (loosened []workload.Ref) {
 	policy := annotation.Parse(s.Annotations)
-	ties := x.limits.CountsOf(slices.Concat(policy.Targets, policy.State.Targets, annotation.WorkloadsOf(s.Annotations))).Refs()
+	ties := x.limits.CountsOf(slices.Concat(policy.Targets, policy.State.Targets, annotation.WorkloadsOf(s))).Refs()
 	for _, name := range policy.DependsOn {
 		ties = append(ties, ServiceRef(name))
 	}
@@ -102,7 +102,7 @@ func concerns(s *corev1.Service, w *workload.Workload) bool {
 
 func (x *Index) tieWorkload(w *workload.Workload, sameLabelsAndHosts bool) (loosened []workload.Ref) {
 	var ties []workload.Ref
-	if w.SpeaksForOwner() {
+	if w.SpeaksForOwner() || w.Kind == workload.Job && w.Replicas > 0 {
 		ties = append(ties, w.Owner)
 	}
 	if w.Scaler != nil {

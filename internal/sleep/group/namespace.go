@@ -160,7 +160,7 @@ func (n *Namespace) finish(s *Service) {
 	hasReadyPods := func(r workload.Ref) bool {
 		return slices.ContainsFunc(n.users[r], func(other *Service) bool { return other.Ready })
 	}
-	s.MayBeEmpty = !s.Ready && s.selectsByAddedLabel() && slices.ContainsFunc(s.selects, hasReadyPods)
+	s.MayBeEmpty = !s.Ready && !slices.ContainsFunc(s.templates, s.selectsAllPodsOf) && slices.ContainsFunc(s.selects, hasReadyPods)
 	for _, name := range s.Policy.DependsOn {
 		if dependency := n.byName[name]; dependency != nil && dependency != s {
 			s.Dependencies = append(s.Dependencies, dependency)

@@ -3,7 +3,6 @@ package group
 import (
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
@@ -21,6 +20,7 @@ func (n *Namespace) linkWorkloads() {
 		if lender := n.Workloads[w.TemplateFrom]; lender != nil {
 			w = new(*w)
 			w.Template, n.Workloads[r], n.lenders[lender.Ref()] = lender.Template, w, true
+			w.NeverSleeps, w.Awake, w.Treatment = w.NeverSleeps || lender.NeverSleeps, slices.Concat(w.Awake, lender.Awake), w.Or(lender.Treatment)
 		}
 		for part, depth := w, 0; part != nil && part.SpeaksForOwner() && depth < maxOwners; part, depth = n.Workloads[part.Owner], depth+1 {
 			n.Owned[part.Owner] = append(n.Owned[part.Owner], w)
@@ -151,19 +151,18 @@ func (n *Namespace) WorkloadsToRemember(s *Service, podOwners []workload.Ref) st
 		}
 	}
 	slices.Sort(names)
-	names = slices.Compact(names)
-	return strings.Join(names[:min(len(names), annotation.MaxListLength)], ",")
+	return annotation.EncodeWorkloads(slices.Compact(names), s.Spec.Selector)
 }
 
-// KeepsAPod reports whether an autoscaler that goes to zero is to keep a pod for a Service's clients, while their
-// group is awake. One of a worker is left to its triggers.
-func (n *Namespace) KeepsAPod(scaler *workload.Workload) bool {
+// NeedsAPod reports whether an autoscaler that goes to zero is to keep a pod for a Service's clients, while their
+// group is awake. A worker is left to its triggers, and so is a workload that wakeproxy would never put to sleep.
+func (n *Namespace) NeedsAPod(scaler *workload.Workload) bool {
 	s := scaler.Scaler
-	if !s.GoesToZero || s.PausedByOwner || s.HidesTriggers && !s.KeepsAPod {
+	if !s.GoesToZero || s.PausedByOwner || s.HidesTriggers || !n.maySleep(s.Target) {
 		return false
 	}
 	return slices.ContainsFunc(n.users[s.Target], func(user *Service) bool {
 		hasItsPods := len(user.selects) == 0 || slices.Contains(user.selects, s.Target)
-		return user.takesPart() && user.Policy.Holds() && slices.Contains(user.Targets, s.Target) && hasItsPods
+		return user.takesPart() && user.Policy.Holds() && user.Policy.IdleAfter > 0 && slices.Contains(user.Targets, s.Target) && hasItsPods
 	})
 }

@@ -110,11 +110,9 @@ func (s *Service) addSlice(slice *Slice) {
 	}
 }
 
-// selectsByAddedLabel reports whether the Service's selector has more than the pod templates do.
-func (s *Service) selectsByAddedLabel() bool {
-	return !slices.ContainsFunc(s.templates, func(w *workload.Workload) bool {
-		return !slices.ContainsFunc(w.AddedLabels, func(key string) bool { return s.Spec.Selector[key] != "" })
-	})
+// selectsAllPodsOf reports false if the Service's selector has a label that the pods are given as they run.
+func (s *Service) selectsAllPodsOf(template *workload.Workload) bool {
+	return !slices.ContainsFunc(template.AddedLabels, func(key string) bool { return s.Spec.Selector[key] != "" })
 }
 
 // IsUp reports whether it has all the endpoints that can be expected.

@@ -17,7 +17,7 @@ var ErrLeftToOthers = errors.New("its targets are none, so scaling is left to ot
 func (n *Namespace) findTargets(s *Service, candidates []*workload.Workload) {
 	var lacksPort *workload.Workload
 	s.templates, lacksPort = s.selected(candidates)
-	s.remembered = n.CountsOf(annotation.WorkloadsOf(s.Annotations)).Refs()
+	s.remembered = n.CountsOf(annotation.WorkloadsOf(s.Service)).Refs()
 	unknownOwner := n.findSelected(s)
 	switch {
 	case s.ownPolicy.NoTargets:
@@ -51,9 +51,12 @@ func (n *Namespace) findSelected(s *Service) (unknownOwner workload.Ref) {
 	for _, w := range s.templates {
 		s.selects = append(s.selects, n.TopOf(w.Ref()))
 	}
-	for _, r := range s.remembered {
+	remembered := s.remembered
+	if len(s.templates) > 0 {
+		remembered = nil
+	}
+	for _, r := range remembered {
 		switch {
-		case len(s.templates) > 0:
 		case n.Allows(r) != nil:
 			unknownOwner = r
 		case n.Workloads[r] != nil || !n.Watches(r):

@@ -35,9 +35,7 @@ func (s *step) stayAsleep() {
 		s.requestWake(wakeRequest{cause: s.explain(s.blockers[0])})
 		return
 	}
-	redeployed, isDeployed := s.deployed()
-	if isDeployed && s.replicas(redeployed) == 0 {
-		s.wakeForDeploy(redeployed)
+	if s.wakeForDeploy() {
 		return
 	}
 	ready := slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.Ready })
@@ -69,7 +67,7 @@ func (s *step) stayAsleep() {
 // yield leaves a group to whoever scaled it up, for one idle period or, to end a fight, for longer.
 func (s *step) yield() {
 	s.undone++
-	if _, isDeployed := s.deployed(); isDeployed || s.clock.Now.Sub(s.spec.IdledAt) > undoTime {
+	if slices.ContainsFunc(s.Sleepers, s.isRedeployed) || s.clock.Now.Sub(s.spec.IdledAt) > undoTime {
 		s.undone = 0
 	}
 	wake := wakeRequest{cause: "something else scaled it up", byOthers: true}

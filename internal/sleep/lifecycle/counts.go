@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -66,6 +67,7 @@ func (s *step) count(r workload.Ref) *count {
 		*c = count{}
 	case w == nil:
 	case workload.IsNewer(w.ResourceVersion, c.Version) || w.ResourceVersion != c.Version && s.clock.Now.Sub(c.repliedAt) > replyOverrules:
+		c.lastUp = cmp.Or(c.lastUp, max(0, w.StoppedFrom))
 		c.set(w.Count(), s.clock.Now)
 		fallthrough
 	default:

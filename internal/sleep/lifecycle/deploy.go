@@ -1,15 +1,16 @@
 package lifecycle
 
 import (
-	"slices"
 	"strconv"
+	"time"
 
-	"github.com/wakeproxy/wakeproxy/internal/sleep/blocker"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 // At zero replicas any rollout succeeds at once, so a visitor would be the first to meet a broken image.
+
+// unprovenTime is longer than a deploy pipeline waits.
+const unprovenTime = 24 * time.Hour
 
 // revisionOf returns "" for a workload that has no pod template, as far as is known.
 func (s *step) revisionOf(r workload.Ref) string {
@@ -19,34 +20,52 @@ func (s *step) revisionOf(r workload.Ref) string {
 	return ""
 }
 
-func (s *step) revisions() map[string]string {
-	revisions := map[string]string{}
+// noteRevisions is for the start of a sleep.
+func (s *step) noteRevisions() {
+	s.revisions = map[string]string{}
 	for _, r := range s.Sleepers {
 		if revision := s.revisionOf(r); revision != "" {
-			revisions[r.InFull()] = revision
+			s.revisions[r.InFull()] = revision
 		}
 	}
-	return revisions
 }
 
-// deployed returns a workload that a wake would start, and that has got a new pod template during the sleep.
-func (s *step) deployed() (r workload.Ref, found bool) {
+// isRedeployed reports whether a workload has got a new pod template since the last sleep began.
+func (s *step) isRedeployed(r workload.Ref) bool {
+	if len(s.revisions) == 0 {
+		return false
+	}
+	was, is := s.revisions[r.InFull()], s.revisionOf(r)
+	return was != is && was != "" && is != ""
+}
+
+// wakeForDeploy is urgent, because the tool that deploys is looking at the workload's status just now. It leaves a
+// deploy that has set the count too.
+func (s *step) wakeForDeploy() (woken bool) {
 	for _, r := range s.restore.Refs() {
-		if was, is := s.sleep.revisions[r.InFull()], s.revisionOf(r); was != is && was != "" && is != "" {
-			return r, true
+		if s.isRedeployed(r) && s.replicas(r) == 0 {
+			s.requestWake(wakeRequest{cause: r.String() + " has a new pod template", urgent: true})
+			return true
 		}
 	}
-	return r, false
+	return false
 }
 
-// wakeForDeploy is urgent, because the tool that deploys is looking at the workload's status just now.
-func (s *step) wakeForDeploy(r workload.Ref) {
-	s.deploy = blocker.Deploy{Workload: r, At: s.clock.Now}
-	s.requestWake(wakeRequest{cause: r.String() + " has a new pod template", urgent: true})
+func (s *step) isUnproven(r workload.Ref) bool {
+	w := s.Workloads[r]
+	return s.isRedeployed(r) && w.NoPodReady && !w.Rollout.Failed && s.clock.Within(unprovenTime, s.status.LastWake.At)
 }
 
-func (s *step) noteDeployProven() {
-	if !slices.ContainsFunc(s.Members, func(m *group.Service) bool { return !m.IsUp() && slices.Contains(m.Targets, s.deploy.Workload) }) {
-		s.deploy = blocker.Deploy{}
+// forgetProvenRevisions is for a group that is awake.
+func (s *step) forgetProvenRevisions() {
+	var left map[string]string
+	for _, r := range s.Sleepers {
+		if s.isUnproven(r) {
+			if left == nil {
+				left = map[string]string{}
+			}
+			left[r.InFull()] = s.revisions[r.InFull()]
+		}
 	}
+	s.revisions = left
 }

@@ -12,6 +12,12 @@ func (b *bench) redeploy(name string) *bench {
 	return b.after(0)
 }
 
+// breakImage deploys a template whose pods never become ready.
+func (b *bench) breakImage(name string) *bench {
+	b.editWorkload(name, func(w *workload.Workload) { w.Revision, w.NoPodReady = w.Revision+1, true })
+	return b.after(0)
+}
+
 func TestADeployWakes(t *testing.T) {
 	runOnBench(t, map[string]func(*bench){
 		"for one idle period": func(b *bench) {
@@ -44,12 +50,20 @@ func TestADeployWakes(t *testing.T) {
 		},
 		"one that is never ready stays up, so that no wait for it succeeds at zero": func(b *bench) {
 			b.redeploy("web").asleep()
-			b.redeploy("web").after(23 * time.Hour).has("web=3").says("awake: no endpoint is ready; deployment/web was deployed during a sleep")
+			b.breakImage("web").after(time.Hour).restart()
+			b.after(22 * time.Hour).has("web=3").says("awake: no endpoint is ready; deployment/web was deployed during a sleep")
 			b.after(2 * time.Hour).has("web=0")
+		},
+		"so does a worker, which is deployed just after the wake has begun": func(b *bench) {
+			b.asUnit().editWorkload("worker", func(w *workload.Workload) { w.Revision = 1 })
+			b.redeploy("web").asleep()
+			b.redeploy("web").breakImage("worker").podsFollow().after(time.Hour).says("awake: deployment/worker was deployed during a sleep")
+			b.editWorkload("worker", func(w *workload.Workload) { w.NoPodReady = false })
+			b.after(0).has(unitAsleep)
 		},
 		"unless Kubernetes has found that it has failed": func(b *bench) {
 			b.redeploy("web").asleep()
-			b.redeploy("web").editWorkload("web", func(w *workload.Workload) { w.Rollout.Failed = true })
+			b.breakImage("web").editWorkload("web", func(w *workload.Workload) { w.Rollout.Failed = true })
 			b.after(time.Hour).has("web=0")
 		},
 	})

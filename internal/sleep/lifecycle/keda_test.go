@@ -146,6 +146,56 @@ func TestKEDAWithTriggers(t *testing.T) {
 			b.has("api=0 cron=0 keda=0 retired=0 web=0 worker=0").scale("worker", 1)
 			b.after(0).has("api=2 cron=1 keda=0 retired=0 web=3 worker=1").holds(b.t, "keda", "map[]")
 		},
+		"the copies of our marks on KEDA's own HPA are left alone": func(b *bench) {
+			b.merge("hpa", `{apiVersion: autoscaling/v2, kind: HorizontalPodAutoscaler, spec: {minReplicas: 1}, metadata: {
+				annotations: {status.wakeproxy.io/previous: "{}"}, ownerReferences: [{apiVersion: keda.sh/v1alpha1, kind: ScaledObject, name: keda, controller: true}]}}`)
+			b.after(time.Hour).holds(b.t, "hpa", "map[status.wakeproxy.io/previous:{}]")
+		},
+		"an old value of the wrong type is a stale mark": func(b *bench) {
+			b.addScaler("web", byQueue, 0)
+			b.annotateScaler(`autoscaling.keda.sh/force-activation: "true", status.wakeproxy.io/previous: '{"autoscaling.keda.sh/force-activation":5}'`)
+			b.after(0).holds(b.t, "keda", "map[autoscaling.keda.sh/force-activation:true]")
+		},
+		"an active formula keeps it up, though no single trigger shows that": func(b *bench) {
+			b.asUnit().addScaler("worker", byQueue, 1)
+			b.merge("keda", `{spec: {advanced: {scalingModifiers: {formula: a, target: "1"}}}, status: {conditions: [{type: Active, status: "True", reason: ScalerActive}]}}`)
+			b.after(time.Hour).replicasAre("worker", 4)
+		},
+		"and with a minimum of 0, a formula is left to KEDA": func(b *bench) {
+			b.addScaler("web", byQueue, 0)
+			b.merge("keda", `{spec: {advanced: {scalingModifiers: {formula: a, target: "1"}}}, status: {conditions: [{type: Active, status: "True", reason: ScalerActive}]}}`)
+			b.after(time.Hour).replicasAre("web", 3)
+		},
+		"so is a Service with only unidle": func(b *bench) {
+			b.annotate("web", "idle-after=", "unidle=true")
+			b.addScaler("web", byQueue, 0)
+			b.after(3*time.Hour).holds(b.t, "keda", "map[]")
+		},
+		"or one that is observed": func(b *bench) {
+			b.annotate("web", "observe=true")
+			b.addScaler("web", byQueue, 0)
+			b.after(time.Hour).holds(b.t, "keda", "map[]")
+		},
+		"or a workload that may not sleep": func(b *bench) {
+			b.editWorkload("web", func(w *workload.Workload) { w.LocalData.Where = "the emptyDir data" })
+			b.addScaler("web", byQueue, 0)
+			b.after(3*time.Hour).holds(b.t, "keda", "map[]")
+		},
+		"our idle count goes once the workload runs, though the state is lost": func(b *bench) {
+			b.addScaler("web", byQueue, 1)
+			b.asleep()
+			b.addService("web", "web", "idle-after=10m")
+			b.forget().after(time.Minute).scale("web", 1)
+			b.used["web"] = true
+			b.podsFollow().after(time.Hour).holds(b.t, "keda", "map[] idleReplicaCount=<nil>", "idleReplicaCount")
+		},
+		"it keeps a pod of a kind that is not watched too": func(b *bench) {
+			b.scale("rollout", 2)
+			b.editWorkload("web", func(w *workload.Workload) { w.Owner = ref(rollouts, "rollout") })
+			b.addScaler("rollout, kind: Rollout, apiVersion: example.com/v1", byQueue, 0)
+			b.used["web"] = true
+			b.after(time.Hour).replicasAre("keda", 1)
+		},
 		"a pause that an earlier release has made ends, since it hears no trigger": func(b *bench) {
 			b.asUnit().addScaler("worker", byCPU, 1)
 			b.asleep()

@@ -1,7 +1,6 @@
 package lifecycle
 
 import (
-	"maps"
 	"slices"
 	"time"
 
@@ -68,6 +67,9 @@ func (s *step) loadOwnRecord(own *record.SleepGroup) {
 		if !sameSpec(own.Spec, s.wholeSpec()) && (stored == nil || !sameSpec(own.Spec, stored.Spec)) {
 			s.takeOver(own.Spec)
 		}
+		if len(own.Spec.Revisions) > 0 && own.Spec.IdledAt.Equal(s.spec.IdledAt) {
+			s.revisions = own.Spec.Revisions
+		}
 	}
 }
 
@@ -95,7 +97,6 @@ func (s *step) takeOver(spec record.Spec) {
 	s.spec = record.Spec{Phase: record.Awake, Stopping: stopping}
 	if spec.Phase == record.Settling || spec.Phase == record.Asleep || !spec.IdledAt.IsZero() {
 		s.adoptSleep(spec.IdledAt, spec.IdledByOthers, true)
-		maps.Copy(s.sleep.revisions, spec.Revisions)
 	}
 	switch spec.Phase {
 	case record.Settling:

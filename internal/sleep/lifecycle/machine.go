@@ -42,7 +42,8 @@ type Machine struct {
 	// restoreBegan is when the last wake did. scaledUp has the workloads that it has scaled, until an Event has told of them.
 	restoreBegan time.Time
 	scaledUp     workload.Counts
-	deploy       blocker.Deploy
+	// revisions is as in record.Spec. It is replaced, and never changed.
+	revisions map[string]string
 	// undone counts the sleeps in a row that something else has soon undone.
 	undone int
 	// warned has the last message of each Warning.
@@ -65,6 +66,8 @@ type serviceMemory struct {
 	notReadyAt, readyAt time.Time
 	// lastWakeFailed is set from a wake's time-out, or a sleep that finds no ready pod, until it is awake with one.
 	lastWakeFailed bool
+	// readyBeforeSleep is set if it is known to have had a ready endpoint as the last sleep began.
+	readyBeforeSleep bool
 	// timeoutUntold is set from a wake's time-out until an Event has said why.
 	timeoutUntold bool
 	pods          workload.Pods
@@ -73,6 +76,7 @@ type serviceMemory struct {
 	podOwners       []workload.Ref
 	podsDigest      uint64
 	podOwnersReadAt time.Time
+	selector        map[string]string
 }
 
 type dependentsWake struct {
@@ -109,7 +113,8 @@ func newStep(m *Machine, g *group.Group, in *Input, c *clock.Clock, others map[*
 		}
 	}
 	s := &step{Machine: m, Group: g, in: in, clock: c, others: others, requested: map[dependentsWake]bool{}}
-	s.facts = blocker.Facts{Group: g, Clock: c, Fleet: in.Fleet, Idle: &m.idle, Inspector: &m.inspector, Listed: g.ListPods(c), Replicas: s.replicas, AwaitsPodOwners: s.awaitsPodOwners}
+	s.facts = blocker.Facts{Group: g, Clock: c, Fleet: in.Fleet, Idle: &m.idle, Inspector: &m.inspector, Listed: g.ListPods(c), Replicas: s.replicas}
+	s.facts.AwaitsPodOwners, s.facts.IsUnproven = s.awaitsPodOwners, s.isUnproven
 	s.facts.Pods = func(service *group.Service) (workload.Pods, bool) { return s.podsOf(service, resyncPeriod) }
 	s.rememberServices()
 	for _, r := range in.Results[g.Name] {
@@ -133,6 +138,7 @@ func (s *step) rememberServices() {
 			m = &serviceMemory{readyAt: s.clock.Now}
 		}
 		s.memories[service.UID] = m
+		s.updatePodOwners(service)
 		if !service.Ready {
 			m.notReadyAt = s.clock.Now
 			continue

@@ -94,6 +94,13 @@ func (a *api) holds(t testing.TB, name, annotations string, specFields ...string
 	}
 }
 
+func (b *bench) replicasAre(name string, want int32) {
+	b.t.Helper()
+	if got := b.workloads[name].Replicas; got != want {
+		b.t.Errorf("%s has %d replicas, want %d", name, got, want)
+	}
+}
+
 // selectBy makes a Service with any selector.
 func (a *api) selectBy(name string, selector map[string]string, annotations ...string) {
 	a.addService(name, "", annotations...)

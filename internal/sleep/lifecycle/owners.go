@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"maps"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
@@ -36,9 +37,20 @@ func (s *step) readPodOwners() {
 	}
 }
 
+// updatePodOwners follows the owners further, as more of them come into the group's component of the Index.
+func (s *step) updatePodOwners(service *group.Service) {
+	m := s.memoryOf(service)
+	if !maps.Equal(m.selector, service.Spec.Selector) {
+		m.podOwners, m.podsDigest, m.selector = nil, 0, service.Spec.Selector
+	}
+	for i, r := range m.podOwners {
+		m.podOwners[i] = s.TopOf(r)
+	}
+}
+
 func (s *step) applyPodOwners(sent request.ReadPodOwners, r request.Result) {
 	service := s.Service(sent.Service)
-	if service == nil || service.Group != s.Group || r.Err != nil || !s.spec.IdledAt.IsZero() {
+	if service == nil || service.Group != s.Group || r.Err != nil || !s.spec.IdledAt.IsZero() || !maps.Equal(sent.Selector, service.Spec.Selector) {
 		return
 	}
 	m := s.memoryOf(service)

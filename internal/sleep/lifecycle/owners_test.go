@@ -64,6 +64,16 @@ func TestCloudNativePG(t *testing.T) {
 				b.t.Errorf("there are still slices: %v", b.placeholders)
 			}
 		},
+		"but with two instances that Service is held until the replica is up": func(b *bench) {
+			b.withPostgres().merge("db", "spec: {instances: 2}")
+			b.podOwners["db-ro"] = postgres
+			b.hibernated().call("web")
+			b.podOwners["web"] = postgres
+			b.after(time.Second)
+			if !b.stored("db-ro").Idled() {
+				b.t.Errorf("db-ro has no endpoint, and is released; %d placeholders", len(b.placeholders))
+			}
+		},
 		"one that does not stop is told of": func(b *bench) {
 			b.withPostgres().after(11 * time.Minute).says("asleep: cluster/db has not stopped yet")
 			b.log = nil
@@ -167,6 +177,12 @@ func TestArgoRollouts(t *testing.T) {
 			b.redeploy("web").asleep()
 			b.redeploy("web").has("argo=2 web=0")
 		},
+		"never in a lent pod template counts": func(b *bench) {
+			b.asUnit().scale("worker", 0)
+			b.annotateWorkload("worker", "idle-after=never")
+			b.merge("argo", `{apiVersion: argoproj.io/v1alpha1, kind: Rollout, spec: {replicas: 2, workloadRef: {apiVersion: apps/v1, kind: Deployment, name: worker}}}`)
+			b.after(time.Hour).replicasAre("argo", 2)
+		},
 		"one that only its pods lead to sleeps with its namespace": func(b *bench) {
 			clear(b.workloads)
 			clear(b.ready)
@@ -175,7 +191,7 @@ func TestArgoRollouts(t *testing.T) {
 			b.add(workload.ReplicaSet, "set", 2)
 			b.editWorkload("set", func(w *workload.Workload) { w.Owner = argo })
 			b.podOwners["web"] = ref(workload.ReplicaSet, "set")
-			b.after(11*time.Minute).has("argo=0 set=2").remembers("web", "Rollout.argoproj.io/argo")
+			b.after(11*time.Minute).has("argo=0 set=2").remembers("web", "Rollout.argoproj.io/argo for app=web")
 		},
 	})
 }
@@ -190,7 +206,7 @@ func TestOwners(t *testing.T) {
 		"a label that is given at run time needs no targets, and the answer outlasts the pods": func(b *bench) {
 			b.selectBy("web", primary, "idle-after=10m")
 			b.podOwners["web"] = ref(workload.Deployment, "web")
-			b.after(11*time.Minute).has("web=0").remembers("web", "Deployment.apps/web")
+			b.after(11*time.Minute).has("web=0").remembers("web", "Deployment.apps/web for app=web,role=primary")
 			clear(b.podOwners)
 			clear(b.ready)
 			b.restart()
@@ -207,6 +223,46 @@ func TestOwners(t *testing.T) {
 			}
 			b.annotate("web", "idle-after=", "hold=")
 			b.after(time.Hour).has("web=3").nothingIsWritten()
+		},
+		"a wake holds such a Service until a pod has the label": func(b *bench) {
+			b.asUnit().scale("db", 2)
+			b.ready["db"] = true
+			b.addService("db-all", "db")
+			b.selectBy("primary", map[string]string{"tier": "db", "role": "primary"})
+			b.podOwners["primary"] = ref(workload.Deployment, "db")
+			b.after(11 * time.Minute)
+			clear(b.podOwners)
+			b.asleep()
+			b.replicasAre("db", 0)
+			b.call("web").podsFollow()
+			if !b.stored("primary").Idled() {
+				b.t.Errorf("primary has no endpoint, and is released; placeholders: %v", len(b.placeholders))
+			}
+		},
+		"it forgets its workload when its selector changes": func(b *bench) {
+			b.selectBy("web", map[string]string{"app": "web", "role": "primary"}, "idle-after=10m")
+			b.podOwners["web"] = ref(workload.Deployment, "web")
+			b.after(time.Minute)
+			b.services["web"].Spec.Selector = map[string]string{"app": "next"}
+			b.annotate("web")
+			clear(b.podOwners)
+			b.after(time.Hour).replicasAre("web", 3)
+		},
+		"an owner's old count is on the owner too": func(b *bench) {
+			b.merge("queue", `{apiVersion: example.test/v1, kind: Queue, spec: {nodes: {count: 5}}}`)
+			b.editWorkload("web", func(w *workload.Workload) { w.Owner = queue })
+			b.asleep()
+			b.addService("web", "web", "idle-after=10m")
+			b.forget().after(time.Minute).call("web").replicasAre("queue", 5)
+		},
+		"the Job of an owner's CronJob keeps it up": func(b *bench) {
+			b.merge("queue", `{apiVersion: example.test/v1, kind: Queue, spec: {nodes: {count: 5}}}`)
+			b.editWorkload("web", func(w *workload.Workload) { w.Owner = queue })
+			b.add(workload.CronJob, "backup", 1)
+			b.editWorkload("backup", func(w *workload.Workload) { w.Owner = queue })
+			b.add(workload.Job, "backup-1", 1)
+			b.editWorkload("backup-1", func(w *workload.Workload) { w.Owner = ref(workload.CronJob, "backup") })
+			b.after(time.Hour).replicasAre("queue", 5)
 		},
 		"pods of an unknown owner stay up": func(b *bench) {
 			b.selectBy("web", map[string]string{"cache": "main"}, "idle-after=10m")

@@ -1,6 +1,8 @@
 package lifecycle
 
 import (
+	"slices"
+
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
@@ -8,14 +10,17 @@ import (
 
 // mustKeepAPod reports whether an autoscaler has to be changed before its workload can stay up.
 func (s *step) mustKeepAPod(scaler *workload.Workload) bool {
-	return scaler.Scaler.SetForSleep || s.KeepsAPod(scaler) && s.replicas(scaler.Ref()) == 0
+	return scaler.Scaler.SetForSleep || s.NeedsAPod(scaler) && s.replicas(scaler.Ref()) == 0
 }
 
 // keepPods is for a group that is awake. An autoscaler that goes to zero knows nothing of its workload's clients.
 func (s *step) keepPods() {
 	for _, r := range s.Sleepers {
 		scaler := s.Scalers[r]
-		if scaler == nil || s.replicas(r) == 0 || !s.KeepsAPod(scaler) || s.isToBeRestored(scaler.Ref()) {
+		if scaler == nil || !s.mustKeepAPod(scaler) || s.isToBeRestored(scaler.Ref()) {
+			continue
+		}
+		if s.atZero(r) || !s.Watches(r) && !slices.ContainsFunc(s.Users(r), (*group.Service).IsUp) {
 			continue
 		}
 		switch c := s.count(scaler.Ref()); {
@@ -36,11 +41,11 @@ func (s *step) startedByScaler(r workload.Ref) *workload.Workload {
 	return scaler
 }
 
-// Tidying returns the requests that take from the workloads what wakeproxy no longer needs there. With all, no autoscaler
-// is to keep a pod.
+// Tidying returns the requests that take from the workloads what wakeproxy no longer needs there. With all, every
+// autoscaler is to be as its owner wrote it.
 func Tidying(n *group.Namespace, all bool) (requests []request.Tidy) {
 	for _, w := range n.Workloads {
-		undo := w.Scaler != nil && w.Scaler.KeepsAPod && (all || !n.KeepsAPod(w))
+		undo := w.Scaler != nil && (w.Scaler.KeepsAPod && (all || !n.NeedsAPod(w)) || w.Scaler.SetForSleep && all)
 		if undo || w.Leftovers != (workload.Leftovers{}) {
 			requests = append(requests, request.Tidy{Workload: w, Undo: undo})
 		}

@@ -41,8 +41,6 @@ type sleep struct {
 	version report.ServiceVersion
 	// failure is why it cannot be finished.
 	failure error
-	// revisions has those of the workloads' pod templates as it began, by workload.Ref.InFull.
-	revisions map[string]string
 	// stopped has the workloads that it has scaled to zero.
 	stopped []workload.Ref
 	// wasAtZero is set once all of its workloads have been seen at zero.
@@ -50,7 +48,8 @@ type sleep struct {
 }
 
 func (s *step) newSleep() sleep {
-	return sleep{idledAt: s.spec.IdledAt, since: s.clock.Now, revisions: s.revisions()}
+	s.noteRevisions()
+	return sleep{idledAt: s.spec.IdledAt, since: s.clock.Now}
 }
 
 // stayAwake is the step in the phases Awake and Down. It leaves a group that stays awake with a blocker.
@@ -61,7 +60,7 @@ func (s *step) stayAwake() {
 		s.spec.Phase = record.Down
 	}
 	s.keepPods()
-	s.noteDeployProven()
+	s.forgetProvenRevisions()
 	wasAwake := s.facts.Spec.Phase == record.Awake && s.spec.Phase == record.Awake
 	// In a cycle of dependencies, what an inspection has found comes back as a dependent that is awake.
 	blockers := s.blockers
@@ -81,7 +80,7 @@ func (s *step) stayAwake() {
 	case len(s.blockers) > 0:
 	case len(s.writes) > 0:
 		s.block("the nodes are being told its settings")
-	case slices.ContainsFunc(s.Members, s.lacksPodOwners):
+	case slices.ContainsFunc(s.Members, s.lacksPodOwners) || s.IsUnit && slices.ContainsFunc(s.Unresolved, s.awaitsPodOwners):
 		s.block("the owners of its pods are being read")
 	case !known:
 		s.block("the counts of its workloads are being read")
@@ -142,6 +141,7 @@ func (s *step) beginSleep(counts workload.Counts, forced bool) {
 		at = clock.Later(at, s.sleep.idledAt.Add(time.Second))
 	}
 	for _, m := range s.Members {
+		s.memoryOf(m).readyBeforeSleep = m.Ready
 		if !m.IsUp() && !s.allAtZero(m.Targets) && !m.State.Idled() {
 			s.memoryOf(m).lastWakeFailed = true
 		}

@@ -59,7 +59,7 @@ func (s *step) findBlockers() {
 	f := &s.facts
 	f.Spec, f.Unrestored, f.Failure = s.spec, s.unrestored(), s.failure()
 	f.Restore = slices.DeleteFunc(s.restore.Refs(), func(r workload.Ref) bool { return !s.count(r).missingSince.IsZero() })
-	f.UsualWake, f.Deploy = s.status.Savings.UsualWake(), s.deploy
+	f.UsualWake = s.status.Savings.UsualWake()
 	f.Fight = s.requests.Review(s.clock)
 	f.Running = slices.DeleteFunc(slices.Clone(s.Members), func(m *group.Service) bool { return s.isDown(m) && !m.Ready })
 	if s.spec.Phase != record.Awake && s.spec.Phase != record.Settling {

@@ -102,9 +102,7 @@ func (m *Machine) wholeSpec() record.Spec {
 	if spec.Phase == record.Settling && m.sleep.begunHere {
 		spec.Stopping = false // this spares a write
 	}
-	if spec.Phase == record.Settling || spec.Phase == record.Asleep {
-		spec.Revisions = m.sleep.revisions
-	}
+	spec.Revisions = m.revisions
 	spec.Restore = m.restore.Targets(m.restore.Refs())
 	spec.ScaledDownByOthers = m.scaledDownByOthers.Targets(m.scaledDownByOthers.Refs())
 	return spec

@@ -206,7 +206,7 @@ func (s *step) continueWake() {
 	for _, m := range s.Members {
 		switch {
 		case w.released[m.Name] || !w.awaited[m.Name] && !m.State.Idled():
-		case !pending && (!w.awaited[m.Name] || s.serves(m) && s.hasWhatItNeeds(m) || m.MayBeEmpty && !w.called[m.Name]):
+		case !pending && (!w.awaited[m.Name] || s.serves(m) && s.hasWhatItNeeds(m) || s.staysEmpty(m)):
 			s.release(m)
 		case !s.in.GiveUp && s.clock.Within(m.Policy.HoldTimeout, w.lastScaled):
 			waiting = true
@@ -248,6 +248,11 @@ func (s *step) awaitedByClients() (awaited []*group.Service) {
 func (s *step) serves(service *group.Service) bool {
 	stopped, old := s.mayHaveOldEndpoints(service)
 	return service.Ready && !s.allAtZero(service.Targets) && (!old || !s.clock.Within(oldEndpointsDoubt, stopped))
+}
+
+// staysEmpty reports whether a wake is to expect no endpoint of a Service.
+func (s *step) staysEmpty(service *group.Service) bool {
+	return service.MayBeEmpty && !s.wake.called[service.Name] && !s.memoryOf(service).readyBeforeSleep
 }
 
 // hasWhatItNeeds keeps a client from a connection pooler whose database is not up, as the pooler may turn it away.

@@ -135,8 +135,8 @@ func (d *definition) switchTo(o *unstructured.Unstructured, replicas int32) Patc
 	switch wasDefault := string(stop.previousIn(o)) == "null" && replicas == 1; {
 	case replicas == 0:
 		stop.applyTo(p, o)
-	case !stop.isSetIn(o):
-	case d.stopsByCount() && !wasDefault:
+	case !stop.isSetIn(o): // someone else has started it
+	case d.stopsByCount() && !wasDefault: // the count may have been cut, or have been stored by someone else
 		p.With(replicas, stop.path()...)
 	case !stop.isOursIn(o) || string(stop.previousIn(o)) == string(stop.Value): // someone else has stopped it
 		p.With(nil, stop.path()...)
@@ -166,6 +166,7 @@ func (d *definition) read(kind schema.GroupKind, o *unstructured.Unstructured) *
 	}
 	if d.Stop.name() != "" {
 		w.noteMarks(o, d.Stop.isOursIn(o))
+		_ = json.Unmarshal(d.Stop.previousIn(o), &w.StoppedFrom) // it stays 0 unless the old value is a count
 	}
 	for _, m := range slices.Backward(d.MustRun) {
 		if m.holdsFor(o) {

@@ -54,6 +54,7 @@ func scalerOf(o *unstructured.Unstructured) *Scaler {
 		ScaleTargetRef  struct{ APIVersion, Kind, Name string }
 		MinReplicaCount int32
 		Triggers        []struct{ Type string }
+		Advanced        struct{ ScalingModifiers struct{ Formula string } }
 	}]("spec", o)
 	status, _ := decodeIn[struct {
 		Conditions       []metav1.Condition
@@ -79,9 +80,10 @@ func scalerOf(o *unstructured.Unstructured) *Scaler {
 	}
 	s.Deaf = paused
 	s.GoesToZero = spec.MinReplicaCount == 0 || idleAtZero.Field.textIn(o) != "" && !idleAtZero.isOursIn(o)
-	// The condition Active is true whenever it is forced. KEDA has shown each trigger by itself since 2.19.
-	s.HidesTriggers = s.GoesToZero && len(status.TriggersActivity) == 0
-	active := len(status.TriggersActivity) == 0 && meta.IsStatusConditionTrue(status.Conditions, "Active")
+	// The condition Active is true whenever it is forced. KEDA has shown each trigger by itself since 2.19, but not under a formula.
+	onlyActive := len(status.TriggersActivity) == 0 || spec.Advanced.ScalingModifiers.Formula != ""
+	s.HidesTriggers = s.GoesToZero && onlyActive
+	active := onlyActive && meta.IsStatusConditionTrue(status.Conditions, "Active")
 	for _, trigger := range status.TriggersActivity {
 		active = active || trigger.IsActive
 	}
@@ -91,9 +93,6 @@ func scalerOf(o *unstructured.Unstructured) *Scaler {
 
 func switchScaledObject(o *unstructured.Unstructured, replicas int32) Patch {
 	p := Undo(o, scaledObjectSettings...)
-	if isPausedForSleep(o) {
-		p.WithAnnotation(PausedReplicas, "")
-	}
 	switch s := scalerOf(o); {
 	case s.GoesToZero && replicas > 0 && (s.KeepsAPod || !forced.isSetIn(o)):
 		forced.applyTo(p, o)

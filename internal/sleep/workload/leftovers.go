@@ -38,8 +38,12 @@ func OthersFields(entries []metav1.ManagedFieldsEntry) []metav1.ManagedFieldsEnt
 	})
 }
 
-// noteMarks is for a kind that has a Switch. Operators copy such annotations to workloads of other kinds.
+// noteMarks is for a kind that has a Switch. An object that has an owner may only have copies of the owner's marks,
+// which its operator would put back, as KEDA does on its HPAs.
 func (w *Workload) noteMarks(o metav1.Object, hasSetting bool) {
+	if !hasSetting && w.Owner != (Ref{}) {
+		return
+	}
 	annotations := o.GetAnnotations()
 	w.Leftovers.Marks = !hasSetting && annotations[annotation.Previous]+annotations[annotation.PausedForSleep] != ""
 	w.Leftovers.Fence = annotations[annotation.Fence] != ""

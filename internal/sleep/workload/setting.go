@@ -3,6 +3,7 @@ package workload
 import (
 	"encoding/json"
 	"fmt"
+	"reflect"
 	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -100,7 +101,16 @@ func (s Setting) isSetIn(o *unstructured.Unstructured) bool {
 func (s Setting) previousIn(o metav1.Object) json.RawMessage {
 	var previous map[string]json.RawMessage
 	_ = json.Unmarshal([]byte(o.GetAnnotations()[annotation.Previous]), &previous) // a bad value is a stale mark
-	return previous[s.name()]
+	if old := previous[s.name()]; string(old) == "null" || old != nil && typeOf(old) == typeOf(s.Value) {
+		return old
+	}
+	return nil
+}
+
+func typeOf(text json.RawMessage) reflect.Type {
+	var value any
+	_ = json.Unmarshal(text, &value) // it has come from JSON
+	return reflect.TypeOf(value)
 }
 
 // isOursIn reports whether an object has the value, and from wakeproxy.
@@ -126,6 +136,9 @@ func Undo(o *unstructured.Unstructured, settings ...Setting) Patch {
 		if s.isOursIn(o) {
 			p.With(s.previousIn(o), s.path()...)
 		}
+	}
+	if isPausedForSleep(o) {
+		p.WithAnnotation(PausedReplicas, "")
 	}
 	for _, mark := range []string{annotation.Previous, annotation.PausedForSleep, annotation.Fence} {
 		if _, has := o.GetAnnotations()[mark]; has {

@@ -2,6 +2,7 @@ package workload
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"hash/fnv"
@@ -60,6 +61,8 @@ type Workload struct {
 	// Hazard is nil unless something would be lost if the workload, or its owner, were scaled to zero.
 	// HazardOfOwner is only for an owner, which may delete the workload as it stops.
 	Hazard, HazardOfOwner *Hazard
+	// NoPodReady is set if it is to have pods, and its status shows none that is ready.
+	NoPodReady bool
 	// CannotCreate is why its pods are refused, as by a quota, or "".
 	CannotCreate string
 	// WorkloadPolicy is what its own annotations say.
@@ -78,6 +81,8 @@ type Workload struct {
 	TemplateFrom, Needs Ref
 	// MustRun says why it must not sleep, as in "follows another cluster", or is "".
 	MustRun string
+	// StoppedFrom is the count that wakeproxy has noted on the object as it stopped it, or 0.
+	StoppedFrom int32
 	// StillRuns is set if it has been told to stop, and its status says that it has not.
 	StillRuns bool
 }
@@ -198,7 +203,8 @@ func newWorkload(m metav1.Object, kind schema.GroupKind, selector *metav1.LabelS
 	w.Probes, w.NeedsKubelet = probesOf(&template.Spec)
 	w.Mesh = mesh.MarksOf(&template.ObjectMeta)
 	w.Requests = requestsOf(&template.Spec)
-	encoded, _ := template.Marshal() // it has nothing that can fail
+	// JSON leaves out the fields that are not set, so the digest outlasts an upgrade that adds one.
+	encoded, _ := json.Marshal(template) // it has nothing that can fail
 	w.HasTemplate, w.Revision = true, digestOf(encoded)
 	return w
 }
@@ -212,7 +218,7 @@ func digestOf(data []byte) uint64 {
 // OfDeployment converts a Deployment.
 func OfDeployment(o *appsv1.Deployment) *Workload {
 	w := newWorkload(&o.ObjectMeta, Deployment, o.Spec.Selector, &o.Spec.Template, o.Spec.Replicas)
-	w.Rollout = deploymentRollout(o)
+	w.Rollout, w.NoPodReady = deploymentRollout(o), w.Replicas > 0 && o.Status.ReadyReplicas == 0
 	w.CannotCreate = condition(o, appsv1.DeploymentReplicaFailure).Message
 	return w
 }
@@ -220,7 +226,7 @@ func OfDeployment(o *appsv1.Deployment) *Workload {
 // OfStatefulSet converts a StatefulSet.
 func OfStatefulSet(o *appsv1.StatefulSet) *Workload {
 	w := newWorkload(&o.ObjectMeta, StatefulSet, o.Spec.Selector, &o.Spec.Template, o.Spec.Replicas)
-	w.Rollout = statefulSetRollout(o)
+	w.Rollout, w.NoPodReady = statefulSetRollout(o), w.Replicas > 0 && o.Status.ReadyReplicas == 0
 	hazardIf := func(policy appsv1.PersistentVolumeClaimRetentionPolicyType, field string) *Hazard {
 		if len(o.Spec.VolumeClaimTemplates) == 0 || policy != appsv1.DeletePersistentVolumeClaimRetentionPolicyType {
 			return nil

@@ -148,9 +148,12 @@ func TestControllerFaults(t *testing.T) {
 		n.app("web", 1, unidle, "true")
 		w.agents[1].Signal(syscall.SIGSTOP)
 		defer w.agents[1].Signal(syscall.SIGCONT)
+		const forcedWait = 10 * time.Second // after which the controller goes on without the node
+		before := time.Now()
 		n.annotate("web", annotation.PhaseKey+"="+string(annotation.Requested))
 		n.awaitWebHeld()
-		lab.Throughout(t, 3*time.Second, func() error { return lab.Equal("replicas", n.replicas("web"), 1) })
+		lab.Eventually(t, func() error { return lab.Equal("replicas", n.replicas("web"), 0) })
+		lab.Must(t, lab.NoSooner("the scaling down", before, forcedWait))
 		w.agents[1].Signal(syscall.SIGCONT)
 		n.awaitAsleep("web", "web")
 	})

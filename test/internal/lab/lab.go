@@ -100,6 +100,15 @@ func Throughout(t T, period time.Duration, check func() error) {
 	}
 }
 
+// NoSooner returns an error unless a period has passed. If since is from before the cause of what has just been seen,
+// no stall can fail it.
+func NoSooner(what string, since time.Time, period time.Duration) error {
+	if took := time.Since(since); took < period {
+		return fmt.Errorf("%s came after %v, want at least %v", what, took, period)
+	}
+	return nil
+}
+
 // Equal returns an error unless two values are the same.
 func Equal[V comparable](what string, got, want V) error {
 	if got != want {

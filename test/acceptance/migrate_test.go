@@ -29,7 +29,9 @@ func TestReplacingKubeProxyAndTheWayBack(t *testing.T) {
 	s.eventually(func() error {
 		return s.operator.Try(t, "kubectl -n kube-system describe pods -l app.kubernetes.io/name=wakeproxy-cleanup | grep 'another wakeproxy agent is running'")
 	})
-	lab.Must(t, lab.Has(fmt.Sprint(s.operator.Try(t, "kubectl -n kube-system rollout status daemonset/wakeproxy-cleanup --timeout=1s")), "0 of 2", "timed out"))
+	s.eventually(func() error { // the second can also run out before kubectl has read the DaemonSet
+		return lab.Has(fmt.Sprint(s.operator.Try(t, "kubectl -n kube-system rollout status daemonset/wakeproxy-cleanup --timeout=1s")), "0 of 2", "timed out")
+	})
 	s.operator.Run(t, "kubectl delete -k deploy/cleanup --cascade=foreground")
 
 	s.follow(migrating, "Add the controller")

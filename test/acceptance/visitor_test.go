@@ -52,7 +52,7 @@ func testFirstVisitors(s *site) {
 				}
 				unit.eventually(func() error { return lab.Has(visit().Body, "from the slow pod") })
 				oldPod := "http://" + unit.awaitPods("web", 1)[0].Status.PodIP + ":"
-				unit.wakeproxy("idle web")
+				unit.wakeproxy("idle --timeout=3m web")
 				unit.awaitAsleep("web")
 				if front == "traefik" { // it takes up a change at most every two seconds
 					unit.eventually(func() error {

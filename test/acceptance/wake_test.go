@@ -37,7 +37,7 @@ func testWakingUnderPolicy(s *site) {
 	s.awaitAnswer(friend, address)
 	s.eventually(func() error { return stranger.Waiting(2*time.Second).Try(lab.TCP, lab.At(address)).Is(lab.Dropped) })
 	sleep := func() {
-		s.wakeproxy("idle web")
+		s.wakeproxy("idle --timeout=3m web")
 		s.awaitAsleep("web")
 	}
 

@@ -176,7 +176,7 @@ func TestMasqueradingKeepsOtherMarkBits(t *testing.T) {
 			chain before { type filter hook prerouting priority mangle; ip daddr 10.96.0.10 meta mark set 0x10001; }
 			chain after { type filter hook postrouting priority 200; ip daddr 10.244.2.10 meta mark != 0x10001 drop; }
 		}`, "nft", "-f", "-")
-		r := n.Out().Waiting(5*time.Second).Try(lab.TCP, lab.At(clusterIP))
+		r := n.Out().Waiting(lab.Prompt).Try(lab.TCP, lab.At(clusterIP))
 		lab.Must(t, r.By(there1))
 		lab.Must(t, lab.Equal("the source", r.Seen.Addr(), node.IP))
 	})

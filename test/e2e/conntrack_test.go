@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"errors"
 	"net"
 	"net/netip"
@@ -21,15 +22,21 @@ func dial(t *testing.T, c lab.Client, protocol rules.Protocol, to netip.AddrPort
 	return conn
 }
 
-// A flow is a UDP socket, and an SCTP client that keeps its port.
+// A flow is a UDP socket, and an SCTP client that keeps its port. Both go by that client's timeout.
 type flow struct {
 	udp  net.Conn
 	sctp lab.Client
 	to   netip.AddrPort
 }
 
+// patient returns the flow for a check that is made only once.
+func (f flow) patient() flow {
+	f.sctp = f.sctp.Patient()
+	return f
+}
+
 func (f flow) ask() lab.Result {
-	_ = f.udp.SetDeadline(time.Now().Add(time.Second))
+	_ = f.udp.SetDeadline(time.Now().Add(cmp.Or(f.sctp.Timeout, time.Second)))
 	r, _ := lab.Ask(f.udp, "")
 	return r
 }
@@ -73,7 +80,7 @@ func TestFlowsFollowTheirService(t *testing.T) {
 		store.Put(t, exposed.With(here1+" terminating", there1))
 		awaitAnswer(t, n.Pod(), clusterIP, there1)
 		for _, f := range all {
-			lab.Must(t, f.check(by(here1)))
+			lab.Must(t, f.patient().check(by(here1)))
 		}
 		store.Put(t, exposed.With(here1+" gone", there1))
 		expect(all, by(there1))

@@ -177,7 +177,10 @@ func TestControllerFaults(t *testing.T) {
 		lab.Must(t, lab.Equal("whether it has state", n.state("web").Idled(), false))
 		n.connect(address)
 		n.awaitPods("web", 2)
-		fails(t, lab.Self(), lab.Command{Args: n.command("idle", "web", "--timeout=1s")}, "is wakeproxy controller running?")
+		// The second can also run out before the command has made its request.
+		lab.Eventually(t, func() error {
+			return lab.Has(fails(t, lab.Self(), lab.Command{Args: n.command("idle", "web", "--timeout=1s")}), "is wakeproxy controller running?")
+		})
 		lab.Must(t, lab.Equal("the phase", n.state("web").Phase, ""))
 	})
 }

@@ -219,8 +219,12 @@ func TestUnidleModes(t *testing.T) {
 	n, store := lab.NewNetwork(t), lab.NewManifests(t, sleepy, other)
 	for mode, want := range map[string]lab.Outcome{"all": lab.Dropped, "off": lab.Refused} { // one that is held hears nothing
 		agent := watchedNFTables.Start(t, n.Nodes[0].Host, store, "--unidle="+mode, "--drain-timeout=0s")
+		client := n.Pod()
+		if want != lab.Dropped {
+			client = client.Patient()
+		}
 		for _, to := range []string{clusterIP, "10.96.0.11:80"} {
-			lab.Must(t, n.Pod().Try(lab.TCP, lab.At(to)).Is(want))
+			lab.Must(t, client.Try(lab.TCP, lab.At(to)).Is(want))
 		}
 		lab.Must(t, lab.Equal("the exit code", agent.Stop(t), 0))
 	}

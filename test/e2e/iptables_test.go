@@ -20,9 +20,9 @@ var iptablesVariants = []lab.Proxy{lab.IPTables, lab.IPTablesLegacy}
 func busyNetwork(t *testing.T, n *lab.Network) *lab.Traffic {
 	const pause = 5 * time.Millisecond
 	return lab.NewTraffic(t).
-		Connections(n.Pod().Waiting(10*time.Second), clusterIP, pause).
-		Connections(n.Node().Waiting(10*time.Second), clusterIP, pause).
-		Connections(n.Out().Waiting(10*time.Second), nodePort, pause).
+		Connections(n.Pod().Waiting(lab.Prompt), clusterIP, pause).
+		Connections(n.Node().Waiting(lab.Prompt), clusterIP, pause).
+		Connections(n.Out().Waiting(lab.Prompt), nodePort, pause).
 		Established(t, n.Pod(), clusterIP).Established(t, n.Out(), balancerIP)
 }
 

@@ -147,7 +147,7 @@ func TestAPIServerOutage(t *testing.T) {
 		n := lab.NewNetwork(t)
 		networks[p], agents[p] = n, p.Start(t, n.Nodes[0].Host, c, flags...)
 		n.Nodes[0].AddSecondAddress(t)
-		traffic[p] = lab.NewTraffic(t).Connections(n.Pod().Waiting(10*time.Second), clusterIP, 20*time.Millisecond).Established(t, n.Out(), balancerIP)
+		traffic[p] = lab.NewTraffic(t).Connections(n.Pod().Waiting(lab.Prompt), clusterIP, 20*time.Millisecond).Established(t, n.Out(), balancerIP)
 	}
 	cutOff.Store(true)
 	c.KillAPIServer()

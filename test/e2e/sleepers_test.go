@@ -173,7 +173,11 @@ func (n *tenant) staysUp(name string) {
 	})
 }
 
+// command gives idle longer than its default. A --timeout among the arguments comes later, and so overrules that.
 func (n *tenant) command(args ...string) []string {
+	if args[0] == "idle" {
+		args = slices.Concat([]string{"idle", fmt.Sprint("--timeout=", lab.Patience)}, args[1:])
+	}
 	return wakeproxy(append(args, "--kubeconfig", n.Admin, "-n", n.namespace)...)
 }
 

@@ -18,7 +18,7 @@ import (
 )
 
 func dialUDP(t *testing.T, to string) net.Conn {
-	conn, err := network().Pod().Dial(lab.UDP, lab.At(to))
+	conn, err := network().Pod().Patient().Dial(lab.UDP, lab.At(to))
 	lab.Must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn

@@ -115,7 +115,7 @@ func TestFailedWritesConverge(t *testing.T) {
 		}
 		serve(0)
 		served(0)
-		traffic := lab.NewTraffic(t).Connections(n.Pod().Waiting(10*time.Second), "10.96.0.10:80", 2*time.Millisecond)
+		traffic := lab.NewTraffic(t).Connections(n.Pod().Waiting(lab.Prompt), "10.96.0.10:80", 2*time.Millisecond)
 		for step := range 60 {
 			serve(step)
 			served(step)

@@ -205,7 +205,7 @@ func Hear(conn net.Conn) (Result, string) {
 
 // Ping checks that a TCP connection still echoes.
 func Ping(conn net.Conn) error {
-	_ = conn.SetDeadline(time.Now().Add(10 * time.Second))
+	_ = conn.SetDeadline(time.Now().Add(Prompt))
 	buf := []byte("ping")
 	if _, err := conn.Write(buf); err != nil {
 		return err
@@ -238,10 +238,10 @@ type Page struct {
 
 // Get fetches a URL. An error comes back as a page with code 0.
 func (c Client) Get(url string) Page {
-	client := http.Client{Timeout: cmp.Or(c.Timeout, 10*time.Second), Transport: &http.Transport{
+	client := http.Client{Timeout: cmp.Or(c.Timeout, Prompt), Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
-			return c.Waiting(cmp.Or(c.Timeout, 10*time.Second)).Dial(TCP, At(address))
+			return c.Waiting(cmp.Or(c.Timeout, Prompt)).Dial(TCP, At(address))
 		},
 	}}
 	return Fetch(&client, url)

@@ -66,6 +66,12 @@ func Must(t T, err error) {
 // Patience is how long Eventually tries. It only finds what hangs, and must outlast any busy machine.
 const Patience = 90 * time.Second
 
+// LongestStall is how long a busy machine may hold up any process, or all of them.
+const LongestStall = 15 * time.Second
+
+// Prompt is the timeout for an answer that needs no wake.
+const Prompt = 2 * LongestStall
+
 // Eventually tries until check returns nil.
 func Eventually(t T, check func() error) {
 	t.Helper()

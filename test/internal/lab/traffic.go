@@ -112,7 +112,7 @@ func (tr *Traffic) Established(t T, c Client, to string) *Traffic {
 		Must(t, first.Is(Answered))
 		tr.Add(tr.PingPause, func() error { return about(c, at, Ping(stream)) })
 		tr.Add(tr.PingPause, func() error {
-			_ = flow.SetDeadline(time.Now().Add(10 * time.Second))
+			_ = flow.SetDeadline(time.Now().Add(Prompt))
 			r, _ := Ask(flow, "")
 			return about(c, at, r.By(first.Server.Addr().String()))
 		})

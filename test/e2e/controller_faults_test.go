@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -10,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
@@ -82,19 +84,28 @@ func TestControllerFaults(t *testing.T) {
 			}
 			pass()
 		}), "--leader-elect=false")
-		address := n.app("web", 2, sleepsAlone...)
+		address := n.app("web", 2, sleepsLater...)
+		old := n.pods("web")
+		n.setIdleAfter("web", idleAfter)
 		select {
 		case <-scaling:
 		case <-time.After(lab.Patience):
 			t.Fatal("it never scaled down")
 		}
+		dialled := time.Now()
 		conn := dial(t, n.Pod(), lab.TCP, lab.At(address))
 		n.AwaitEvent(t, n.namespace, "web", "NeedPods")
 		close(goOn)
-		lab.Must(t, lab.Greeting(conn).Is(lab.Answered))
+		greeting := lab.Greeting(conn)
+		lab.Must(t, greeting.Is(lab.Answered))
+		// As docs/reliability.md says, a node that still sees an old pod as ready after its delay releases the client to it.
+		wasReleasedByDelay := time.Since(dialled) >= releaseDelay &&
+			slices.ContainsFunc(old, func(p corev1.Pod) bool { return greeting.By(p.Status.PodIP) == nil })
 		n.awaitPods("web", 2)
 		n.awaitAwake("web")
-		lab.Must(t, lab.Ping(conn)) // it did not go to a pod that was about to end
+		if !wasReleasedByDelay {
+			lab.Must(t, lab.Ping(conn)) // it did not go to a pod that was about to end
+		}
 		n.annotate("web", annotation.IdleAfter+"-")
 	})
 
@@ -152,7 +163,7 @@ func TestControllerFaults(t *testing.T) {
 		before := time.Now()
 		n.annotate("web", annotation.PhaseKey+"="+string(annotation.Requested))
 		n.awaitWebHeld()
-		lab.Eventually(t, func() error { return lab.Equal("replicas", n.replicas("web"), 0) })
+		n.awaitReplicas("web", 0)
 		lab.Must(t, lab.NoSooner("the scaling down", before, forcedWait))
 		w.agents[1].Signal(syscall.SIGCONT)
 		n.awaitAsleep("web", "web")

@@ -18,14 +18,13 @@ import (
 
 var sleepTests = map[string]func(*tenant){
 	"a Deployment sleeps on time and returns as it was": func(n *tenant) {
-		address := n.app("web", 3, sleepsAlone...)
+		address := n.app("web", 3, sleepsLater...)
 		before := time.Now()
 		lab.Must(n.t, n.Pod().Patient().Try(lab.TCP, lab.At(address)).Is(lab.Answered))
 		n.awaitStatus("web", "awake", "deployment/web", "used on node node", n.Pod().IP.String())
-		lab.Eventually(n.t, func() error { return lab.Equal("whether it has begun to sleep", n.state("web").Idled(), true) })
-		if early := idleAfter - time.Since(before); early > 0 {
-			n.t.Errorf("it slept %v early", early)
-		}
+		n.setIdleAfter("web", idleAfter)
+		n.awaitIdled("web")
+		lab.Must(n.t, lab.NoSooner("the sleep", before, idleAfter))
 		n.awaitAsleep("web", "web")
 		n.AwaitEvent(n.t, n.namespace, "web", "Asleep", "deployment/web", "unused for 10s")
 		var rows []struct{ Name, State string }
@@ -68,30 +67,36 @@ var sleepTests = map[string]func(*tenant){
 		traffic.Finish(n.t)
 	},
 	"one long connection keeps it awake": func(n *tenant) {
-		conn := dial(n.t, n.Pod(), lab.TCP, lab.At(n.app("web", 1, sleepsAlone...)))
+		conn := dial(n.t, n.Pod(), lab.TCP, lab.At(n.app("web", 1, sleepsLater...)))
+		n.awaitUse()
+		n.setIdleAfter("web", idleAfter)
 		n.staysUp("web")
 		lab.Must(n.t, conn.Close())
 		n.awaitAsleep("web", "web")
 	},
 	"short connections on alternate nodes keep it awake": func(n *tenant) {
-		address, turn := n.app("web", 1, sleepsAlone...), 0
-		traffic := lab.NewTraffic(n.t).Add(idleAfter/2, func() error {
+		address, turn := n.app("web", 1, sleepsLater...), 0
+		traffic := lab.NewTraffic(n.t).Add(seldom, func() error {
 			turn++
 			return lab.Client{Host: n.Nodes[turn%2].Pod}.Patient().Try(lab.TCP, lab.At(address)).Is(lab.Answered)
 		})
-		n.staysUp("web")
+		n.awaitUse()
+		n.setIdleAfter("web", longIdleAfter)
+		n.staysUpPast("web", longIdleAfter)
 		traffic.Finish(n.t)
 	},
 	"traffic straight to a pod keeps it awake": func(n *tenant) {
-		n.app("web", 1, sleepsAlone...)
-		traffic := lab.NewTraffic(n.t).Connections(n.Pod().Patient(), fmt.Sprint(n.pods("web")[0].Status.PodIP, ":", lab.PodPort), idleAfter/2)
-		n.staysUp("web")
+		n.app("web", 1, sleepsLater...)
+		traffic := lab.NewTraffic(n.t).Connections(n.Pod().Patient(), fmt.Sprint(n.pods("web")[0].Status.PodIP, ":", lab.PodPort), seldom)
+		n.awaitUse()
+		n.setIdleAfter("web", longIdleAfter)
+		n.staysUpPast("web", longIdleAfter)
 		traffic.Finish(n.t)
 	},
 	"probes and ignored sources do not": func(n *tenant) {
 		n.deploy(lab.Deployment("web", 1, map[string]string{lab.OnNode: "node1"}))
 		n.awaitPods("web", 1)
-		address := n.service("web", "web", append(sleepsAlone, annotation.IgnoreSources, "203.0.113.0/24")...)
+		address := n.service("web", "web", append(sleepsLater, annotation.IgnoreSources, "203.0.113.0/24")...)
 		pod := netip.AddrPortFrom(netip.MustParseAddr(n.pods("web")[0].Status.PodIP), lab.PodPort)
 		var mu sync.Mutex
 		answers := map[lab.Client]int{}
@@ -105,14 +110,21 @@ var sleepTests = map[string]func(*tenant){
 				return nil
 			})
 		}
+		lab.Eventually(n.t, func() error {
+			mu.Lock()
+			defer mu.Unlock()
+			return lab.Equal("whether both kinds of probe were answered", answers[n.Node()] > 5 && answers[n.OutFrom(7)] > 5, true)
+		})
+		n.setIdleAfter("web", idleAfter)
 		n.awaitAsleep("web", "web")
 		lab.Throughout(n.t, 2*time.Second, func() error { return lab.Equal("replicas", n.replicas("web"), 0) })
 		traffic.Finish(n.t)
-		lab.Must(n.t, lab.Equal("whether both kinds of probe were answered", answers[n.Node()] > 5 && answers[n.OutFrom(7)] > 5, true))
 	},
 	"dependencies wake together and sleep last": func(n *tenant) {
-		a, b := n.app("a", 1, append(sleepsAlone, annotation.DependsOn, "db")...), n.app("b", 1, append(sleepsAlone, annotation.DependsOn, "db")...)
+		a, b := n.app("a", 1, append(sleepsAlone, annotation.DependsOn, "db")...), n.app("b", 1, append(sleepsLater, annotation.DependsOn, "db")...)
 		conn := dial(n.t, n.Pod(), lab.TCP, lab.At(b))
+		n.awaitUse()
+		n.setIdleAfter("b", idleAfter)
 		n.app("db", 2, sleepsAlone...)
 		n.awaitAsleep("a", "a")
 		n.staysUp("db")
@@ -146,7 +158,7 @@ var sleepTests = map[string]func(*tenant){
 		n.awaitPods("web", 2)
 	},
 	"a tool that restores replicas is not fought": func(n *tenant) {
-		n.app("web", 2, sleepsAlone...)
+		n.app("web", 2, sleepsLater...)
 		for range 2 { // these could be deploys
 			n.run("idle", "web")
 			n.scaleWeb(2)
@@ -161,6 +173,7 @@ var sleepTests = map[string]func(*tenant){
 			}
 			return nil
 		})
+		n.setIdleAfter("web", idleAfter)
 		n.AwaitEvent(n.t, n.namespace, "web", "ScaledUpByOthers", annotation.AwakeUntil)
 		n.awaitAwake("web") // the Event is sent beside the write that ends the sleep
 		n.staysUp("web")
@@ -204,6 +217,7 @@ var sleepTests = map[string]func(*tenant){
 		}
 		n.AwaitEvent(n.t, n.namespace, "kind", "WakeRefused", "ReplicationController may not be scaled")
 		n.AwaitEvent(n.t, n.namespace, "big", "WakeTimedOut")
+		n.awaitReplicas("big", 5) // its wake can time out before the scaling
 		lab.Must(n.t, lab.Equal("the replicas", fmt.Sprint(victim.replicas("web"), n.replicas("plain"), n.replicas("big")), "0 0 5"))
 		lab.Must(n.t, lab.Equal("the replicas of rc", replicasOfRC(), "0"))
 	},

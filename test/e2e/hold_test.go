@@ -19,6 +19,9 @@ import (
 
 const unidle = annotation.Unidle
 
+// releaseDelay is how long a node holds connections for a controller to say that the ready endpoints will stay.
+const releaseDelay = 5 * time.Second
+
 var (
 	sleepy        = exposed.Annotated(unidle, "true", annotation.Hold, "relay")
 	everyAddress  = []string{clusterIP, nodePort, externalIP, balancerIP}

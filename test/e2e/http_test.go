@@ -320,9 +320,9 @@ func (m *monitor) await(t *testing.T, code int, body string) {
 	})
 }
 
-// probedApp has a pod on each node, and returns its HTTP port.
+// probedApp has a pod on each node, and returns its HTTP port. It cannot sleep until the test calls setIdleAfter.
 func (n *tenant) probedApp() string {
-	return strings.TrimSuffix(n.app("web", 2, annotation.IdleAfter, "10s", annotation.ProbePaths, "/healthz", annotation.HoldTimeout, "5s"), "80") + "81"
+	return strings.TrimSuffix(n.app("web", 2, append(sleepsLater, annotation.ProbePaths, "/healthz")...), "80") + "81"
 }
 
 var httpTests = map[string]func(*tenant){
@@ -339,7 +339,9 @@ var httpTests = map[string]func(*tenant){
 			})
 		}
 		idle.ask(realRequest, "200")
+		n.setIdleAfter("web", idleAfter)
 		n.awaitAsleep("web", "web")
+		n.setIdleAfter("web", time.Hour) // so that the monitors cannot miss the wake
 		for _, m := range monitors {
 			m.await(n.t, http.StatusOK, "asleep")
 		}
@@ -351,7 +353,13 @@ var httpTests = map[string]func(*tenant){
 	},
 	"real requests between probes keep it up": func(n *tenant) {
 		k := newTalk(n.t, n.podsOfBothNodes()[1], n.probedApp())
-		for end := time.Now().Add(2 * idleAfter); time.Now().Before(end); time.Sleep(2 * time.Second) {
+		const pause, period = 2 * time.Second, lab.LongestStall + 5*time.Second
+		lab.Eventually(n.t, func() error {
+			k.ask(realRequest, "200")
+			return lab.Has(n.run("status"), "used on node")
+		})
+		n.setIdleAfter("web", period)
+		for end := time.Now().Add(period + 3*pause + 3*reportInterval); time.Now().Before(end); time.Sleep(pause) {
 			k.ask(probeRequest, "200")
 			k.ask(realRequest, "200")
 			k.ask(probeRequest, "200")
@@ -360,11 +368,14 @@ var httpTests = map[string]func(*tenant){
 	},
 	"so does a silent connection of another protocol": func(n *tenant) {
 		n.connect(strings.TrimSuffix(n.probedApp(), "81") + "80")
+		n.awaitUse()
+		n.setIdleAfter("web", idleAfter)
 		n.staysUp("web")
 	},
 	"after a failed wake, probes are told so": func(n *tenant) {
 		address := n.probedApp()
 		m := n.monitor(n.Pod(), address)
+		n.annotate("web", annotation.IdleAfter+"=10s", annotation.HoldTimeout+"=5s")
 		n.awaitAsleep("web", "web")
 		m.await(n.t, http.StatusOK, "asleep")
 		n.kubectl("patch", "deployment/web", "-p", `{"spec":{"progressDeadlineSeconds":2,"template":{"metadata":{"annotations":{"`+lab.NeverStarts+`":"yes"}}}}}`)
@@ -377,6 +388,8 @@ var httpTests = map[string]func(*tenant){
 		n.apply("{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: shut}, spec: {podSelector: {}}}")
 		n.monitor(n.Pod(), n.probedApp())
 		n.AwaitEvent(n.t, n.namespace, "web", "NeedsRelay", "NetworkPolicy")
+		n.awaitUse()
+		n.setIdleAfter("web", idleAfter)
 		n.staysUp("web")
 		lab.Must(n.t, lab.Equal("the way to hold", n.annotations("web")[annotation.HoldChosen], "packet"))
 	},

@@ -40,21 +40,22 @@ var judgingTests = map[string]func(*tenant){
 		before := time.Now()
 		n.deploy(d)
 		n.service("web", "web", sleepsAlone...)
-		lab.Eventually(n.t, func() error { return lab.Equal("whether it has begun to sleep", n.state("web").Idled(), true) })
+		n.awaitIdled("web")
 		// The Deployment has its times in whole seconds.
-		if early := deadline + idleAfter - time.Second - time.Since(before); early > 0 {
-			n.t.Errorf("it slept %v early", early)
-		}
+		lab.Must(n.t, lab.NoSooner("the sleep", before, deadline+idleAfter-time.Second))
 	},
 	"a failed rollout keeps up the old pods, which no wake would bring back": func(n *tenant) {
-		n.app("web", 1, sleepsAlone...)
+		n.app("web", 1, sleepsLater...)
 		n.kubectl("patch", "deployment/web", "-p", `{"spec":{"progressDeadlineSeconds":2,"template":{"metadata":{"annotations":{"`+lab.NeverStarts+`":"yes"}}}}}`)
+		n.setIdleAfter("web", idleAfter)
 		n.AwaitEvent(n.t, n.namespace, "web", "SleepRefused", "the rollout of deployment/web has failed")
 		n.staysUp("web")
-		n.annotate("web", annotation.HoldTimeout+"=5s")
 		n.run("idle", "web")
 		n.awaitAsleep("web", "web")
 		lab.Must(n.t, n.needPods(n.namespace, "web"))
+		// Only once the pod is there may the wake time out, or the Event would give another cause.
+		n.awaitStatus("waking", "has not started")
+		n.annotate("web", annotation.HoldTimeout+"=5s")
 		n.AwaitEvent(n.t, n.namespace, "web", "WakeTimedOut", "has not started")
 		n.awaitPods("web", 0)
 	},
@@ -79,10 +80,11 @@ var judgingTests = map[string]func(*tenant){
 		for _, at := range lab.Twins(tunnel) {
 			go lab.Echo(n.Nodes[0].Endpoints.Listen(n.t, at.String()))
 		}
-		traffic := lab.NewTraffic(n.t).Connections(lab.Client{Host: n.Nodes[1].Pod}.Patient(), tunnel, idleAfter/2)
-		n.service("web", "web", sleepsAlone...)
-		n.staysUp("web")
+		traffic := lab.NewTraffic(n.t).Connections(lab.Client{Host: n.Nodes[1].Pod}.Patient(), tunnel, seldom)
+		n.service("web", "web", annotation.IdleAfter, longIdleAfter.String())
+		n.staysUpPast("web", longIdleAfter)
 		traffic.Finish(n.t)
+		n.setIdleAfter("web", idleAfter)
 		n.awaitAsleep("web", "web")
 	},
 	"a pod on Windows keeps it awake": func(n *tenant) {
@@ -101,13 +103,19 @@ var judgingTests = map[string]func(*tenant){
 	"a connection that has gone silent is discounted on request": func(n *tenant) {
 		// It is never accepted, so that Go sends no keep-alives from that end either.
 		n.Nodes[0].Endpoints.Listen(n.t, n.podOnNode1("web").Status.PodIP+":7000")
-		s := n.newService("web", "web", annotation.IdleAfter, "10s", annotation.IgnoreSilent, "10s")
+		const silence = 2 * idleAfter
+		s := n.newService("web", "web", append(sleepsLater, annotation.IgnoreSilent, silence.String())...)
 		s.Spec.Ports[0].TargetPort = intstr.FromInt32(7000)
 		n.PutService(n.t, s)
 		n.agents[0].AwaitRules(n.t, n.pods("web")[0].Status.PodIP+" . 7000")
+		before := time.Now()
 		conn := dial(n.t, n.Pod(), lab.TCP, lab.At(s.Spec.ClusterIP+":80"))
 		lab.Must(n.t, conn.(*net.TCPConn).SetKeepAlive(false))
-		n.staysUp("web")
+		n.awaitUse()
+		n.setIdleAfter("web", idleAfter)
+		n.awaitIdled("web")
+		// The idle time begins with the last scan before the silence is over, which a stall can put up to idleAfter earlier.
+		lab.Must(n.t, lab.NoSooner("the sleep", before, silence))
 		n.awaitAsleep("web", "web")
 	},
 	"a paused Service refuses, on both back ends, and wakes afterwards": func(n *tenant) {
@@ -149,13 +157,13 @@ var judgingTests = map[string]func(*tenant){
 		lab.Eventually(n.t, func() error { return lab.Equal("hold-chosen", n.annotations("web")[annotation.HoldChosen], "packet") })
 		n.deploy(lab.Deployment("web", 2, nil))
 		n.awaitAsleep("web", "web")
+		n.setIdleAfter("web", time.Hour) // until it has been seen awake
 		before := time.Now()
 		n.scaleWeb(2)
 		n.awaitAwake("web")
+		n.setIdleAfter("web", idleAfter)
 		n.awaitAsleep("web", "web")
-		if early := idleAfter - time.Since(before); early > 0 {
-			n.t.Errorf("it slept %v early", early)
-		}
+		lab.Must(n.t, lab.NoSooner("the sleep", before, idleAfter))
 		n.checkNoWarning()
 	},
 	"one that others scale to zero has a placeholder, and returns with its count": func(n *tenant) {

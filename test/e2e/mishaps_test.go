@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -53,9 +54,12 @@ var mishapTests = map[string]func(*tenant){
 	},
 	"a wake whose pods never come ends, and says so": func(n *tenant) {
 		n.deploy(lab.Deployment("web", 2, map[string]string{lab.NeverStarts: "yes"}))
-		n.service("web", "web", unidle, "true", annotation.HoldTimeout, "3s")
+		n.service("web", "web", unidle, "true")
 		n.run("idle", "web")
 		lab.Must(n.t, n.needPods(n.namespace, "web"))
+		// Only once it is scaled up may the wake time out, or the Event would give another cause.
+		n.AwaitEvent(n.t, n.namespace, "web", "Waking", "deployment/web to 2")
+		n.annotate("web", annotation.HoldTimeout+"=3s")
 		n.AwaitEvent(n.t, n.namespace, "web", "WakeTimedOut", "no endpoint became ready within 3s")
 		n.awaitStatus("awake", "no endpoint is ready")
 		lab.Must(n.t, lab.Has(n.placeholders(), "web-wakeproxy-ipv4"))
@@ -118,24 +122,26 @@ var mishapTests = map[string]func(*tenant){
 	"pods that call their own Service let it sleep": func(n *tenant) {
 		caller := n.podOnNode1("web")
 		pod := lab.Client{Host: n.Nodes[0].Endpoints, From: netip.MustParseAddr(caller.Status.PodIP)}
-		address, answers := n.service("web", "web", sleepsAlone...), 0
+		address := n.service("web", "web", sleepsLater...)
+		var answers atomic.Int32
 		calls := lab.NewTraffic(n.t).Add(100*time.Millisecond, func() error {
 			if pod.Try(lab.TCP, lab.At(address)).Outcome == lab.Answered {
-				answers++
+				answers.Add(1)
 			}
 			return nil
 		})
+		lab.Eventually(n.t, func() error { return lab.Equal("whether its calls were answered", answers.Load() > 5, true) })
+		n.setIdleAfter("web", idleAfter)
 		// The calls outlast the pod. They are then an outsider's, and may wake the Service before its sleep has an Event.
 		lab.Eventually(n.t, func() error {
 			return lab.Equal("whether the pod still runs", slices.ContainsFunc(n.pods("web"), func(p corev1.Pod) bool { return p.UID == caller.UID }), false)
 		})
 		calls.Finish(n.t)
-		lab.Must(n.t, lab.Equal("whether its calls were answered", answers > 5, true))
 	},
 	"nodes stop reporting one that sleeps": func(n *tenant) {
 		n.podOnNode1("web")
-		n.service("web", "web", sleepsAlone...)
-		for _, want := range []bool{true, false} {
+		n.service("web", "web", sleepsLater...)
+		awaitReported := func(want bool) {
 			lab.Eventually(n.t, func() error {
 				r, err := reportOf(n.Cluster, "node1")
 				if err != nil {
@@ -145,6 +151,9 @@ var mishapTests = map[string]func(*tenant){
 				return lab.Equal("whether it is reported", reported, want)
 			})
 		}
+		awaitReported(true)
+		n.setIdleAfter("web", idleAfter)
+		awaitReported(false)
 		n.awaitStatus("asleep", "over ")
 	},
 }

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -91,7 +92,7 @@ func (n *tenant) app(name string, replicas int32, annotations ...string) string 
 	annotations = slices.Clone(annotations)
 	if at := slices.Index(annotations, annotation.IdleAfter); at >= 0 && annotations[at+1] == idleAfter.String() {
 		annotations[at+1] = "1h"
-		defer n.annotate(name, annotation.IdleAfter+"="+idleAfter.String())
+		defer n.setIdleAfter(name, idleAfter)
 	}
 	service := n.newService(name, name, annotations...)
 	address := service.Spec.ClusterIP + ":80"
@@ -113,7 +114,28 @@ func (n *tenant) app(name string, replicas int32, annotations ...string) string 
 	return address
 }
 
-var sleepsAlone = []string{annotation.IdleAfter, idleAfter.String()}
+var (
+	sleepsAlone = []string{annotation.IdleAfter, idleAfter.String()}
+	// sleepsLater has the nodes watch a Service, which cannot sleep by itself until the test calls setIdleAfter.
+	sleepsLater = []string{annotation.IdleAfter, time.Hour.String()}
+)
+
+// A client that makes a connection every seldom stays within longIdleAfter, even through a stall.
+const (
+	seldom        = lab.LongestStall + 3*time.Second
+	longIdleAfter = 2 * seldom
+)
+
+// setIdleAfter does not restart the idle time, so a Service that has been unused for the period may sleep at once.
+func (n *tenant) setIdleAfter(service string, period time.Duration) {
+	n.annotate(service, annotation.IdleAfter+"="+period.String())
+}
+
+// awaitUse waits until the controller has heard of a use in the namespace.
+func (n *tenant) awaitUse() {
+	n.t.Helper()
+	n.awaitStatus("used on node")
+}
 
 func (n *tenant) pods(app string) []corev1.Pod {
 	list, err := n.CoreV1().Pods(n.namespace).List(n.ctx, metav1.ListOptions{LabelSelector: "app=" + app, FieldSelector: "status.phase=Running"})
@@ -126,10 +148,17 @@ func (n *tenant) awaitPods(app string, want int) {
 	lab.Eventually(n.t, func() error { return lab.Equal("the number of pods of "+app, len(n.pods(app)), want) })
 }
 
-func (n *tenant) replicas(deployment string) int32 {
-	d, err := n.AppsV1().Deployments(n.namespace).Get(n.ctx, deployment, lab.Get)
+func (n *tenant) deployment(name string) *appsv1.Deployment {
+	d, err := n.AppsV1().Deployments(n.namespace).Get(n.ctx, name, lab.Get)
 	lab.Must(n.t, err)
-	return *d.Spec.Replicas
+	return d
+}
+
+func (n *tenant) replicas(deployment string) int32 { return *n.deployment(deployment).Spec.Replicas }
+
+func (n *tenant) awaitReplicas(deployment string, want int32) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error { return lab.Equal("the replicas of "+deployment, n.replicas(deployment), want) })
 }
 
 func (n *tenant) scaleWeb(replicas int) {
@@ -160,6 +189,13 @@ func (n *tenant) awaitAsleep(service, app string) {
 	n.awaitPods(app, 0)
 }
 
+func (n *tenant) awaitIdled(service string) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error {
+		return lab.Equal("whether "+service+" has begun to sleep", n.state(service).Idled(), true)
+	})
+}
+
 func (n *tenant) awaitAwake(service string) {
 	n.t.Helper()
 	lab.Eventually(n.t, func() error { return lab.Equal("whether "+service+" has state", n.state(service).Idled(), false) })
@@ -168,7 +204,13 @@ func (n *tenant) awaitAwake(service string) {
 // staysUp fails if a Deployment is scaled down, or is about to be, in more than the time that takes.
 func (n *tenant) staysUp(name string) {
 	n.t.Helper()
-	lab.Throughout(n.t, idleAfter+6*reportInterval, func() error {
+	n.staysUpPast(name, idleAfter)
+}
+
+// staysUpPast is staysUp for a Service with another idle-after.
+func (n *tenant) staysUpPast(name string, period time.Duration) {
+	n.t.Helper()
+	lab.Throughout(n.t, period+6*reportInterval, func() error {
 		return lab.Equal("whether "+name+" is up", n.replicas(name) > 0 && !n.state(name).Idled(), true)
 	})
 }
@@ -208,23 +250,36 @@ func (n *tenant) needPods(namespace, service string) error {
 	return err
 }
 
-// forceSleep puts a Service to sleep under traffic, and waits until new pods serve it.
+// forceSleep puts a Service to sleep under traffic, and waits until new pods serve it. A kube-controller-manager that
+// lags for seconds can miss a sleep, and keep the pods. Such a sleep is made again.
 func (n *tenant) forceSleep(name string) {
 	n.t.Helper()
-	old := n.pods(name)
-	n.run("idle", name)
-	lab.Eventually(n.t, func() error {
-		now := n.pods(name)
-		for _, pod := range now {
-			for _, was := range old {
-				if pod.UID == was.UID {
-					return fmt.Errorf("pod %s is still there", pod.Name)
-				}
-			}
+	const mayBeMissed = 2
+	for range 1 + mayBeMissed {
+		if n.sleepReplacesPods(name) {
+			return
 		}
-		return lab.Equal("the number of pods", len(now), len(old))
-	})
+	}
+	n.t.Fatalf("%d sleeps in a row kept a pod of %s", 1+mayBeMissed, name)
+}
+
+// sleepReplacesPods fails unless the Deployment is scaled down and up again, and reports whether its pods are then new.
+func (n *tenant) sleepReplacesPods(name string) bool {
+	n.t.Helper()
+	before, old := n.deployment(name), n.pods(name)
+	n.run("idle", name)
 	n.awaitAwake(name)
+	after := n.deployment(name)
+	lab.Must(n.t, lab.Equal("whether "+name+" was scaled down and up", after.Generation >= before.Generation+2, true))
+	var now []corev1.Pod
+	lab.Eventually(n.t, func() error {
+		now = n.pods(name)
+		ending := slices.ContainsFunc(now, func(p corev1.Pod) bool { return p.DeletionTimestamp != nil })
+		return errors.Join(lab.Equal("whether a pod is ending", ending, false), lab.Equal("the number of pods", len(now), int(*before.Spec.Replicas)))
+	})
+	return !slices.ContainsFunc(now, func(pod corev1.Pod) bool {
+		return slices.ContainsFunc(old, func(was corev1.Pod) bool { return was.UID == pod.UID })
+	})
 }
 
 // awaitWebHeld waits until the first node holds the Service web in both families, whose slices empty one by one.

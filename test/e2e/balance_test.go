@@ -127,16 +127,27 @@ func TestAffinitySpansBothPools(t *testing.T) {
 
 func TestAffinityIsRenewedAndExpires(t *testing.T) {
 	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
-		p.Start(t, n.Nodes[0].Host, lab.NewManifests(t, edited(web.With(pool(8)...), func(s *lab.Service) { s.Affinity = 4 })))
+		const timeout = 4 * time.Second
+		p.Start(t, n.Nodes[0].Host, lab.NewManifests(t, edited(web.With(pool(8)...), func(s *lab.Service) { s.Affinity = int32(timeout.Seconds()) })))
 		round := func() (all string) {
 			for client := range byte(12) {
 				all += n.OutFrom(1+client).Patient().Try(lab.TCP, lab.At(clusterIP)).Server.String() + " "
 			}
 			return all
 		}
-		first := round()
-		lab.Throughout(t, 6*time.Second, func() error { return lab.Equal("the endpoints", round(), first) })
-		time.Sleep(5 * time.Second)
+		var first string
+		var bound, renewed time.Time
+		lab.Eventually(t, func() error {
+			began, endpoints := time.Now(), round()
+			// A client that a stall has kept away for about the timeout may move, so the period begins again.
+			if time.Since(renewed) > timeout-time.Second/2 {
+				first, bound = endpoints, time.Now()
+			}
+			renewed = began
+			lab.Must(t, lab.Equal("the endpoints", endpoints, first))
+			return lab.Equal("whether they have been renewed past the timeout", began.Sub(bound) > timeout*3/2, true)
+		})
+		time.Sleep(timeout + time.Second)
 		if round() == first {
 			t.Error("every client kept its endpoint past the timeout")
 		}

@@ -268,12 +268,14 @@ func TestStateHoldsEvenWithEndpoints(t *testing.T) {
 		store := lab.NewManifests(t, sleepy.Annotated(annotation.IdledAt, at).With(here1))
 		agent := p.Start(t, n.Nodes[0].Host, store)
 		// With no controller to clear the state, they go after a short wait.
+		before := time.Now()
 		held := []<-chan lab.Result{n.Pod().Patient().Start(lab.TCP, lab.At(clusterIP)), n.Pod().Patient().Start(lab.UDP, lab.At(clusterIP))}
-		agent.AwaitMetric(t, waitingForWeb, 2)
 		agent.AwaitLog(t, "needs pods")
 		for _, result := range held {
 			lab.Must(t, (<-result).By(here1))
+			lab.Must(t, lab.NoSooner("the answer", before, releaseDelay))
 		}
+		agent.AwaitMetric(t, outcomes("released"), 2)
 
 		// OpenShift's annotation alone opts in, and its controller clears it before a pod is ready.
 		store.Put(t, exposed.Annotated(annotation.OpenShiftIdledAt, at).With(here1+" terminating"))
@@ -325,14 +327,28 @@ func TestLoadBalancerWakesAServiceOnAnotherNode(t *testing.T) {
 func TestShutdownDrains(t *testing.T) {
 	t.Parallel()
 	n, store := lab.NewNetwork(t), lab.NewManifests(t, sleepy)
-	agent := watchedNFTables.Start(t, n.Nodes[0].Host, store, "--drain-timeout=8s")
+	agent := watchedNFTables.Start(t, n.Nodes[0].Host, store, "--drain-timeout=1h")
 	conn := dial(t, n.Pod(), lab.TCP, lab.At(clusterIP))
 	agent.AwaitMetric(t, waitingForWeb, 1)
 	agent.Signal(syscall.SIGTERM)
+	agent.AwaitLog(t, "Draining")
 	store.Put(t, sleepy.With(here1))
 	lab.Must(t, lab.Greeting(conn).By(here1))
 	lab.Must(t, lab.Ping(conn))
+	lab.Must(t, conn.Close())
 	lab.Must(t, lab.Equal("the exit code", agent.Wait(t), 0))
+
+	// This time the client stays.
+	const drainTimeout = 3 * time.Second
+	store.Put(t, sleepy)
+	agent = watchedNFTables.Start(t, n.Nodes[0].Host, store, fmt.Sprint("--drain-timeout=", drainTimeout))
+	conn = dial(t, n.Pod(), lab.TCP, lab.At(clusterIP))
+	agent.AwaitMetric(t, waitingForWeb, 1)
+	store.Put(t, sleepy.With(here1))
+	lab.Must(t, lab.Greeting(conn).By(here1))
+	before := time.Now()
+	lab.Must(t, lab.Equal("the exit code", agent.Stop(t), 0))
+	lab.Must(t, lab.NoSooner("the exit", before, drainTimeout))
 	if lab.Ping(conn) == nil {
 		t.Error("a relay outlived its process")
 	}

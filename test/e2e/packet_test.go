@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -66,13 +67,18 @@ func TestHeldPacketsMeetNetworkPolicy(t *testing.T) {
 		node.Feed(t, `table ip plugin { chain forward { type filter hook forward priority 0; ip daddr 10.244.1.10 ip saddr != 203.0.113.1 counter drop; }; }`, "nft", "-f", "-")
 		holdSYNs(t, node)
 		agent := p.Start(t, node, store)
-		admitted, denied := n.OutFrom(1).Patient().Start(lab.TCP, lab.At(balancerIP)), n.OutFrom(2).Waiting(6*time.Second).Start(lab.TCP, lab.At(balancerIP))
+		admitted, denied := n.OutFrom(1).Patient().Start(lab.TCP, lab.At(balancerIP)), n.OutFrom(2).Patient().Start(lab.TCP, lab.At(balancerIP))
 		agent.AwaitMetric(t, waitingForWeb, 2)
 		store.Put(t, inKernel.With(here1))
 		lab.Must(t, (<-admitted).By(here1))
-		lab.Must(t, (<-denied).Is(lab.Dropped))
-		if strings.Contains(node.Run(t, "nft", "list", "table", "ip", "plugin"), "packets 0 ") {
-			t.Error("the policy never saw the denied client")
+		lab.Eventually(t, func() error {
+			dropped := node.Run(t, "nft", "list", "table", "ip", "plugin")
+			return lab.Equal("whether the policy has yet to drop three SYNs", regexp.MustCompile(`packets [012] `).MatchString(dropped), false)
+		})
+		select {
+		case r := <-denied:
+			lab.Must(t, r.Is(lab.Dropped))
+		default:
 		}
 	})
 }
@@ -133,16 +139,24 @@ func TestDatagramsArriveInOrderThroughSleep(t *testing.T) {
 func TestPacketsHaveTheRelaysBoundsAndDeadline(t *testing.T) {
 	onEach(t, watchedBackends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		holdSYNs(t, n.Nodes[0].Host)
-		agent := p.Start(t, n.Nodes[0].Host, lab.NewManifests(t, inKernel.Annotated(annotation.HoldTimeout, "4s")), "--max-held-per-service=3")
+		const holdTimeout = 4 * time.Second
+		// The other Service's packets wait for as long as it takes to fill its places.
+		full := other.Annotated(unidle, "true", annotation.Hold, "packet")
+		ofFull := strings.NewReplacer("web", full.Name)
+		store := lab.NewManifests(t, inKernel.Annotated(annotation.HoldTimeout, holdTimeout.String()), full)
+		agent := p.Start(t, n.Nodes[0].Host, store, "--max-held-per-service=3")
+		before := time.Now()
 		var held []<-chan lab.Result
 		for _, protocol := range rules.Protocols {
 			held = append(held, n.Pod().Patient().Start(protocol, lab.At(clusterIP)))
+			n.Pod().Patient().Start(protocol, lab.At(full.IP+":80"))
 		}
-		agent.AwaitMetric(t, waitingForWeb, 3)
-		lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(clusterIP)).Is(lab.Refused))
-		lab.Must(t, lab.Equal("the number refused", agent.Metric(outcomes("refused")), 1))
+		agent.AwaitMetric(t, ofFull.Replace(waitingForWeb), 3)
+		lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(full.IP+":80")).Is(lab.Refused))
+		lab.Must(t, lab.Equal("the number refused", agent.Metric(ofFull.Replace(outcomes("refused"))), 1))
 		for _, result := range held {
 			lab.Must(t, (<-result).Is(lab.Refused))
+			lab.Must(t, lab.NoSooner("the refusal", before, holdTimeout))
 		}
 		agent.AwaitMetric(t, outcomes("timed_out"), 3)
 	})

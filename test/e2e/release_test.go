@@ -118,6 +118,7 @@ func TestPodsThatNeverAnswerTakeOnlyTheirNamespacesTurns(t *testing.T) {
 		go func() {
 			_ = http.Serve(n.Nodes[0].Endpoints.Listen(t, ":7000"), http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 				probes.Add(1)
+				defer probes.Add(-1) // the agent gives a probe up after some seconds, and begins another
 				<-r.Context().Done()
 			}))
 		}()

@@ -99,6 +99,7 @@ func testTwentySleeps(s *site) {
 	}
 
 	// It goes on connecting while earlier connections wait, from each place and in each family by turns.
+	stalls := s.watchForStalls()
 	var connections sync.WaitGroup
 	count := 0
 	traffic := lab.NewTraffic(s.t).Add(period, func() error {
@@ -106,7 +107,7 @@ func testTwentySleeps(s *site) {
 		to := lab.Twins(r.to)[count%2]
 		count++
 		connections.Go(func() {
-			if err := r.client.Waiting(nodes.Patience).WithOneSYN().Try(lab.TCP, to).Is(lab.Answered); err != nil {
+			if err := stalls.tryWithOneSYN(r.client, to); err != nil {
 				s.t.Errorf("at %s, %s to %s: %v", time.Now().Format(time.TimeOnly), r.client.Name, to, err)
 			}
 		})

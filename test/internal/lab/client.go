@@ -136,7 +136,7 @@ func (c Client) Dial(protocol rules.Protocol, to netip.AddrPort) (conn net.Conn,
 	if err != nil {
 		return nil, err
 	}
-	if tcp, ok := conn.(*net.TCPConn); ok && !to.Addr().IsLoopback() && hasResent(tcp) {
+	if tcp, ok := conn.(*net.TCPConn); ok && !to.Addr().IsLoopback() && HasResent(tcp) {
 		c.resentSYNs.Add(1)
 		if c.OneSYN {
 			return nil, errors.Join(errors.New("its first SYN was lost"), conn.Close())
@@ -145,7 +145,8 @@ func (c Client) Dial(protocol rules.Protocol, to netip.AddrPort) (conn net.Conn,
 	return conn, conn.SetDeadline(dialer.Deadline)
 }
 
-func hasResent(conn *net.TCPConn) (resent bool) {
+// HasResent reports whether a connection has sent anything again. For a new one, that is its SYN.
+func HasResent(conn *net.TCPConn) (resent bool) {
 	raw, err := conn.SyscallConn()
 	if err == nil {
 		err = raw.Control(func(fd uintptr) {

@@ -322,7 +322,12 @@ func (m *monitor) await(t *testing.T, code int, body string) {
 
 // probedApp has a pod on each node, and returns its HTTP port. It cannot sleep until the test calls setIdleAfter.
 func (n *tenant) probedApp() string {
-	return strings.TrimSuffix(n.app("web", 2, append(sleepsLater, annotation.ProbePaths, "/healthz")...), "80") + "81"
+	address := n.app("web", 2, append(sleepsLater, annotation.ProbePaths, "/healthz")...)
+	// A connection whose last request came before its pod's node began to watch counts as use for as long as it is open.
+	for _, pod := range n.pods("web") {
+		n.awaitReported(pod.Spec.NodeName, "web", true)
+	}
+	return strings.TrimSuffix(address, "80") + "81"
 }
 
 var httpTests = map[string]func(*tenant){

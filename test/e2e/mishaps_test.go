@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -141,19 +140,9 @@ var mishapTests = map[string]func(*tenant){
 	"nodes stop reporting one that sleeps": func(n *tenant) {
 		n.podOnNode1("web")
 		n.service("web", "web", sleepsLater...)
-		awaitReported := func(want bool) {
-			lab.Eventually(n.t, func() error {
-				r, err := reportOf(n.Cluster, "node1")
-				if err != nil {
-					return err
-				}
-				_, reported := r.Services[fmt.Sprint(n.namespace, "/web")]
-				return lab.Equal("whether it is reported", reported, want)
-			})
-		}
-		awaitReported(true)
+		n.awaitReported("node1", "web", true)
 		n.setIdleAfter("web", idleAfter)
-		awaitReported(false)
+		n.awaitReported("node1", "web", false)
 		n.awaitStatus("asleep", "over ")
 	},
 }

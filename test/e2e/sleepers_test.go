@@ -131,6 +131,19 @@ func (n *tenant) setIdleAfter(service string, period time.Duration) {
 	n.annotate(service, annotation.IdleAfter+"="+period.String())
 }
 
+// awaitReported waits until a node's report lists a Service, or does not.
+func (n *tenant) awaitReported(node, service string, want bool) {
+	n.t.Helper()
+	lab.Eventually(n.t, func() error {
+		r, err := reportOf(n.Cluster, node)
+		if err != nil {
+			return err
+		}
+		_, reported := r.Services[n.namespace+"/"+service]
+		return lab.Equal("whether "+node+" reports "+service, reported, want)
+	})
+}
+
 // awaitUse waits until the controller has heard of a use in the namespace.
 func (n *tenant) awaitUse() {
 	n.t.Helper()

@@ -127,16 +127,27 @@ func TestAffinitySpansBothPools(t *testing.T) {
 
 func TestAffinityIsRenewedAndExpires(t *testing.T) {
 	onEach(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
-		p.Start(t, n.Nodes[0].Host, lab.NewManifests(t, edited(web.With(pool(8)...), func(s *lab.Service) { s.Affinity = 4 })))
+		const timeout = 4 * time.Second
+		p.Start(t, n.Nodes[0].Host, lab.NewManifests(t, edited(web.With(pool(8)...), func(s *lab.Service) { s.Affinity = int32(timeout.Seconds()) })))
 		round := func() (all string) {
 			for client := range byte(12) {
 				all += n.OutFrom(1+client).Patient().Try(lab.TCP, lab.At(clusterIP)).Server.String() + " "
 			}
 			return all
 		}
-		first := round()
-		lab.Throughout(t, 6*time.Second, func() error { return lab.Equal("the endpoints", round(), first) })
-		time.Sleep(5 * time.Second)
+		var first string
+		var bound, renewed time.Time
+		lab.Eventually(t, func() error {
+			began, endpoints := time.Now(), round()
+			// A client that a stall has kept away for about the timeout may move, so the period begins again.
+			if time.Since(renewed) > timeout-time.Second/2 {
+				first, bound = endpoints, time.Now()
+			}
+			renewed = began
+			lab.Must(t, lab.Equal("the endpoints", endpoints, first))
+			return lab.Equal("whether they have been renewed past the timeout", began.Sub(bound) > timeout*3/2, true)
+		})
+		time.Sleep(timeout + time.Second)
 		if round() == first {
 			t.Error("every client kept its endpoint past the timeout")
 		}
@@ -176,7 +187,7 @@ func TestMasqueradingKeepsOtherMarkBits(t *testing.T) {
 			chain before { type filter hook prerouting priority mangle; ip daddr 10.96.0.10 meta mark set 0x10001; }
 			chain after { type filter hook postrouting priority 200; ip daddr 10.244.2.10 meta mark != 0x10001 drop; }
 		}`, "nft", "-f", "-")
-		r := n.Out().Waiting(5*time.Second).Try(lab.TCP, lab.At(clusterIP))
+		r := n.Out().Waiting(lab.Prompt).Try(lab.TCP, lab.At(clusterIP))
 		lab.Must(t, r.By(there1))
 		lab.Must(t, lab.Equal("the source", r.Seen.Addr(), node.IP))
 	})

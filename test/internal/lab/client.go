@@ -136,7 +136,7 @@ func (c Client) Dial(protocol rules.Protocol, to netip.AddrPort) (conn net.Conn,
 	if err != nil {
 		return nil, err
 	}
-	if tcp, ok := conn.(*net.TCPConn); ok && !to.Addr().IsLoopback() && hasResent(tcp) {
+	if tcp, ok := conn.(*net.TCPConn); ok && !to.Addr().IsLoopback() && HasResent(tcp) {
 		c.resentSYNs.Add(1)
 		if c.OneSYN {
 			return nil, errors.Join(errors.New("its first SYN was lost"), conn.Close())
@@ -145,7 +145,8 @@ func (c Client) Dial(protocol rules.Protocol, to netip.AddrPort) (conn net.Conn,
 	return conn, conn.SetDeadline(dialer.Deadline)
 }
 
-func hasResent(conn *net.TCPConn) (resent bool) {
+// HasResent reports whether a connection has sent anything again. For a new one, that is its SYN.
+func HasResent(conn *net.TCPConn) (resent bool) {
 	raw, err := conn.SyscallConn()
 	if err == nil {
 		err = raw.Control(func(fd uintptr) {
@@ -205,7 +206,7 @@ func Hear(conn net.Conn) (Result, string) {
 
 // Ping checks that a TCP connection still echoes.
 func Ping(conn net.Conn) error {
-	_ = conn.SetDeadline(time.Now().Add(10 * time.Second))
+	_ = conn.SetDeadline(time.Now().Add(Prompt))
 	buf := []byte("ping")
 	if _, err := conn.Write(buf); err != nil {
 		return err
@@ -238,10 +239,10 @@ type Page struct {
 
 // Get fetches a URL. An error comes back as a page with code 0.
 func (c Client) Get(url string) Page {
-	client := http.Client{Timeout: cmp.Or(c.Timeout, 10*time.Second), Transport: &http.Transport{
+	client := http.Client{Timeout: cmp.Or(c.Timeout, Prompt), Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
-			return c.Waiting(cmp.Or(c.Timeout, 10*time.Second)).Dial(TCP, At(address))
+			return c.Waiting(cmp.Or(c.Timeout, Prompt)).Dial(TCP, At(address))
 		},
 	}}
 	return Fetch(&client, url)

@@ -66,6 +66,12 @@ func Must(t T, err error) {
 // Patience is how long Eventually tries. It only finds what hangs, and must outlast any busy machine.
 const Patience = 90 * time.Second
 
+// LongestStall is how long a busy machine may hold up any process, or all of them.
+const LongestStall = 15 * time.Second
+
+// Prompt is the timeout for an answer that needs no wake.
+const Prompt = 2 * LongestStall
+
 // Eventually tries until check returns nil.
 func Eventually(t T, check func() error) {
 	t.Helper()
@@ -98,6 +104,15 @@ func Throughout(t T, period time.Duration, check func() error) {
 	for end := time.Now().Add(period); time.Now().Before(end); time.Sleep(100 * time.Millisecond) {
 		Must(t, check())
 	}
+}
+
+// NoSooner returns an error unless a period has passed. If since is from before the cause of what has just been seen,
+// no stall can fail it.
+func NoSooner(what string, since time.Time, period time.Duration) error {
+	if took := time.Since(since); took < period {
+		return fmt.Errorf("%s came after %v, want at least %v", what, took, period)
+	}
+	return nil
 }
 
 // Equal returns an error unless two values are the same.

@@ -152,8 +152,9 @@ func applicationTests(controller string) map[string]func(*tenant) {
 		"the pods behind a Service can be ignored": func(n *tenant) { testIgnoredPods(n, "service/%s/scraper") },
 		"the pods of a namespace can be ignored":   func(n *tenant) { testIgnoredPods(n, "namespace/%s") },
 		"a Namespace's defaults are for Services that come later, and leave nothing": func(n *tenant) {
-			n.annotateNamespace(annotation.IdleAfter + "=10s")
+			n.annotateNamespace(annotation.IdleAfter + "=1h")
 			n.app("web", 2)
+			n.annotateNamespace(annotation.IdleAfter + "=10s")
 			n.awaitAsleep("web", "web")
 			n.annotateNamespace(annotation.IdleAfter + "-")
 			n.awaitPods("web", 2)

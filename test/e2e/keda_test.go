@@ -90,7 +90,7 @@ func (n *tenant) annotationOfScaler(key string) string {
 func (n *tenant) awaitScalerKnown() {
 	n.kubectl("annotate", "scaledobject/web", annotation.Fence+"=stale")
 	lab.Eventually(n.t, func() error { return lab.Equal("a stale mark", n.annotationOfScaler(annotation.Fence), "") })
-	n.annotate("web", annotation.IdleAfter+"="+idleAfter.String())
+	n.setIdleAfter("web", idleAfter)
 }
 
 func testKEDAByCPU(n *tenant) {
@@ -102,7 +102,7 @@ func testKEDAByCPU(n *tenant) {
 	lab.Must(n.t, lab.Equal("the count that KEDA is paused at", n.annotationOfScaler(workload.PausedReplicas), "0"))
 	lab.Must(n.t, lab.Equal("how often KEDA undid the sleep", keda.scaledUp.Load(), 0))
 
-	n.annotate("web", annotation.IdleAfter+"=1h")
+	n.setIdleAfter("web", time.Hour)
 	n.connect(address)
 	n.awaitAwake("web")
 	lab.Must(n.t, lab.Equal("the count that KEDA is paused at", n.annotationOfScaler(workload.PausedReplicas), ""))

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"testing"
 	"time"
+
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
 const (

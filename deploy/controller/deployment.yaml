@@ -12,7 +12,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: wakeproxy-controller}
-      annotations: {checksum/kinds: "af7d90cbd244e009"}
+      annotations: {checksum/kinds: "35ac8b8def7f70df"}
     spec:
       nodeSelector: {"kubernetes.io/os":"linux"}
       serviceAccountName: wakeproxy-controller

@@ -71,6 +71,8 @@ data:
       needs:
         kind: Cluster.postgresql.cnpg.io
         name: spec.cluster.name
+      pods:
+        stateless: true
       resource: poolers
       stop:
         scale: spec.instances

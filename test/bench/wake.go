@@ -129,10 +129,13 @@ func (w waker) scaling() {
 	defer changes.Stop()
 	counts := make(chan int32, 1000)
 	go func() {
+		last := map[string]int32{}
 		for c := range changes.ResultChan() {
-			if c.Type == watch.Modified {
-				counts <- *c.Object.(*appsv1.Deployment).Spec.Replicas
+			d := c.Object.(*appsv1.Deployment)
+			if c.Type == watch.Modified && last[d.Name] != *d.Spec.Replicas {
+				counts <- *d.Spec.Replicas
 			}
+			last[d.Name] = *d.Spec.Replicas
 		}
 	}()
 	awaitScaled := func(count int, replicas int32) {
@@ -187,4 +190,19 @@ func (w waker) scaling() {
 	awaitScaled(1, 0)
 	late := time.Since(used) - idleAfter
 	row("sleep, after idle-after has passed", show(late), "the report interval, "+show(reportInterval), times(late, reportInterval))
+
+	const firstDeployed = 810
+	for i := range single {
+		add(firstDeployed+i, 1, annotation.PhaseKey, string(annotation.Requested))
+	}
+	awaitScaled(single, 0)
+	settle(controller.CPU)
+	deploy := timed(single, func(i int) time.Duration {
+		time.Sleep(100 * time.Millisecond)
+		const restart = `{"spec":{"template":{"metadata":{"annotations":{"deployed":"again"}}}}}`
+		_, err := deployments.Patch(w.ctx, w.sleeper(firstDeployed+i).Name, types.MergePatchType, []byte(restart), metav1.PatchOptions{})
+		lab.Must(w.t, err)
+		return awaitScaledBy(time.Now(), 1)
+	})
+	row("deploy to scaled workload", show(deploy), "a connection, "+show(one), times(deploy, one))
 }

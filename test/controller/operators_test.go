@@ -8,11 +8,15 @@ import (
 	"sync"
 	"testing"
 
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	"sigs.k8s.io/yaml"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	apicluster "github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/request"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -165,6 +169,23 @@ var operatorTests = map[string]func(*tenant){
 		n.awaitFields("hpa/web", "{.spec.minReplicas}", "1")
 		n.kubectl("", "delete", "service/web")
 		n.awaitFields("hpa/web", "{.spec.minReplicas}{.metadata.annotations}", "0")
+	},
+	"a deploy's wake does not lose to other writes, and overwrites no count": func(n *tenant) {
+		api, err := apicluster.Connect(n.controllerConfig(n.t))
+		lab.Must(n.t, err)
+		kinds, err := workload.ReadCatalog(workload.ShippedKinds)
+		lab.Must(n.t, err)
+		n.applyAsHelm(`{apiVersion: apps/v1, kind: Deployment, metadata: {name: web}, spec: {replicas: 0, ` + podsOfWeb + `}}`)
+		n.applyAsHelm(`{apiVersion: argoproj.io/v1alpha1, kind: Rollout, metadata: {name: web}, spec: {replicas: 0}}`)
+		for _, kind := range []schema.GroupKind{workload.Deployment, {Group: "argoproj.io", Kind: "Rollout"}} {
+			scale := func(replicas int32) request.Result {
+				r := request.Scale{Workload: workload.Ref{Kind: kind, Name: "web"}, To: workload.Count{Replicas: replicas, Version: "1"}, WhileAtZero: true}
+				return (&apicluster.Sender{Namespace: n.namespace, Kinds: kinds}).Send(n.t.Context(), api, request.Action{Request: r})
+			}
+			lab.Must(n.t, scale(2).Err)
+			lab.Must(n.t, lab.Equal("whether a second is outdated", scale(3).Outdated(), true))
+			n.awaitFields(kind.Kind+"/web", "{.spec.replicas}", "2")
+		}
 	},
 	"a suspended CronJob causes no conflict": func(n *tenant) {
 		const cronJob = `{apiVersion: batch/v1, kind: CronJob, metadata: {name: report}, spec: {schedule: "0 3 * * *", suspend: %v,

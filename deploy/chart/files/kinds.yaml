@@ -24,6 +24,7 @@ Pooler.postgresql.cnpg.io:
   version: v1
   resource: poolers
   stop: {scale: spec.instances}
+  pods: {stateless: true}
   needs: {kind: Cluster.postgresql.cnpg.io, name: spec.cluster.name}
 ScheduledBackup.postgresql.cnpg.io:
   enabled: true

@@ -23,6 +23,9 @@ type API struct {
 
 // Connect sends no request.
 func Connect(config *rest.Config) (*API, error) {
+	// An admission webhook's warnings are for the owner of an object, and would come with each write to it.
+	config = rest.CopyConfig(config)
+	config.WarningHandlerWithContext = rest.NoWarnings{}
 	typed, err := kubernetes.NewForConfig(config)
 	if err != nil {
 		return nil, err

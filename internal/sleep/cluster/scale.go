@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -66,15 +67,32 @@ func (a *API) scale(ctx context.Context, namespace string, kinds workload.Catalo
 	if t.kind.Switch != nil {
 		return t.switchTo(ctx, to)
 	}
+	if to != nil && to.WhileAtZero {
+		// A test that fails gives no conflict, and cannot be told from a refusal. The usual request then shows which it is.
+		if count, err := t.scaleFromZero(ctx, to.To.Replicas); !apierrors.IsInvalid(err) {
+			return count, err
+		}
+	}
 	r := t.get().SubResource("scale")
 	if to != nil && to.Fence {
 		r = t.fence(r, to.To)
 	} else if to != nil {
 		r = patch(r, to.To.Version, workload.Patch{}.With(to.To.Replicas, "spec", "replicas"))
 	}
+	return receiveCount(ctx, r)
+}
+
+func receiveCount(ctx context.Context, r *rest.Request) (workload.Count, error) {
 	var scale autoscalingv1.Scale
-	err = receive(ctx, r, runtime.ContentTypeJSON, &scale)
+	err := receive(ctx, r, runtime.ContentTypeJSON, &scale)
 	return workload.Count{Replicas: scale.Spec.Replicas, Version: scale.ResourceVersion}, err
+}
+
+// scaleFromZero tests for an empty spec, since a Scale leaves out a count of zero.
+func (t target) scaleFromZero(ctx context.Context, replicas int32) (workload.Count, error) {
+	body := json.RawMessage(fmt.Sprintf(`[{"op":"test","path":"/spec","value":{}},{"op":"add","path":"/spec/replicas","value":%d}]`, replicas))
+	r := t.get().SubResource("scale").Verb(http.MethodPatch).Param("fieldManager", workload.FieldManager)
+	return receiveCount(ctx, withJSON(r, string(types.JSONPatchType), body))
 }
 
 // fence applies a count that the workload has. The API server drops a write that changes nothing, but an apply by

@@ -44,7 +44,11 @@ func (s *step) isRedeployed(r workload.Ref) bool {
 func (s *step) wakeForDeploy() (woken bool) {
 	for _, r := range s.restore.Refs() {
 		if s.isRedeployed(r) && s.replicas(r) == 0 {
-			s.requestWake(wakeRequest{cause: r.String() + " has a new pod template", urgent: true})
+			changed := "pod template"
+			if !s.Workloads[r].HasTemplate {
+				changed = "spec"
+			}
+			s.requestWake(wakeRequest{cause: r.String() + " has a new " + changed, urgent: true})
 			return true
 		}
 	}

@@ -30,7 +30,9 @@ func (b *bench) withPostgres() *bench {
 
 func (b *bench) withPooler() *bench {
 	b.merge("pool", `{apiVersion: postgresql.cnpg.io/v1, kind: Pooler, spec: {instances: 2, cluster: {name: db}}}`)
-	b.editWorkload("bouncer", func(w *workload.Workload) { w.Replicas, w.Owner = 2, pooler })
+	b.editWorkload("bouncer", func(w *workload.Workload) {
+		w.Replicas, w.Owner, w.LocalData.Where = 2, pooler, "the emptyDir scratch-data"
+	})
 	b.addService("pool", "bouncer")
 	b.ready["bouncer"] = true
 	return b

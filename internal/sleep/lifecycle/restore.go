@@ -105,7 +105,9 @@ func (s *step) nextToRestore(r workload.Ref) request.Request {
 	case c.Replicas > 0:
 		return request.Scale{Workload: r, To: c.Count, Sleep: s.restoreBegan, Fence: true}
 	}
-	return request.Scale{Workload: r, To: workload.Count{Replicas: min(s.restore[r], s.MaxWakeReplicas), Version: c.Version}, Sleep: s.restoreBegan}
+	// After a deploy, the workload's own controller changes the resourceVersion again and again, as it hurries to finish at zero.
+	to := workload.Count{Replicas: min(s.restore[r], s.MaxWakeReplicas), Version: c.Version}
+	return request.Scale{Workload: r, To: to, Sleep: s.restoreBegan, WhileAtZero: s.wake != nil && s.isRedeployed(r)}
 }
 
 // whyUnrestored returns nil while a workload may yet be restored with no help.

@@ -21,7 +21,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// A Request is one of the types below. Each write has a resourceVersion as its precondition.
+// A Request is one of the types below. Each write has a precondition, which is nearly always a resourceVersion.
 type Request interface {
 	// String says what it does, as in "scaling deployment/web".
 	String() string
@@ -85,6 +85,8 @@ type Scale struct {
 	// Fence is set if the workload has that count already. The write then only changes its resourceVersion, so
 	// that a request to scale it down which is still on its way, from whichever controller, must fail.
 	Fence bool
+	// WhileAtZero has it go by the count alone, and not by the resourceVersion, where the kind allows that.
+	WhileAtZero bool
 	// KeepsAPod is set if it has an autoscaler keep a pod for a group that is awake already.
 	KeepsAPod bool
 }

@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
 )
 
@@ -46,6 +47,7 @@ type definition struct {
 		AddedLabels  []string          `json:"addedLabels"`
 		Count        fieldPath         `json:"count"`
 		Resources    fieldPath         `json:"resources"`
+		Stateless    bool              `json:"stateless"`
 	} `json:"pods"`
 	Needs *struct {
 		Kind string    `json:"kind"`
@@ -196,6 +198,9 @@ func (d *definition) readPods(w *Workload, o *unstructured.Unstructured) *Worklo
 		w.Revision = digestOf(specWithoutEmpty(rest, d.Stop.Field))
 	}
 	w.IsOperators, w.AddedLabels = true, pods.AddedLabels
+	if pods.Stateless {
+		w.DiscardsData = cmp.Or(w.DiscardsData, annotation.Yes)
+	}
 	if pods.NameLabel != "" {
 		w.PodLabels = labels.Merge(pods.Labels, labels.Set{pods.NameLabel: o.GetName()})
 		w.Selector = maps.Clone(w.PodLabels)

@@ -204,7 +204,7 @@ var operatorTests = map[string]func(*tenant){
 		const deployment = `{apiVersion: apps/v1, kind: Deployment, metadata: {name: web}, spec: {replicas: %d, ` + podsOfWeb + `}}`
 		n.applyAsHelm(fmt.Sprintf(deployment, 0))
 		n.expose("web", annotation.Unidle, "true")
-		n.awaitStatus("web is awake")
+		n.awaitStatus("web is down")
 		n.callForWeb()
 		n.awaitFields("deployment/web", "{.spec.replicas}", "1")
 		n.applyAsHelm(fmt.Sprintf(deployment, 3))

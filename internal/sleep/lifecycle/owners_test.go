@@ -137,12 +137,11 @@ func TestCloudNativePG(t *testing.T) {
 
 const rolloutOfWeb = `{apiVersion: argoproj.io/v1alpha1, kind: Rollout, spec: {replicas: 2, template: {metadata: {labels: {app: web}}, spec: {containers: [{name: c, image: one}]}}}}`
 
-func (b *bench) remembers(service, want string) *bench {
+func (b *bench) remembers(service, want string) {
 	b.t.Helper()
 	if got := b.services[service].Annotations[annotation.Workloads]; got != want {
 		b.t.Errorf("%s remembers %q, want %q", service, got, want)
 	}
-	return b
 }
 
 func TestArgoRollouts(t *testing.T) {

@@ -119,13 +119,13 @@ func (s Setting) isOursIn(o *unstructured.Unstructured) bool {
 }
 
 // applyTo adds the setting to a patch that Undo has returned.
-func (s Setting) applyTo(p Patch, o *unstructured.Unstructured) Patch {
+func (s Setting) applyTo(p Patch, o *unstructured.Unstructured) {
 	old := s.valueIn(o)
 	if s.isOursIn(o) {
 		old = s.previousIn(o)
 	}
 	previous, _ := json.Marshal(map[string]json.RawMessage{s.name(): old}) // both have come from JSON
-	return p.With(s.Value, s.path()...).WithAnnotation(annotation.Previous, string(previous))
+	p.With(s.Value, s.path()...).WithAnnotation(annotation.Previous, string(previous))
 }
 
 // Undo returns the patch that gives some settings their old values back, unless someone has changed them since.

@@ -154,12 +154,12 @@ func (n *tenant) expose(name string, annotations ...string) {
 
 // callForWeb takes the endpoints of the sleeping Service web away, and writes the Event that a node would.
 // A controller that is still starting finds the Event in its first list, where the Event counts only if it is
-// later than the sleep. Its time is in whole seconds, and is therefore set ahead.
+// later than the sleep, and not far in the future. Its time is in whole seconds, and is therefore set a little ahead.
 func (n *tenant) callForWeb() {
 	const name = "web"
 	n.PutSlices(n.t, lab.Service{Name: name, Namespace: n.namespace})
 	_, err := n.CoreV1().Events(n.namespace).Create(n.t.Context(), &corev1.Event{
-		ObjectMeta: metav1.ObjectMeta{Name: "call"}, Reason: report.NeedPods, LastTimestamp: metav1.NewTime(time.Now().Add(time.Hour)),
+		ObjectMeta: metav1.ObjectMeta{Name: "call"}, Reason: report.NeedPods, LastTimestamp: metav1.NewTime(time.Now().Add(10 * time.Second)),
 		InvolvedObject: corev1.ObjectReference{Kind: "Service", Namespace: n.namespace, Name: name},
 	}, lab.Create)
 	lab.Must(n.t, err)

@@ -94,6 +94,7 @@ var tests = map[string]func(*tenant){
 }
 
 func TestController(t *testing.T) {
+	t.Parallel()
 	c := newCluster(t, bindingDefinition+"\n---"+lab.KEDADefinition+"\n---"+metricsDefinition)
 	sleeper := c.tenant(t)
 	t.Run("with its role", func(t *testing.T) {

@@ -226,6 +226,7 @@ var operatorTests = map[string]func(*tenant){
 
 // The operators' kinds are installed while the controller runs. Its role and its admission policy are the chart's.
 func TestOperators(t *testing.T) {
+	t.Parallel()
 	lab.Need(t, "helm")
 	c := newCluster(t, lab.KEDADefinition)
 	values := filepath.Join(t.TempDir(), "values.yaml")

@@ -180,10 +180,11 @@ func (s *step) mustWaitToRestore(r workload.Ref) bool {
 	if s.wake == nil || s.replicas(r) > 0 {
 		return false
 	}
-	if w := s.Workloads[r]; w != nil && w.IsOperators && (w.StillRuns || w.Replicas > 0) && s.clock.Within(stopWait, clock.Later(s.count(r).stoppedAt, s.spec.IdledAt)) {
+	w := s.Workloads[r]
+	if w != nil && w.IsOperators && (w.StillRuns || w.Replicas > 0) && s.clock.Within(stopWait, clock.Later(s.count(r).stoppedAt, s.spec.IdledAt)) {
 		return true
 	}
-	if w := s.Workloads[r]; w != nil && w.Scaler != nil {
+	if w != nil && w.Scaler != nil {
 		r = w.Scaler.Target
 	}
 	return slices.ContainsFunc(s.Users(r), func(user *group.Service) bool {

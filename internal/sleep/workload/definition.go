@@ -191,7 +191,7 @@ func (d *definition) readPods(w *Workload, o *unstructured.Unstructured) *Worklo
 		selector, _ := decodeIn[*metav1.LabelSelector]("spec.selector", o)
 		w = newWorkload(o, w.Kind, selector, &template, &w.Replicas)
 	} else if from, found := decodeIn[struct{ APIVersion, Kind, Name string }](pods.TemplateFrom, o); found {
-		w.TemplateFrom = Ref{schema.FromAPIVersionAndKind(cmp.Or(from.APIVersion, "apps/v1"), from.Kind).GroupKind(), from.Name}
+		w.TemplateFrom = refTo(cmp.Or(from.APIVersion, "apps/v1"), from.Kind, from.Name)
 	} else {
 		rest := o.DeepCopy()
 		unstructured.RemoveNestedField(rest.Object, (d.Stop.Scale + d.Stop.Field).parts()...)

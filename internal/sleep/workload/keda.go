@@ -9,7 +9,6 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 )
@@ -68,7 +67,7 @@ func scalerOf(o *unstructured.Unstructured) *Scaler {
 	count, hasCount := annotations[PausedReplicas]
 	paused, target := isPausedForSleep(o), spec.ScaleTargetRef
 	s := &Scaler{
-		Target:      Ref{schema.FromAPIVersionAndKind(cmp.Or(target.APIVersion, "apps/v1"), cmp.Or(target.Kind, Deployment.Kind)).GroupKind(), target.Name},
+		Target:      refTo(cmp.Or(target.APIVersion, "apps/v1"), cmp.Or(target.Kind, Deployment.Kind), target.Name),
 		Pinned:      count != "0" && (hasCount || slices.ContainsFunc(otherPauses, isOn)),
 		KeepsAPod:   forced.isOursIn(o),
 		SetForSleep: paused || idleAtZero.isOursIn(o),

@@ -8,7 +8,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/utils/ptr"
 )
 
@@ -53,7 +52,7 @@ func OfHPA(o *autoscalingv2.HorizontalPodAutoscaler) *Workload {
 	})
 	target := o.Spec.ScaleTargetRef
 	w.Scaler = &Scaler{
-		Target:     Ref{schema.FromAPIVersionAndKind(target.APIVersion, target.Kind).GroupKind(), target.Name},
+		Target:     refTo(target.APIVersion, target.Kind, target.Name),
 		GoesToZero: true, KeepsAPod: ours, HasTriggers: true, Triggered: o.Status.DesiredReplicas > 0 && !wantsFewer,
 		// An HPA takes a zero that it has not set for a pause, and no longer heeds its metrics.
 		StopsTarget: true,

@@ -42,10 +42,8 @@ type fieldPath string
 func (f fieldPath) parts() []string { return strings.Split(string(f), ".") }
 
 // textIn returns "" for a field that is missing or empty.
-func (f fieldPath) textIn(o *unstructured.Unstructured) string { return textAt(o, f.parts()) }
-
-func textAt(o *unstructured.Unstructured, path []string) string {
-	value, _, _ := unstructured.NestedFieldNoCopy(o.Object, path...)
+func (f fieldPath) textIn(o *unstructured.Unstructured) string {
+	value, _, _ := unstructured.NestedFieldNoCopy(o.Object, f.parts()...)
 	if list, isList := value.([]any); value == nil || isList && len(list) == 0 {
 		return ""
 	}

@@ -157,7 +157,12 @@ func OwnerOf(m metav1.Object) Ref {
 	if owner == nil {
 		return Ref{}
 	}
-	return Ref{schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind(), owner.Name}
+	return refTo(owner.APIVersion, owner.Kind, owner.Name)
+}
+
+// refTo takes the fields by which one object names another.
+func refTo(apiVersion, kind, name string) Ref {
+	return Ref{schema.FromAPIVersionAndKind(apiVersion, kind).GroupKind(), name}
 }
 
 // withoutPods takes the annotations of the workload's templates.

@@ -111,7 +111,7 @@ func (b *Backend) tryHolding(ctx context.Context, t tool) (err error) {
 		b.abilities.Handshakes, err = t.takes(ctx, raw, hasLabel(naming.QueuedLabel)+intoWaitingZone)
 	}
 	if err == nil && b.abilities.Handshakes {
-		b.abilities.Handshakes, err = t.takes(ctx, mangle, "-j RETURN")
+		b.abilities.Handshakes, err = t.takes(ctx, mangle, "-m recent --rcheck -j RETURN")
 	}
 	if err == nil {
 		b.abilities.Expiry, err = t.takes(ctx, nat, from(time.Now())+"-j RETURN")

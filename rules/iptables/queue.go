@@ -2,6 +2,7 @@ package iptables
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -12,15 +13,20 @@ import (
 
 // The ranks of the lines that come before the trees in the chain services, in order.
 const (
-	expiring = iota - 3
+	expiring = iota - 4
 	sorting
 	sorted
+	repeated
 )
 
 const (
-	isSYN  = "-p tcp -m tcp --tcp-flags SYN,ACK SYN "
-	hasSYN = "-p tcp -m tcp --tcp-flags SYN SYN "
+	isSYN    = "-p tcp -m tcp --tcp-flags SYN,ACK SYN "
+	isSYNACK = "-p tcp -m tcp --tcp-flags SYN,ACK SYN,ACK "
+	hasSYN   = "-p tcp -m tcp --tcp-flags SYN SYN "
 )
+
+// joiningPods names the recent list of the pods that have lately answered the SYN of a waiting connection.
+const joiningPods = prefix + "JOINING-PODS"
 
 var intoWaitingZone = fmt.Sprintf("-j CT --zone %d", naming.WaitingZone)
 
@@ -94,10 +100,12 @@ func (l portLayout) queueInvalid(f rules.Frontend) {
 	if !l.node.FinishesHandshakes(l.port) {
 		return
 	}
-	joining := l.share(prefix+"JOINING", isSYN+"-j RETURN", l.mark(), enqueue(l.node.HandshakeQueue))
+	joining := l.share(prefix+"JOINING", isSYN+"-j RETURN", isSYNACK+strings.TrimSpace(l.recent("--set", joiningPods)), l.mark(), enqueue(l.node.HandshakeQueue))
+	hasAnswered := l.recent(fmt.Sprint("--rcheck --seconds ", int(rate.RepeatedAnswers.Seconds())), joiningPods)
 	l.lines = append(l.lines,
 		line{chain: services, rank: sorting, text: "-p tcp " + hasLabel(naming.JoiningLabel) + "-g " + joining},
-		line{chain: services, rank: sorted, text: "-m conntrack ! --ctstate INVALID -j RETURN"})
+		line{chain: services, rank: sorted, text: "-m conntrack ! --ctstate INVALID -j RETURN"},
+		line{chain: services, rank: repeated, text: isSYNACK + hasAnswered + "-j DROP"})
 	body := append([]string{hasSYN + "-j RETURN", l.mark()}, limited(l.node.HandshakeQueue)...)
 	l.lead(f, "", acting, "-j "+l.share(l.namespaceChain("W"), append(body, "-j DROP")...))
 }

@@ -139,14 +139,14 @@ func isDisabled(conn *netfilter.Conn, t *table) (bool, error) {
 	return false, err
 }
 
-// subjects leaves out affinity, which packets fill.
+// subjects leaves out the sets that packets fill.
 func (b *Backend) subjects() (all []subject) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, t := range b.tables {
 		all = append(all, subject{t, allRules})
 		for name := range t.sets {
-			if !isAffinityMap(name) {
+			if !isAffinityMap(name) && name != joiningPods {
 				all = append(all, subject{t, name})
 			}
 		}

@@ -37,7 +37,7 @@ func (s *set) definition() (d definition) {
 	if d.valueType != 0 {
 		d.flags = unix.NFT_SET_MAP
 	}
-	if s.kind == affinityMap {
+	if s.isFilledByPackets() {
 		d.flags |= unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL
 	}
 	d.counted = s.kind == counterSet

@@ -22,6 +22,7 @@ const (
 	ipSet                      // ip
 	hairpinSet                 // ip . ip
 	affinityMap                // client : ip, filled by packets
+	recentSet                  // ip, filled by packets
 	counterSet                 // address, with a counter of its look-ups
 )
 
@@ -34,6 +35,8 @@ type set struct {
 }
 
 func (s *set) hasVerdicts() bool { return s.kind == verdictMap || s.kind == shardMap }
+
+func (s *set) isFilledByPackets() bool { return s.kind == affinityMap || s.kind == recentSet }
 
 // hasLabels reports whether elements carry their label into the kernel. Endpoints are too many for that, and
 // other elements have a frontend with the same key.

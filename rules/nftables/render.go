@@ -90,6 +90,8 @@ func (s *set) declaration() string {
 		return key + " : verdict"
 	case affinityMap:
 		return key + " : " + s.value.join(typeName) + "; flags dynamic,timeout"
+	case recentSet:
+		return key + "; flags dynamic,timeout"
 	case counterSet:
 		return key + "; counter"
 	default:

@@ -164,7 +164,7 @@ func (s *survey) prepare(out *series) {
 
 // fillNewSets writes many elements of one set in a row, which the kernel takes faster.
 func (s *survey) fillNewSets(out *series, all []fragments) {
-	if !slices.ContainsFunc(s.newSets, func(set *set) bool { return set.kind != affinityMap }) {
+	if !slices.ContainsFunc(s.newSets, func(set *set) bool { return !set.isFilledByPackets() }) {
 		return
 	}
 	const inARow = 256

@@ -210,7 +210,7 @@ func (f *family) fromPod(pod bool, d rules.Detector) piece {
 
 const (
 	tcpFlags = 13
-	syn      = 0x02
+	syn, ack = 0x02, 0x10
 )
 
 func byteAt(offset uint32) expr.Any {
@@ -220,9 +220,11 @@ func byteAt(offset uint32) expr.Any {
 // midConnection matches the TCP packets that cannot start a connection.
 var midConnection = rule(protocolIs(rules.TCP), says("tcp flags & syn == 0", byteAt(tcpFlags), bitwise([]byte{syn}, []byte{0}), equals([]byte{0})))
 
+var isSYNACK = rule(protocolIs(rules.TCP), says("tcp flags & (syn | ack) == syn | ack", byteAt(tcpFlags), bitwise([]byte{syn | ack}, []byte{0}), equals([]byte{syn | ack})))
+
 // opensConnection matches the packets of a protocol that can start a connection.
 func opensConnection(p rules.Protocol) piece {
-	const ack, initChunk = 0x10, 1
+	const initChunk = 1
 	switch p {
 	case rules.TCP:
 		return rule(protocolIs(p), says("tcp flags & (syn | ack) == syn", byteAt(tcpFlags), bitwise([]byte{syn | ack}, []byte{0}), equals([]byte{syn})))
@@ -326,6 +328,14 @@ func (f *family) remember(s *set, timeout time.Duration) piece {
 			Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: s.name, Timeout: timeout,
 			SrcRegKey: first, SrcRegData: first + f.addr.size/4,
 		}),
+	}
+}
+
+// noteSource adds the packet's source to a set, or renews its element.
+func (f *family) noteSource(s *set, timeout time.Duration) piece {
+	return piece{
+		fmt.Sprintf("update @%s { %s timeout %ds }", s.name, f.saddr().text, timeout/time.Second),
+		append(tuple{f.saddr()}.loadAt(first), &expr.Dynset{Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: s.name, Timeout: timeout, SrcRegKey: first}),
 	}
 }
 

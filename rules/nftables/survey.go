@@ -71,7 +71,7 @@ func (b *Backend) survey(t *table, all []fragments, found contents) (*survey, er
 			err = errMisfit
 		case set.kind == affinityMap:
 			s.kept = append(s.kept, affinityID{t.family, set.name})
-		default:
+		case !set.isFilledByPackets():
 			err = s.compareElements(b.conn, set, wanted[set])
 		}
 		if err != nil {
@@ -150,7 +150,7 @@ func ownerOf(set *set, key []byte) (o owner) {
 	case endpointMap, memberSet:
 		_, addressSize := set.key[:len(set.key)-1].wire()
 		key = key[:min(len(key), int(addressSize))]
-	case ipSet, hairpinSet, shardMap, affinityMap:
+	case ipSet, hairpinSet, shardMap, affinityMap, recentSet:
 		o.set = set
 	case addressSet, frontendSet, verdictMap, counterSet:
 	}

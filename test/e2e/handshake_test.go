@@ -332,6 +332,30 @@ func TestThousandsOfWaitingConnectionsAreJoined(t *testing.T) {
 	}
 }
 
+func TestAPodsRepeatedAnswerDoesNotReachAWaitingClient(t *testing.T) {
+	onEachAsRoot(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
+		const remembered = 5 * time.Second
+		client, store := n.Nodes[0].Pod, lab.NewManifests(t, byDefault)
+		p.Start(t, n.Nodes[0].Host, store)
+		// The client goes deaf once the pod has answered, so the agent gives the try up and deletes its conntrack entry.
+		client.Feed(t, `table inet deaf { chain input { type filter hook input priority 0; tcp sport 80 tcp window != 0 drop; }; }
+			table inet watch { chain input { type filter hook input priority 0; tcp sport 8080 counter; }; }`, "nft", "-f", "-")
+		held := []net.Conn{dial(t, n.Pod(), lab.TCP, lab.Twins(clusterIP)[0]), dial(t, n.Pod(), lab.TCP, lab.Twins(clusterIP)[1])}
+		began := time.Now()
+		store.Put(t, byDefault.With(here1))
+		lab.Eventually(t, func() error {
+			return lab.Equal("whether the pod has repeated its answers", n.Nodes[0].Endpoints.LostSYNs(t) >= len(held), true)
+		})
+		if watched := client.Run(t, "nft", "list", "table", "inet", "watch"); time.Since(began) < remembered {
+			lab.Must(t, lab.Has(watched, "counter packets 0 "))
+		}
+		client.Run(t, "nft", "delete", "table", "inet", "deaf")
+		for _, conn := range held {
+			lab.Must(t, lab.Greeting(conn).By(here1))
+		}
+	})
+}
+
 func TestAConnectionThatConntrackHasForgottenIsNoWaitingOne(t *testing.T) {
 	onEachAsRoot(t, lab.Backends, func(t *testing.T, p lab.Proxy, n *lab.Network) {
 		node := n.Nodes[0].Host

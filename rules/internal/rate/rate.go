@@ -2,6 +2,8 @@
 // flood that is not stopped in the kernel would crowd the others out. It must not know a back end.
 package rate
 
+import "time"
+
 // A Limit is a token bucket, in packets.
 type Limit struct{ PerSecond, Burst uint32 }
 
@@ -12,3 +14,8 @@ var (
 	// QueuedInNamespace add up. They leave room beside one port that is flooded.
 	QueuedInNamespace = []Limit{{5000, 10_000}, {5000, 10_000}}
 )
+
+// RepeatedAnswers is how long the rules drop a pod's SYN-ACKs that conntrack has no entry for, after the pod has answered
+// a waiting connection. The entry is missing between two tries, and for a moment during the join. A SYN-ACK that the pod
+// repeats just then would reach the client untranslated, and the client would reset the pod's half of the connection.
+const RepeatedAnswers = 5 * time.Second

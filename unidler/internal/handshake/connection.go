@@ -367,13 +367,14 @@ func (c *Connection) clientsSYN() *tcp.Segment {
 	return &tcp.Segment{From: c.Client, To: c.Service, Flags: tcp.SYN, Seq: c.clientSYN, Window: uint16(window), Options: offer}
 }
 
-// hearPod takes in an answer to the client's SYN. The pod's application learns nothing until the join.
+// hearPod takes in an answer to the client's SYN. The pod's application learns nothing until the join. The last answer
+// counts, since the first may have been to an earlier try, which the pod has forgotten.
 func (c *Connection) hearPod(s *tcp.Segment) {
 	switch {
-	case c.stage != awaitingPod || s.Ack != c.clientSYN+1:
+	case c.stage < awaitingPod || s.Ack != c.clientSYN+1:
 	case s.Has(tcp.RST):
 		c.refused()
-	case !s.Is(tcp.SYN | tcp.ACK):
+	case !s.Is(tcp.SYN|tcp.ACK) || c.stage > awaitingPod && s.Seq == c.pod.Seq:
 	case c.offer.Scales && !s.Options.Scales && c.unscaled < maxUnscaled:
 		// A pod whose backlog is full answers with a SYN cookie, which has no scale. It would misread the client's windows.
 		c.unscaled++

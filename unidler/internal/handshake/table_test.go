@@ -201,6 +201,20 @@ var stories = map[string]func(*bench){
 			b.Error("something of it is left")
 		}
 	},
+	"a pod that has forgotten an earlier try is joined by its last answer": func(b *bench) {
+		b.reachPod()
+		b.queue(tcp.Segment{From: pod, To: client, Flags: tcp.SYN | tcp.ACK, Seq: podSYN - 1, Ack: clientSYN + 1, Options: offer})
+		b.podSends(pod, tcp.SYN|tcp.ACK, offer)
+		b.podSends(pod, tcp.SYN|tcp.ACK, offer)
+		b.clientSends(tcp.ACK, 0, "")
+		b.expect("window 4096, draw, window 4096, draw, joined, pod gets 0+0")
+	},
+	"a pod that refuses after its answer to an earlier try is not joined": func(b *bench) {
+		b.openWindow()
+		b.podSends(pod, tcp.RST|tcp.ACK, tcp.Options{})
+		b.clientSends(tcp.ACK, 0, "")
+		b.expectAfter(firstPause, "draw")
+	},
 	"what the client has written reaches the pod at once": func(b *bench) {
 		b.openWindow()
 		b.clientSends(tcp.ACK, 0, strings.Repeat("x", 1000))

@@ -49,6 +49,9 @@ func newCluster(t *testing.T, definitions string) *cluster {
 	var err error
 	c.client, err = client.New(c.Config, settings.Limits)
 	lab.Must(t, err)
+	// This tells the commands that a controller is at work. Unlike an election, it outlasts any stall.
+	held := lab.JSON(coordinationv1.LeaseSpec{HolderIdentity: new("test"), RenewTime: new(metav1.NewMicroTime(time.Now().Add(time.Hour)))})
+	c.Kubectl(t, "", "patch", "lease/wakeproxy-controller", "--namespace=kube-system", "--type=merge", "--patch", `{"spec":`+held+`}`)
 	runDuring(t, "the nodes", c.reportQuiet)
 	return c
 }

@@ -21,7 +21,7 @@ import (
 )
 
 // controllerGrace is how long a controller gets to do what the command could not, as it may have more rights and higher limits.
-// The controller may first wait 3 s for the endpoints of before the sleep to go.
+// It counts from when the controller has taken up the wake, which may first wait 3 s for the endpoints of before the sleep to go.
 const controllerGrace = 10 * time.Second
 
 // Progress is how far a wake has got with a Service.
@@ -208,7 +208,7 @@ func (w *waking) noteProgress(name string, outcome *lifecycle.Outcome, sends boo
 			failure = result.Err
 		}
 	}
-	if failure != nil && a.failure == nil {
+	if failure != nil && a.failure == nil || w.leaderHasYetToLook(name, outcome.Group) {
 		a.failedAt = time.Now()
 	}
 	if failure != nil {
@@ -221,10 +221,19 @@ func (w *waking) noteProgress(name string, outcome *lifecycle.Outcome, sends boo
 	switch {
 	case a.progress == w.until || w.giveUp && !sends && outcome.Record.Spec.Phase != record.Waking:
 		delete(w.awaited, name)
+	case sends && failure == nil: // the next round shows what has come of that
 	case a.failure != nil && !w.giveUp && time.Since(a.failedAt) > controllerGrace:
 		w.errs = append(w.errs, w.failureOf(name, a.failure))
 		delete(w.awaited, name)
 	}
+}
+
+// leaderHasYetToLook reports whether a Service asks to wake, and the controller still records it as asleep.
+func (w *waking) leaderHasYetToLook(name string, g *group.Group) bool {
+	s := g.Service(name)
+	return w.leaveRecords && s != nil && s.State.Phase == annotation.Waking && slices.ContainsFunc(g.Records, func(r *record.SleepGroup) bool {
+		return r.ResourceVersion != "" && r.Spec.Phase == record.Asleep
+	})
 }
 
 func (w *waking) progressOf(name string, outcome *lifecycle.Outcome) (Progress, error) {

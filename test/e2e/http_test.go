@@ -145,7 +145,12 @@ func TestProbesFailAfterAWakeThatNoControllerAnswers(t *testing.T) {
 	newTalk(t, n.Pod(), clusterIP).say(realRequest)
 	agent.AwaitMetric(t, outcomes("timed_out"), 1)
 	// After ten seconds with no client, the next one begins a new wait.
-	lab.Throughout(t, 12*time.Second, func() error { return lab.Equal("the state", state(), "failed") })
+	kept := newTalk(t, n.Pod(), clusterIP)
+	lab.Throughout(t, 12*time.Second, func() error {
+		kept.ask(probeRequest, "503 failed")
+		return nil
+	})
+	lab.Must(t, kept.Close())
 
 	store.Put(t, service.With(here1))
 	agent.AwaitRules(t, here1)
@@ -383,9 +388,9 @@ var httpTests = map[string]func(*tenant){
 		n.annotate("web", annotation.IdleAfter+"=10s", annotation.HoldTimeout+"=5s")
 		n.awaitAsleep("web", "web")
 		m.await(n.t, http.StatusOK, "asleep")
-		n.kubectl("patch", "deployment/web", "-p", `{"spec":{"progressDeadlineSeconds":2,"template":{"metadata":{"annotations":{"`+lab.NeverStarts+`":"yes"}}}}}`)
-		lab.Must(n.t, n.needPods(n.namespace, "web"))
+		n.kubectl("patch", "deployment/web", "-p", `{"spec":{"template":{"metadata":{"annotations":{"`+lab.NeverStarts+`":"yes"}}}}}`) // that wakes it
 		m.await(n.t, http.StatusServiceUnavailable, "failed")
+		n.run("idle", "web")
 		n.awaitStatus("asleep", "its probes get 503")
 		newTalk(n.t, n.Pod(), address).ask(probeRequest, "503 failed")
 	},

@@ -8,6 +8,7 @@ CONCURRENT = $$(go list $(UNIT) | grep -vE '/(lifecycle|objectfile|slots)$$')
 # make lint runs go vet. Some tests run make, which must not take itself for a part of this run.
 TEST = MAKEFLAGS= go test -vet=off -count=1 -timeout 30m
 LAB = $(TEST) -v -parallel 6
+SIDE_BY_SIDE = $(MAKE) --jobs=2 --keep-going --no-print-directory
 BRIEF = 2>&1 | hack/brief.sh $@
 # package:target
 FUZZ = internal/api/annotation:FuzzParse internal/files/objectfile:FuzzParse proxier/cluster:FuzzDecodeList \
@@ -31,7 +32,7 @@ SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
 .PHONY: build demo cluster tools compile compile-race manifests lint parity fuzz soak bench dist image $(BINARIES) $(PLUGINS) $(CHART) \
-	test test-unit test-quick test-all test-nodes test-without-nodes test-image test-race test-back-ends test-e2e test-kernel
+	test test-unit test-quick test-all test-nodes test-image test-race-unit test-race-lab test-back-ends test-e2e test-kernel
 
 build:
 	$(BUILD) -o bin/wakeproxy ./cmd/wakeproxy
@@ -67,19 +68,23 @@ test-quick:
 	@$(LAB) -short ./test/e2e -run Quick $(BRIEF)
 	@$(LAB) ./test/controller $(BRIEF)
 
+# test-nodes and test-e2e each fill two cores at times, and together they starve the timers that they test. So they
+# take turns, and the other parts use the time in which they wait.
 test-all: test
-	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes test-without-nodes
-
-# test-nodes and test-e2e are long and often wait, so the other parts take turns beside them.
-test-without-nodes: compile-race
-	@MAKEFLAGS= $(MAKE) --jobs=2 --keep-going --no-print-directory test-e2e test-race test-back-ends test-image
+	@status=0; \
+	$(SIDE_BY_SIDE) test-nodes compile-race test-race-unit test-image || status=$$?; \
+	$(SIDE_BY_SIDE) test-e2e test-back-ends test-race-lab || status=$$?; \
+	exit $$status
 
 test-nodes:
 	@$(LAB) ./test/acceptance $(BRIEF)
 
-test-race: export CGO_ENABLED := 1
-test-race:
-	@$(TEST) -race $(CONCURRENT) ./test/controller $(BRIEF)
+test-race-unit test-race-lab: export CGO_ENABLED := 1
+test-race-unit:
+	@$(TEST) -race $(CONCURRENT) $(BRIEF)
+
+test-race-lab:
+	@$(LAB) -race ./test/controller $(BRIEF)
 	@$(LAB) -race ./test/kernel -skip Serial $(BRIEF)
 
 test-image:

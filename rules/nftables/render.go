@@ -118,7 +118,7 @@ func (e element) line() string {
 		key = key + " . " + e.endpoint.Addr().String()
 	case hairpinSet:
 		key = fmt.Sprintf("%[1]s . %[1]s", e.address.IP)
-	case ipSet, affinityMap:
+	case ipSet, affinityMap, recentSet:
 		key = e.address.IP.String()
 	case addressSet, counterSet:
 	}

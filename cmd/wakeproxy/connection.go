@@ -40,7 +40,7 @@ func withCluster(cmd *cobra.Command, defaultTimeout time.Duration, run func(cont
 	kubeconfig := fs.String("kubeconfig", "", "the kubeconfig `file`; if unset, the one that kubectl uses")
 	overrides := addConnectionFlags(fs)
 	named := fs.StringP("namespace", "n", "", "the namespace; if unset, the context's")
-	timeout := fs.Duration("timeout", defaultTimeout, "how long to wait in all")
+	timeout := addDurationFlag(cmd, "timeout", defaultTimeout, "how long to wait in all")
 	var flags settingFlags
 	flags.add(fs)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {

@@ -114,7 +114,11 @@ func windowCell(r client.Status) string {
 	if r.Window.Opens.IsZero() {
 		return none
 	}
-	return r.Window.Opens.Format("Mon 15:04") + "-" + r.Window.Closes.Format("15:04 MST")
+	opens, closes := r.Window.Opens.Format(r.Window.Layout(time.Now())), r.Window.Closes
+	if closes.Sub(r.Window.Opens) > 24*time.Hour {
+		return opens + " to " + closes.Format(r.Window.Layout(time.Now())+" MST")
+	}
+	return opens + "-" + closes.Format("15:04 MST")
 }
 
 func asleepCell(r client.Status) string {

@@ -29,7 +29,7 @@ func wakeCommand() *cobra.Command {
 	}
 	all := addAllFlag(cmd, "wake every sleeping Service that is not paused, in the cluster or with -n in that namespace")
 	wait := cmd.Flags().Bool("wait", false, "wait until each has a ready endpoint")
-	keep := cmd.Flags().Duration("for", 0, "keep each awake for this long, used or not, as for kubectl port-forward")
+	keep := addDurationFlag(cmd, "for", 0, "keep each awake for this long, used or not, as for kubectl port-forward")
 	withCluster(cmd, 5*time.Minute, func(ctx context.Context, s *session, args []string) (err error) {
 		if *keep < 0 {
 			return fmt.Errorf("--for is %v; want a duration such as 2h", *keep)

@@ -9,8 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/validation"
-
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -143,7 +141,7 @@ func ParseWith(annotations map[string]string, defaults Defaults) *Policy {
 		}
 		err := checkPlace(key, value, !own)
 		if err == nil {
-			err = p.set(key, strings.TrimSpace(value))
+			err = p.set(key, trim(value))
 		}
 		if err != nil && len(p.Errors) < maxErrors {
 			p.Errors = append(p.Errors, badValue(describe(key, own), value, err))
@@ -178,7 +176,7 @@ const maxErrors = 10
 func (p *Policy) set(key, value string) (err error) {
 	switch key {
 	case IdleAfter:
-		p.NeverSleeps = isNever(value)
+		p.NeverSleeps = is(value, Never)
 		if p.NeverSleeps {
 			return nil
 		}
@@ -190,7 +188,7 @@ func (p *Policy) set(key, value string) (err error) {
 	case HoldTimeout:
 		return duration(&p.HoldTimeout, value, time.Second, maxHoldTimeout)
 	case Hold, HoldChosen:
-		hold, ok := map[string]rules.Hold{"relay": rules.Relay, "packet": rules.Packet}[value]
+		hold, ok := map[string]rules.Hold{"relay": rules.Relay, "packet": rules.Packet}[strings.ToLower(value)]
 		if !ok {
 			return errors.New("want relay or packet")
 		}
@@ -199,10 +197,10 @@ func (p *Policy) set(key, value string) (err error) {
 			p.OwnerChoseHold = key == Hold
 		}
 	case Release:
-		if value != "ready" && value != "probe" {
+		if !is(value, "ready", "probe") {
 			return errors.New("want ready or probe")
 		}
-		p.AsksForProbing = value == "probe"
+		p.AsksForProbing = is(value, "probe")
 	case ReadinessProbes:
 		if p.waitForKubelet = value == WaitForKubelet; !p.waitForKubelet {
 			p.Probes, err = parseProbes(value)
@@ -212,7 +210,7 @@ func (p *Policy) set(key, value string) (err error) {
 	case IgnorePorts:
 		p.ignorePorts, err = parsePortChoice(value)
 	case Awake:
-		p.Awake, err = list(value, parseWeekly)
+		p.Awake, err = parseSchedule(value)
 		p.BadSchedule = err != nil
 	case ProbePaths:
 		p.HealthChecks.Paths, err = list(value, parseProbePath)
@@ -233,13 +231,13 @@ func (p *Policy) set(key, value string) (err error) {
 	case Paused:
 		p.Paused, err = boolean(value, false)
 	case Targets:
-		p.NoTargets = value == "none"
+		p.NoTargets = is(value, "none")
 		if !p.NoTargets {
 			p.Targets, err = list(value, parseTarget)
 			p.NoTargets = err != nil // the selector might find what the owner meant to spare
 		}
 	case DependsOn:
-		p.DependsOn, err = list(value, func(name string) (string, error) {
+		p.DependsOn, err = list(strings.ToLower(value), func(name string) (string, error) {
 			if !isLabel(name) {
 				return "", fmt.Errorf("%.80q is not the name of a Service in this namespace", name)
 			}
@@ -261,40 +259,4 @@ func (p *Policy) set(key, value string) (err error) {
 		return p.State.set(key, value)
 	}
 	return err
-}
-
-func duration(into *time.Duration, value string, least, most time.Duration) error {
-	d, err := time.ParseDuration(value)
-	if err != nil || d < least || d > most {
-		return fmt.Errorf("want a duration such as 10m, from %v to %v", least, most)
-	}
-	*into = d
-	return nil
-}
-
-func boolean(value string, otherwise bool) (bool, error) {
-	if value != "true" && value != "false" {
-		return otherwise, errors.New(`want "true" or "false"`)
-	}
-	return value == "true", nil
-}
-
-func isLabel(text string) bool { return len(validation.IsDNS1123Label(text)) == 0 }
-
-func list[T any](value string, parse func(string) (T, error)) (items []T, err error) {
-	if strings.Count(value, ",") >= MaxListLength {
-		return nil, fmt.Errorf("want at most %d items", MaxListLength)
-	}
-	for text := range strings.SplitSeq(value, ",") {
-		text = strings.TrimSpace(text)
-		if text == "" {
-			continue
-		}
-		item, err := parse(text)
-		if err != nil {
-			return nil, err
-		}
-		items = append(items, item)
-	}
-	return items, nil
 }

@@ -35,16 +35,18 @@ func TestOwnersChoiceOfHoldWins(t *testing.T) {
 
 func TestABadValueIsNamedAndNeverCausesASleep(t *testing.T) {
 	for key, values := range map[string][]string{
-		IdleAfter: {"10", "9s", "-1m", "1d", ""}, Unidle: {"yes", "True"}, HoldTimeout: {"0s", "2h"}, Hold: {"queue"},
+		IdleAfter: {"10", "9s", "-1m", "367d", "1,5h", "2 months", "1h30", ""}, Unidle: {"maybe", ""}, HoldTimeout: {"0s", "2h"}, Hold: {"queue"},
 		IgnoreSources: {"10.0.0.0/33", "probes", "service/web", "namespace/a/b", "namespace/", "service/a/wakeproxy.unit", strings.Repeat("10.0.0.1,", 300)}, Targets: {"web", "deployment/../x", "deployment/"},
 		Release: {"early"}, ReadinessProbes: {"{}", `[{"scheme":"tcp"}]`, `[{"scheme":"ftp","port":21}]`, `[{"scheme":"http","port":80,"path":"@example.com/"}]`},
 		Awake: {
 			"always", "Mon-Fri 08:00-19:00", "Mon-Fry 08:00-19:00 UTC", "Mon 08:00-08:00 UTC", "Mon 24:00-01:00 UTC", "Mon 08:00-24:01 UTC", "Mon 08:60-09:00 UTC",
-			"Mon 08:00-09:00 Europe/Berlim", "Mon 08:00-09:00 Local", "Mon 08:00-09:00 Europe/../UTC", "Mon,Wed 08:00-09:00 UTC",
+			"Mon 08:00-09:00 Europe/Berlim", "Mon 08:00-09:00 Local", "Mon 08:00-09:00 Europe/../UTC",
+			"08:00-19:00 UTC", "T 08:00-09:00 UTC", "Mon 13pm-2pm UTC", "Mon 08:00-09:00 PST", "Mon 08:00-09:00 UTC Tue", strings.Repeat("Mon 08:00-09:00 UTC,", 300),
+			"2027-03-02T08:00:00Z/2027-03-01T08:00:00Z", "2027-02-30T08:00:00Z/2027-03-05T08:00:00Z", "2027-03-01T08:00:00/2027-03-02T08:00:00",
 		},
-		ProbePaths: {"healthz", "/a?b", "/api/*", "http://a/b", "/a b"}, ProbeAgents: {"*", strings.Repeat("x", 3000)}, WaitingPage: {"on"}, WakeFailed: {"x"},
-		IgnorePorts: {"-1", "Metrics", "80/tcp"}, Observe: {"yes"}, Together: {"true"}, Inherited: {"[]"}, SavingsKey: {"1", `{"wakes":-1}`},
-		DependsOn: {"other/db"}, Placeholder: {"no"}, IdledAt: {"yesterday", "0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z"}, PhaseKey: {"dreaming"},
+		ProbePaths: {"healthz", "/a?b", "/api/*", "http://a/b", "/a b"}, ProbeAgents: {"*", "Mozilla", "chrome", strings.Repeat("x", 3000)}, WaitingPage: {"page"}, WakeFailed: {"x"},
+		IgnorePorts: {"-1", "80/tcp"}, Observe: {"2"}, Together: {"true"}, Inherited: {"[]"}, SavingsKey: {"1", `{"wakes":-1}`},
+		DependsOn: {"other/db"}, Placeholder: {"nope"}, IdledAt: {"yesterday", "0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z"}, PhaseKey: {"dreaming"},
 		UnidleTargets: {"{}", `[{"kind":"Deployment","name":"a/b"}]`, `[{"kind":"Deployment","name":"a","replicas":-1}]`},
 	} {
 		for _, value := range values {
@@ -121,7 +123,7 @@ func TestIgnoredPorts(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	for _, seed := range []string{"10m", "true", "Mon-Fri 08:00-19:00 Europe/Berlin", "10.0.0.0/8,::1", "deployment/web", "2026-01-02T15:04:05Z", `[{"kind":"Deployment","name":"web","replicas":3}]`} {
+	for _, seed := range []string{"10m", "true", "Mon-Fri 08:00-19:00 Europe/Berlin", "2040-03-01T08:00:00Z/2040-03-02T18:00:00Z", "10.0.0.0/8,::1", "deployment/web", "2026-01-02T15:04:05Z", `[{"kind":"Deployment","name":"web","replicas":3}]`} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, value string) {
@@ -135,7 +137,7 @@ func FuzzParse(f *testing.F) {
 					t.Errorf("%s gave the target %+v", key, target)
 				}
 			}
-			if now := time.Unix(2e9, 0); len(p.Awake) > 0 && !p.Awake.Next(now).Closes.After(now) {
+			if now := time.Unix(2e9, 0); !p.Awake.Next(now).Opens.IsZero() && !p.Awake.Next(now).Closes.After(now) {
 				t.Errorf("%s gave a window that has closed", key)
 			}
 			for _, source := range p.Ignore {

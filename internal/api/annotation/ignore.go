@@ -20,7 +20,7 @@ type source struct {
 
 // setIgnoredSources sorts the items, and keeps one of each.
 func (p *Policy) setIgnoredSources(value string) error {
-	sources, err := list(value, parseSource)
+	sources, err := list(strings.ToLower(value), parseSource)
 	for _, s := range sources {
 		if s.addresses.IsValid() {
 			p.Ignore = append(p.Ignore, s.addresses)
@@ -44,9 +44,9 @@ func parseSource(text string) (source, error) {
 		return source{addresses: addresses.Masked()}, nil
 	}
 	switch parts := strings.Split(text, "/"); {
-	case len(parts) == 2 && parts[0] == "namespace" && isLabel(parts[1]):
+	case len(parts) == 2 && is(parts[0], "namespace", "ns") && isLabel(parts[1]):
 		return source{pods: rules.Name{Namespace: parts[1]}}, nil
-	case len(parts) == 3 && parts[0] == "service" && isLabel(parts[1]) && isLabel(parts[2]):
+	case len(parts) == 3 && is(parts[0], "service", "svc") && isLabel(parts[1]) && isLabel(parts[2]):
 		return source{pods: rules.Name{Namespace: parts[1], Name: parts[2]}}, nil
 	}
 	return source{}, fmt.Errorf("%.80q is not a CIDR, an IP address, service/NAMESPACE/NAME or namespace/NAME", text)
@@ -61,10 +61,10 @@ type portChoice struct {
 
 func parsePortChoice(value string) (portChoice, error) {
 	choice := portChoice{given: true}
-	if value == "none" {
+	if is(value, "none") {
 		return choice, nil
 	}
-	items, err := list(value, func(text string) (string, error) {
+	items, err := list(strings.ToLower(value), func(text string) (string, error) {
 		if !isLabel(text) {
 			return "", fmt.Errorf("%.80q is not the name or the number of a port", text)
 		}

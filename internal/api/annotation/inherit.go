@@ -56,7 +56,10 @@ func (d Defaults) With(annotations map[string]string) Defaults {
 }
 
 // Together reports whether they make a namespace one unit.
-func (d Defaults) Together() bool { return strings.TrimSpace(d[Together]) == "true" }
+func (d Defaults) Together() bool {
+	together, _ := boolean(trim(d[Together]), false) // ParseWith tells of a bad value
+	return together
+}
 
 // Encode returns the value of the annotation Inherited, which is "" for none. A bad default is left out: a node
 // would ignore it, and it may be of any size.
@@ -64,7 +67,7 @@ func (d Defaults) Encode() string {
 	short := map[string]string{}
 	for key, value := range d {
 		var p Policy
-		if known(key) && checkPlace(key, value, true) == nil && p.set(key, strings.TrimSpace(value)) == nil {
+		if known(key) && checkPlace(key, value, true) == nil && p.set(key, trim(value)) == nil {
 			short[strings.TrimPrefix(key, prefix)] = value
 		}
 	}

@@ -1,21 +1,20 @@
 package annotation
 
 import (
-	"fmt"
-	"regexp"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
-	_ "time/tzdata" // the image has no zone files
-
-	"k8s.io/utils/lru"
 )
 
 // A Schedule is the windows in which a Service is to be awake.
-type Schedule []weekly
+type Schedule []windowRule
 
-// A weekly is one item of a Schedule.
+// A windowRule is one item of a Schedule: a weekly, or a Window that comes once.
+type windowRule interface {
+	// next returns the first window that closes after a time, or zero.
+	next(now time.Time) Window
+}
+
+// A weekly opens on some days of each week.
 type weekly struct {
 	// days has those on which it opens.
 	days [7]bool
@@ -32,78 +31,29 @@ type Window struct {
 
 const day = 24 * time.Hour
 
-var (
-	weeklyForm = regexp.MustCompile(`^(\w{3})(?:-(\w{3}))?\s+(\d\d?):([0-5]\d)-(\d\d?):([0-5]\d)\s+([A-Z][\w/+-]*)$`)
-	dayNames   = []string{"sun", "mon", "tue", "wed", "thu", "fri", "sat"}
-)
-
-func parseWeekly(text string) (w weekly, err error) {
-	bad := func(fault string) error {
-		return fmt.Errorf("%.80q %s; want windows such as Mon-Fri 08:00-19:00 Europe/Berlin, with commas between them", text, fault)
-	}
-	parts := weeklyForm.FindStringSubmatch(text)
-	if parts == nil {
-		return weekly{}, bad("is not days, times and a time zone")
-	}
-	first := slices.Index(dayNames, strings.ToLower(parts[1]))
-	last := first
-	if parts[2] != "" {
-		last = slices.Index(dayNames, strings.ToLower(parts[2]))
-	}
-	if first < 0 || last < 0 {
-		return weekly{}, bad("has an unknown day")
-	}
-	for i := range (last-first+7)%7 + 1 {
-		w.days[(first+i)%7] = true
-	}
-	w.opens = timeOfDay(parts[3], parts[4])
-	w.closes = timeOfDay(parts[5], parts[6])
-	switch {
-	case w.opens >= day || w.closes > day:
-		return weekly{}, bad("has a time past the end of the day")
-	case w.closes == w.opens:
-		return weekly{}, bad("closes as it opens, and a whole day is 00:00-24:00")
-	case w.closes < w.opens:
-		w.closes += day
-	}
-	w.zone = zoneNamed(parts[7])
-	if w.zone == nil {
-		return weekly{}, bad("has an unknown time zone")
-	}
-	return w, nil
-}
-
-// zones spares reading a zone's file for each decision.
-var zones = lru.New(256)
-
-// zoneNamed returns nil if there is none.
-func zoneNamed(name string) *time.Location {
-	if zone, known := zones.Get(name); known {
-		return zone.(*time.Location)
-	}
-	zone, err := time.LoadLocation(name)
-	// Local would be one zone for the controller, and another for the command line.
-	if err != nil || zone == time.Local {
-		return nil
-	}
-	zones.Add(name, zone)
-	return zone
-}
-
-func timeOfDay(hours, minutes string) time.Duration {
-	h, _ := strconv.Atoi(hours) // both are digits
-	m, _ := strconv.Atoi(minutes)
-	return time.Duration(h)*time.Hour + time.Duration(m)*time.Minute
-}
-
-// Next returns the window that is open at a time, or else the first to open. It is zero for an empty Schedule.
+// Next returns the window that is open at a time, or else the first to open. It is zero if none is to come.
 func (s Schedule) Next(now time.Time) (next Window) {
 	for _, w := range s {
-		if window := w.next(now); next.Opens.IsZero() || window.Opens.Before(next.Opens) {
+		if window := w.next(now); !window.Opens.IsZero() && (next.Opens.IsZero() || window.Opens.Before(next.Opens)) {
 			next = window
 		}
 	}
 	return next
+}
+
+func (w Window) next(now time.Time) Window {
+	if now.Before(w.Closes) {
+		return w
+	}
+	return Window{}
+}
+
+// Layout returns how to print the window's times. The day of the week would not do for one that is far off, or long.
+func (w Window) Layout(now time.Time) string {
+	if w.Closes.Sub(now) > 8*day || w.Closes.Sub(w.Opens) > day+time.Hour {
+		return "2006-01-02 15:04"
+	}
+	return "Mon 15:04"
 }
 
 func (w weekly) next(now time.Time) Window {

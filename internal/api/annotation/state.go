@@ -92,8 +92,7 @@ func (s *State) set(key, value string) (err error) {
 	switch key {
 	case IdledAt, OpenShiftIdledAt, AwakeUntil:
 		at, err := time.Parse(time.RFC3339, value)
-		// An Event must be able to carry a time just after it.
-		if err != nil || at.Year() < 1971 || at.Year() > 9000 {
+		if err != nil || !isPlausible(at) {
 			return errors.New("want a time such as 2026-01-02T15:04:05Z")
 		}
 		if key == AwakeUntil {
@@ -120,6 +119,9 @@ func (s *State) set(key, value string) (err error) {
 	}
 	return err
 }
+
+// isPlausible reports whether an Event or a record could carry a time, and one just after it.
+func isPlausible(at time.Time) bool { return 1971 <= at.Year() && at.Year() <= 9000 }
 
 // A Target is a workload in the Service's namespace. Its JSON is OpenShift's.
 type Target struct {

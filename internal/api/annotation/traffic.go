@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -46,7 +45,7 @@ func ParseTraffic(annotations map[string]string) *Traffic {
 			continue
 		}
 		t = new(*t)
-		if err := t.set(key, strings.TrimSpace(value)); err != nil {
+		if err := t.set(key, trim(value)); err != nil {
 			t.Errors = append(t.Errors, badValue(describe(key, true), value, err))
 		}
 	}
@@ -77,7 +76,7 @@ const BalanceNames = "random, round-robin, source-hash or flow-hash"
 
 // ParseBalance reads the name of a way to balance.
 func ParseBalance(name string) (rules.Balance, bool) {
-	at := slices.IndexFunc(Balances, func(b rules.Balance) bool { return b.String() == name })
+	at := slices.IndexFunc(Balances, func(b rules.Balance) bool { return is(name, b.String()) })
 	if at < 0 {
 		return rules.Random, false
 	}
@@ -91,7 +90,7 @@ func ParseWeight(annotations map[string]string) (uint16, error) {
 		if !has {
 			continue
 		}
-		weight, err := strconv.ParseUint(strings.TrimSpace(value), 10, 16)
+		weight, err := strconv.ParseUint(trim(value), 10, 16)
 		if err != nil {
 			return DefaultWeight, badValue(describe(key, true), value, errors.New("want a whole number from 0 to 65535"))
 		}

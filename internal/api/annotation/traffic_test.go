@@ -21,9 +21,9 @@ func TestTrafficAnnotationsHaveNothingToDoWithSleep(t *testing.T) {
 
 func TestATrafficAnnotationThatIsMisspeltOrMisplaced(t *testing.T) {
 	for want, got := range map[string]string{
-		"did you mean wakeproxy.io/balance?":  fmt.Sprint(Unknown(map[string]string{prefix + "ballance": "random"}, nil)),
-		"belongs on a Service, and not on":    fmt.Sprint(ParseWith(nil, Defaults{Balance: "random"}).Errors),
-		`has the value "yes": want "true" or`: fmt.Sprint(ParseTraffic(map[string]string{ResetConnections: "yes"}).Errors),
+		"did you mean wakeproxy.io/balance?":   fmt.Sprint(Unknown(map[string]string{prefix + "ballance": "random"}, nil)),
+		"belongs on a Service, and not on":     fmt.Sprint(ParseWith(nil, Defaults{Balance: "random"}).Errors),
+		`has the value "sure": want "true" or`: fmt.Sprint(ParseTraffic(map[string]string{ResetConnections: "sure"}).Errors),
 	} {
 		if !strings.Contains(got, want) {
 			t.Errorf("got %s, want %s", got, want)

@@ -91,7 +91,7 @@ func choice(value, no, yes string) (Choice, error) {
 }
 
 func parseThreshold(value string) (MilliCPU, error) {
-	if strings.EqualFold(value, "none") || strings.EqualFold(value, "off") {
+	if is(value, "none", "off") {
 		return NoThreshold, nil
 	}
 	// The upper limit catches 250 and 250M, which were meant as 250m.
@@ -124,7 +124,7 @@ var workloadKeys = []string{IdleAfter, Awake, LocalData, CPUThreshold, CronJobs}
 func ParseWorkload(annotations ...map[string]string) (w WorkloadPolicy) {
 	for _, some := range annotations {
 		for _, key := range slices.Sorted(maps.Keys(NamespaceDefaults(some))) {
-			if err := w.set(key, strings.TrimSpace(some[key])); err != nil && len(w.Unread) < maxErrors {
+			if err := w.set(key, trim(some[key])); err != nil && len(w.Unread) < maxErrors {
 				w.Unread = append(w.Unread, Unread{key, some[key], err})
 			}
 		}
@@ -135,13 +135,13 @@ func ParseWorkload(annotations ...map[string]string) (w WorkloadPolicy) {
 func (w *WorkloadPolicy) set(key, value string) (err error) {
 	switch {
 	case key == Reprobe || key == PausedForSleep:
-	case key == IdleAfter && isNever(value):
+	case key == IdleAfter && is(value, Never):
 		w.NeverSleeps = true
 	case key == IdleAfter:
 		err = errors.New("a workload can only have never; a duration belongs on its Service or Namespace")
 	case key == Awake:
 		var windows Schedule
-		windows, err = list(value, parseWeekly)
+		windows, err = parseSchedule(value)
 		w.Awake = append(w.Awake, windows...)
 	case slices.Contains(workloadKeys, key):
 		err = w.Treatment.set(key, value)
@@ -155,5 +155,3 @@ func (w *WorkloadPolicy) set(key, value string) (err error) {
 	}
 	return nil
 }
-
-func isNever(value string) bool { return strings.EqualFold(value, Never) }

@@ -42,25 +42,8 @@ const (
 // HealthChecks says which requests only ask whether an application is up.
 type HealthChecks struct {
 	Paths []string
-	// Agents are patterns for the header User-Agent, in which * stands for any text.
+	// Agents are names or patterns, as IsAgent takes them.
 	Agents []string
-}
-
-// fits takes time in proportion to its text, which a regular expression with many stars does not.
-func fits(pattern, text string) bool {
-	part, pattern, starred := strings.Cut(pattern, "*")
-	text, found := strings.CutPrefix(text, part)
-	if !starred {
-		return found && text == ""
-	}
-	for found {
-		part, pattern, starred = strings.Cut(pattern, "*")
-		if !starred {
-			return strings.HasSuffix(text, part)
-		}
-		_, text, found = strings.Cut(text, part)
-	}
-	return false
 }
 
 // Any reports whether some request can match.
@@ -71,8 +54,7 @@ func (p HealthChecks) Match(r *http.Request) bool {
 	if r.Method != http.MethodGet && r.Method != http.MethodHead || !isBare(r) {
 		return false
 	}
-	agent := r.UserAgent()
-	return slices.Contains(p.Paths, r.URL.EscapedPath()) || slices.ContainsFunc(p.Agents, func(pattern string) bool { return fits(pattern, agent) })
+	return slices.Contains(p.Paths, r.URL.EscapedPath()) || IsAgent(r.UserAgent(), p.Agents...)
 }
 
 // isBare reports whether a request is over with its head, and the connection stays HTTP/1.

@@ -138,7 +138,7 @@ func isInWindow(f *Facts) *finding {
 		if f.Clock.Before(window.Opens) || !f.Clock.Before(window.Closes) {
 			return nil
 		}
-		return found("%s is open until %s, by the annotation %s", whose, window.Closes.Format("Mon 15:04 MST"), annotation.Awake)
+		return found("%s is open until %s, by the annotation %s", whose, window.Closes.Format(window.Layout(f.Clock.Now)+" MST"), annotation.Awake)
 	}
 	open := anyService(func(_ *Facts, s *group.Service) *finding { return isOpen("its window", s.Policy.Awake) })(f)
 	for _, r := range f.Annotatable() {

@@ -50,7 +50,7 @@ func TestSchedules(t *testing.T) {
 		},
 		"a bad one never causes a sleep": func(b *bench) {
 			b.annotate("web", "awake=Mon-Fri 08:00-19:00")
-			b.after(time.Hour).did("SleepRefused", `awake: annotation wakeproxy.io/awake has the value "Mon-Fri 08:00-19:00": "Mon-Fri 08:00-19:00" is not days, times and a time zone; want windows such as Mon-Fri`)
+			b.after(time.Hour).did("SleepRefused", `awake: annotation wakeproxy.io/awake has the value "Mon-Fri 08:00-19:00": "Mon-Fri 08:00-19:00" has no time zone; want windows such as Mon-Fri`)
 		},
 	})
 }

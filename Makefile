@@ -8,7 +8,6 @@ CONCURRENT = $$(go list $(UNIT) | grep -vE '/(lifecycle|objectfile|slots)$$')
 # make lint runs go vet. Some tests run make, which must not take itself for a part of this run.
 TEST = MAKEFLAGS= go test -vet=off -count=1 -timeout 30m
 LAB = $(TEST) -v -parallel 6
-SIDE_BY_SIDE = $(MAKE) --jobs=2 --keep-going --no-print-directory
 BRIEF = 2>&1 | hack/brief.sh $@
 # package:target
 FUZZ = internal/api/annotation:FuzzParse internal/files/objectfile:FuzzParse proxier/cluster:FuzzDecodeList \
@@ -68,13 +67,10 @@ test-quick:
 	@$(LAB) -short ./test/e2e -run Quick $(BRIEF)
 	@$(LAB) ./test/controller $(BRIEF)
 
-# test-nodes and test-e2e each fill two cores at times, and together they starve the timers that they test. So they
-# take turns, and the other parts use the time in which they wait.
+# The order matters. The start of test-nodes fills two cores, and would starve the timers that test-e2e and
+# test-race-lab rely on. So the parts that only compute run beside it first.
 test-all: test
-	@status=0; \
-	$(SIDE_BY_SIDE) test-nodes compile-race test-race-unit test-image || status=$$?; \
-	$(SIDE_BY_SIDE) test-e2e test-back-ends test-race-lab || status=$$?; \
-	exit $$status
+	@$(MAKE) --jobs=2 --keep-going --no-print-directory test-nodes compile-race test-race-unit test-image test-back-ends test-e2e test-race-lab
 
 test-nodes:
 	@$(LAB) ./test/acceptance $(BRIEF)

@@ -58,7 +58,7 @@ func (c *Cluster) boot(t lab.T, n *Node, wanted CgroupVersion) {
 	files := t.TempDir()
 	for path, text := range c.filesOf(t, n) {
 		lab.Must(t, os.MkdirAll(filepath.Join(files, filepath.Dir(path)), 0o755))
-		lab.Must(t, os.WriteFile(filepath.Join(files, path), []byte(text), 0o644))
+		lab.Must(t, os.WriteFile(filepath.Join(files, path), []byte(text), 0o755))
 	}
 	m.Layers = []string{files, lab.Scratch(nodeRoot)}
 	n.init = n.Start(t, lab.Command{
@@ -75,6 +75,8 @@ func (c *Cluster) filesOf(t lab.T, n *Node) map[string]string {
 		"etc/resolv.conf": "",
 		"etc/machine-id":  strings.ReplaceAll(string(uuid.NewUUID()), "-", ""),
 
+		// Tests take a pod's two addresses for twins. Two pods that start at once could get each other's second address.
+		"usr/lib/cni/host-local-in-turn":   "#!/bin/sh\nexec flock /run/host-local.lock /usr/lib/cni/host-local\n",
 		"etc/cni/net.d/10-bridge.conflist": fmt.Sprintf(networkPlugins, pods[0], pods[1]),
 		// A node can have no controller of cgroup v2: its parent has processes, and so cannot pass any on.
 		"etc/containerd/config.toml": fmt.Sprintf(containerdConfig, n.Cgroups == CgroupV2, Registry),
@@ -89,7 +91,7 @@ func (c *Cluster) filesOf(t lab.T, n *Node) map[string]string {
 
 const networkPlugins = `{"cniVersion": "1.0.0", "name": "pods", "plugins": [
 	{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "hairpinMode": true,
-	 "ipam": {"type": "host-local", "ranges": [[{"subnet": %q}], [{"subnet": %q}]]}},
+	 "ipam": {"type": "host-local-in-turn", "ranges": [[{"subnet": %q}], [{"subnet": %q}]]}},
 	{"type": "portmap", "capabilities": {"portMappings": true}}]}`
 
 // Without CAP_SYS_RESOURCE, no process may lower its OOM score: hence restrict_oom_score_adj here,

@@ -114,11 +114,11 @@ func windowCell(r client.Status) string {
 	if r.Window.Opens.IsZero() {
 		return none
 	}
-	opens, closes := r.Window.Opens.Format(r.Window.Layout(time.Now())), r.Window.Closes
-	if closes.Sub(r.Window.Opens) > 24*time.Hour {
-		return opens + " to " + closes.Format(r.Window.Layout(time.Now())+" MST")
+	opens, closes, layout := r.Window.Opens, r.Window.Closes, r.Window.Layout(time.Now())
+	if closes.Sub(opens) > 24*time.Hour {
+		return opens.Format(layout) + " to " + closes.Format(layout+" MST")
 	}
-	return opens + "-" + closes.Format("15:04 MST")
+	return opens.Format(layout) + "-" + closes.Format("15:04 MST")
 }
 
 func asleepCell(r client.Status) string {

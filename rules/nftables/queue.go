@@ -53,7 +53,7 @@ func (l *layout) handshakeHooks(to sink) {
 		rule(isSYNACK, invalid, pods.key.in(pods), drop.now()),
 		rule(hasLabel(naming.QueuedLabel), isSYN, setLabel(naming.JoiningLabel)),
 		rule(hasLabel(naming.QueuedLabel), back.now()),
-		rule(protocolIs(rules.TCP), says("tcp flags & syn == syn", byteAt(tcpFlags), bitwise([]byte{syn}, []byte{0}), equals([]byte{syn})), back.now()),
+		rule(flagsAre("syn == syn", syn, syn), back.now()),
 	}, l.byFrontend(to, func(n *lane) *set { return n.waiting })...)}
 	to.set(pods)
 	to.chain(joining)

@@ -217,17 +217,22 @@ func byteAt(offset uint32) expr.Any {
 	return payload(expr.PayloadBaseTransportHeader, offset, 1)(first)
 }
 
-// midConnection matches the TCP packets that cannot start a connection.
-var midConnection = rule(protocolIs(rules.TCP), says("tcp flags & syn == 0", byteAt(tcpFlags), bitwise([]byte{syn}, []byte{0}), equals([]byte{0})))
+// flagsAre matches the TCP packets that, of the flags in mask, have just those in set. text is how nft writes that.
+func flagsAre(text string, mask, set byte) piece {
+	return rule(protocolIs(rules.TCP), says("tcp flags & "+text, byteAt(tcpFlags), bitwise([]byte{mask}, []byte{0}), equals([]byte{set})))
+}
 
-var isSYNACK = rule(protocolIs(rules.TCP), says("tcp flags & (syn | ack) == syn | ack", byteAt(tcpFlags), bitwise([]byte{syn | ack}, []byte{0}), equals([]byte{syn | ack})))
+// midConnection matches the TCP packets that cannot start a connection.
+var midConnection = flagsAre("syn == 0", syn, 0)
+
+var isSYNACK = flagsAre("(syn | ack) == syn | ack", syn|ack, syn|ack)
 
 // opensConnection matches the packets of a protocol that can start a connection.
 func opensConnection(p rules.Protocol) piece {
 	const initChunk = 1
 	switch p {
 	case rules.TCP:
-		return rule(protocolIs(p), says("tcp flags & (syn | ack) == syn", byteAt(tcpFlags), bitwise([]byte{syn | ack}, []byte{0}), equals([]byte{syn})))
+		return flagsAre("(syn | ack) == syn", syn|ack, syn)
 	case rules.SCTP:
 		return rule(protocolIs(p), says("@th,96,8 1", byteAt(12), equals([]byte{initChunk})))
 	default:

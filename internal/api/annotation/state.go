@@ -92,7 +92,7 @@ func (s *State) set(key, value string) (err error) {
 	switch key {
 	case IdledAt, OpenShiftIdledAt, AwakeUntil:
 		at, err := time.Parse(time.RFC3339, value)
-		if err != nil || !isPlausible(at) {
+		if err != nil || !CanStore(at) {
 			return errors.New("want a time such as 2026-01-02T15:04:05Z")
 		}
 		if key == AwakeUntil {
@@ -120,8 +120,8 @@ func (s *State) set(key, value string) (err error) {
 	return err
 }
 
-// isPlausible reports whether an Event or a record could carry a time, and one just after it.
-func isPlausible(at time.Time) bool { return 1971 <= at.Year() && at.Year() <= 9000 }
+// CanStore reports whether an annotation, an Event and a record could carry a time, and one just after it.
+func CanStore(at time.Time) bool { return 1971 <= at.Year() && at.Year() <= 9000 }
 
 // A Target is a workload in the Service's namespace. Its JSON is OpenShift's.
 type Target struct {

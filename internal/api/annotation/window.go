@@ -62,12 +62,12 @@ func parseSchedule(value string) (s Schedule, err error) {
 
 func parseOnce(opens, closes string) (Window, error) {
 	moment := func(text string) time.Time {
-		at, _ := time.Parse(time.RFC3339, strings.ToUpper(strings.Replace(text, " ", "T", 1))) // zero is not plausible
+		at, _ := time.Parse(time.RFC3339, strings.ToUpper(strings.Replace(text, " ", "T", 1))) // zero cannot be stored
 		return at.UTC()
 	}
 	w := Window{moment(opens), moment(closes)}
 	switch {
-	case !isPlausible(w.Opens) || !isPlausible(w.Closes):
+	case !CanStore(w.Opens) || !CanStore(w.Closes):
 		return w, errors.New("has a date or a time that does not exist, or is before 1971")
 	case !w.Opens.Before(w.Closes):
 		return w, errors.New("does not close after it opens")
@@ -80,18 +80,16 @@ func parseWeekly(days string, opens, closes []string, zone string) (w weekly, er
 	if w.days, err = parseDays(days); err != nil {
 		return w, err
 	}
-	var opensErr, closesErr error
-	w.opens, opensErr = timeOfDay(opens)
-	w.closes, closesErr = timeOfDay(closes)
-	isBare := func(parts []string) bool { return parts[1] == "" && parts[2] == "" }
+	w.opens, w.closes = timeOfDay(opens), timeOfDay(closes)
+	closesAtBareHour := closes[1] == "" && closes[2] == ""
 	switch {
-	case opensErr != nil || closesErr != nil || w.opens >= day || w.closes > day:
-		return w, errNoSuchTime
+	case w.opens < 0 || w.closes < 0 || w.opens >= day || w.closes > day:
+		return w, errors.New("has a time that no clock shows")
 	case (opens[2] == "") != (closes[2] == ""):
 		return w, errors.New("has am or pm on only one of its times")
 	case w.closes == w.opens:
 		return w, errors.New("closes as it opens, and a whole day is 00:00-24:00")
-	case w.closes < w.opens && w.opens <= day/2 && isBare(closes):
+	case w.closes < w.opens && w.opens <= day/2 && closesAtBareHour:
 		return w, fmt.Errorf("may close at %02d:00 or, on the next day, at %02d:00", int(w.closes.Hours())+12, int(w.closes.Hours()))
 	case w.closes < w.opens:
 		w.closes += day
@@ -134,21 +132,20 @@ func dayNamed(name string) time.Weekday {
 	return -1
 }
 
-var errNoSuchTime = errors.New("has a time that no clock shows")
-
-func timeOfDay(parts []string) (time.Duration, error) {
+// timeOfDay returns -1 for minutes, or an hour with am or pm, that no clock shows.
+func timeOfDay(parts []string) time.Duration {
 	hours, _ := strconv.Atoi(parts[0]) // both are digits, and no minutes are 0
 	minutes, _ := strconv.Atoi(parts[1])
 	half := parts[2]
 	if minutes > 59 || half != "" && (hours < 1 || hours > 12) {
-		return 0, errNoSuchTime
+		return -1
 	}
 	if is(half, "am") {
 		hours %= 12
 	} else if is(half, "pm") {
 		hours = hours%12 + 12
 	}
-	return time.Duration(hours)*time.Hour + time.Duration(minutes)*time.Minute, nil
+	return time.Duration(hours)*time.Hour + time.Duration(minutes)*time.Minute
 }
 
 // zones spares reading a zone's file for each decision.

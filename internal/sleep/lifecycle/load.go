@@ -115,7 +115,7 @@ func (s *step) takeOver(spec record.Spec) {
 
 // adoptSleep takes a sleep that this Machine has not begun for its own. One that is not finished becomes a wake.
 func (s *step) adoptSleep(idledAt time.Time, byOthers, finished bool) {
-	if idledAt.Year() < 1971 || idledAt.Year() > 9000 { // an annotation could not hold it
+	if !annotation.CanStore(idledAt) {
 		idledAt = s.clock.Now
 	}
 	if s.spec.Phase == record.Awake || s.spec.Phase == record.Down {

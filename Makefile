@@ -42,7 +42,7 @@ demo:
 
 cluster: tools
 	@echo "Building; the first time takes a few minutes."
-	@go run ./test/cluster
+	@go run ./test/cluster -mode=$(or $(MODE),beside)
 
 tools:
 	@hack/tools.sh

@@ -39,7 +39,7 @@ done <<-END
 	controller-admission.yaml controller/admission.yaml
 	controller-budget.yaml controller/budget.yaml
 	controller-crd.yaml controller/crd.yaml
-	controller-kinds.yaml controller/kinds.yaml
+	controller-config.yaml controller/config.yaml
 	controller-rbac.yaml controller/rbac.yaml
 	reports.yaml controller/reports.yaml
 END

@@ -30,8 +30,9 @@ var (
 type Call struct {
 	Service rules.Name
 	UID     types.UID
-	// Client is the one whose connection began the call.
+	// Client is the one whose connection began the call, and To is where that connection went.
 	Client netip.Addr
+	To     rules.Address
 	// ID is the same for repeats of one call, which Count numbers from 1.
 	ID    uint64
 	Count int32
@@ -66,12 +67,12 @@ func (u *Unidler) callForPods(w *waiter) {
 		klog.InfoS("Holding connections; the Service needs pods", "service", s.name, "client", w.client)
 		var ctx context.Context
 		ctx, s.caller.stop = context.WithCancel(u.ctx)
-		u.tasks.Go(func() { u.repeatCall(ctx, s, w.client) })
+		call := Call{Client: w.client, To: w.address, ID: rand.Uint64(), Count: 1}
+		u.tasks.Go(func() { u.repeatCall(ctx, s, call) })
 	}
 }
 
-func (u *Unidler) repeatCall(ctx context.Context, s *service, client netip.Addr) {
-	call := Call{Client: client, ID: rand.Uint64(), Count: 1}
+func (u *Unidler) repeatCall(ctx context.Context, s *service, call Call) {
 	repeat := repeatBackoff
 	retry := retryBackoff
 	for attempt := 1; u.prepare(ctx, s, &call, call.Count == 1 && attempt <= minAttempts); attempt++ {

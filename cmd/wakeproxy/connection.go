@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/process"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/client"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -56,29 +57,51 @@ func withCluster(cmd *cobra.Command, defaultTimeout time.Duration, run func(cont
 		if err != nil {
 			return err
 		}
-		ctx, cancel := context.WithTimeout(cmd.Context(), *timeout)
-		defer cancel()
+		ctx := cmd.Context()
+		if watch := fs.Lookup("watch"); watch == nil || watch.Value.String() != "true" || fs.Changed("timeout") {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithTimeout(ctx, *timeout)
+			defer cancel()
+		}
 		return run(ctx, &session{c, *named, cmp.Or(*named, namespace)}, args)
 	}
 }
 
-// addAllFlag makes a command that takes Services, or else --all.
+// addAllFlag makes a command that takes Services, or --all, or only the namespace of a unit.
 func addAllFlag(cmd *cobra.Command, usage string) *bool {
 	all := cmd.Flags().Bool("all", false, usage)
 	cmd.Args = func(_ *cobra.Command, args []string) error {
-		if *all == (len(args) > 0) {
-			return errors.New("give one or more Services, or --all")
+		if *all && len(args) > 0 || !*all && len(args) == 0 && !cmd.Flags().Changed("namespace") {
+			return errors.New("give one or more Services, or --all, or with -n a namespace that is a unit")
 		}
 		return nil
 	}
 	return all
 }
 
-// services reads each SERVICE or NAMESPACE/SERVICE.
-func (s *session) services(args []string) (names []rules.Name) {
+// services returns those that the arguments of idle or wake stand for.
+func (s *session) services(ctx context.Context, args []string) ([]rules.Name, error) {
+	if len(args) == 0 {
+		args = []string{client.UnitPrefix + s.namespace}
+	}
+	return s.ExpandUnits(ctx, s.names(args))
+}
+
+// nameOf is the reverse of names.
+func nameOf(name rules.Name) string {
+	if name.Name == annotation.UnitName {
+		return client.UnitPrefix + name.Namespace
+	}
+	return name.String()
+}
+
+// names reads each SERVICE, NAMESPACE/SERVICE or namespace/NAMESPACE.
+func (s *session) names(args []string) (names []rules.Name) {
 	for _, text := range args {
 		name := rules.Name{Namespace: s.namespace, Name: text}
-		if namespace, service, ok := strings.Cut(text, "/"); ok {
+		if namespace, ok := strings.CutPrefix(text, client.UnitPrefix); ok {
+			name = rules.Name{Namespace: cmp.Or(namespace, s.namespace), Name: annotation.UnitName}
+		} else if namespace, service, ok := strings.Cut(text, "/"); ok {
 			name = rules.Name{Namespace: cmp.Or(namespace, s.namespace), Name: service}
 		}
 		if !slices.Contains(names, name) {

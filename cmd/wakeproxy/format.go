@@ -16,7 +16,7 @@ import (
 // A format is the value of -o.
 type format string
 
-const textFormat, jsonFormat, wideFormat format = "text", "json", "wide"
+const textFormat, jsonFormat, wideFormat, valuesFormat format = "text", "json", "wide", "values"
 
 // A formatFlag takes one of a command's formats.
 type formatFlag struct {

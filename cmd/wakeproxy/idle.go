@@ -14,25 +14,28 @@ import (
 
 func idleCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "idle SERVICE... | --all -n NAMESPACE",
+		Use:   "idle SERVICE... | -n NAMESPACE [--all]",
 		Short: "Put Services to sleep now",
 		Long: `Idle has the controller scale Services' workloads to zero, even if they are in use or in mid-rollout,
 and waits until it has. Each Service must have opted in. The next connection wakes it.`,
 		Example: `  wakeproxy idle web
   wakeproxy idle shop/web shop/db
+  wakeproxy idle -n preview-42    # a namespace that is a unit
   wakeproxy idle --all -n shop`,
 	}
 	all := addAllFlag(cmd, "every Service that has opted in and is not paused, in the namespace that -n names")
 	withCluster(cmd, 30*time.Second, func(ctx context.Context, s *session, args []string) (err error) {
-		names := s.services(args)
-		if *all {
-			if s.named == "" {
-				return errors.New("--all needs a namespace; give it with -n")
-			}
+		var names []rules.Name
+		switch {
+		case !*all:
+			names, err = s.services(ctx, args)
+		case s.named == "":
+			err = errors.New("--all needs a namespace; give it with -n")
+		default:
 			names, err = s.Find(ctx, s.named, client.Choice{Held: true})
-			if err != nil {
-				return err
-			}
+		}
+		if err != nil {
+			return err
 		}
 		if len(names) == 0 {
 			fmt.Fprintln(cmd.OutOrStdout(), "no Service in", s.named, "can sleep")

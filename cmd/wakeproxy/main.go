@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -25,8 +26,21 @@ func main() {
 	klog.Flush()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "wakeproxy:", err)
-		os.Exit(1)
+		os.Exit(exitStatusOf(err))
 	}
+}
+
+// An exitError has an exit status other than 1.
+type exitError struct {
+	error
+	status int
+}
+
+func exitStatusOf(err error) int {
+	if exit, ok := errors.AsType[exitError](err); ok {
+		return exit.status
+	}
+	return 1
 }
 
 // clientCommand is a root that does nothing by itself.
@@ -46,7 +60,7 @@ func rootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(c *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, c.CommandPath())
 	})
-	root.AddCommand(statusCommand(), idleCommand(), wakeCommand(), leaveCommand())
+	root.AddCommand(checkCommand(), statusCommand(), idleCommand(), wakeCommand(), leaveCommand())
 	// Kubernetes components take underscores in the names of flags too.
 	root.SetGlobalNormalizationFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))

@@ -1,146 +1,158 @@
 package main
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
-	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
-	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/duration"
+	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/client"
+	"github.com/wakeproxy/wakeproxy/rules"
 )
 
 const noController = "Warning: no controller is running, so nothing sleeps, no connection wakes anything, and this may be out of date. " +
 	"None holds the Lease kube-system/wakeproxy-controller; one with --leader-elect=false cannot be seen."
 
+const askCheck = "wakeproxy check -n NAMESPACE says what would sleep there"
+
 func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "status",
-		Short: "Show which Services sleep, and why the others do not",
+		Use:   "status [SERVICE | namespace/NAMESPACE]...",
+		Short: "Show what sleeps, and why the rest does not",
+		Long: `Status has a line for each Service, and one for a namespace that is a unit. With one name it shows all about that
+group: its members, its settings and where each comes from, every blocker, and its last sleeps and wakes.`,
 		Example: `  wakeproxy status
-  wakeproxy status -o wide
+  wakeproxy status web
+  wakeproxy status namespace/preview-42
+  wakeproxy status -A -l env=preview --watch
   wakeproxy status -A -o json`,
-		Args: cobra.NoArgs,
 	}
-	everywhere := cmd.Flags().BoolP("all-namespaces", "A", false, "show every namespace")
+	everywhere := cmd.Flags().BoolP("all-namespaces", "A", false, "show every namespace, with a line for each group and the totals")
+	selector := cmd.Flags().StringP("selector", "l", "", "show only the groups with a Service that this label `selector` matches; a Service counts as having its Namespace's labels too")
+	watch := cmd.Flags().BoolP("watch", "w", false, "go on, and print a line again whenever its state or its reason changes")
 	output := addFormatFlag(cmd, wideFormat)
-	withCluster(cmd, time.Minute, func(ctx context.Context, s *session, _ []string) error {
-		if *everywhere {
-			s.namespace = metav1.NamespaceAll
+	withCluster(cmd, time.Minute, func(ctx context.Context, s *session, args []string) (err error) {
+		query := client.Query{Namespace: s.namespace, Names: s.names(args)}
+		if *everywhere && len(args) > 0 {
+			return errors.New("give names or -A, and not both; a name can have the form NAMESPACE/SERVICE")
+		} else if *everywhere {
+			query.Namespace = metav1.NamespaceAll
+		}
+		if *selector != "" {
+			if query.Selector, err = labels.Parse(*selector); err != nil {
+				return fmt.Errorf("--selector is %q; want a label selector such as env=preview: %w", *selector, err)
+			}
+		}
+		view := statusView{
+			out: cmd.OutOrStdout(), format: *output, byGroup: *everywhere,
+			namespaces: *everywhere || slices.ContainsFunc(query.Names, func(n rules.Name) bool { return n.Namespace != s.namespace }),
 		}
 		// One who may not read the controller's Lease is told nothing of it.
+		warn := func() {}
 		if leader, err := s.Leader(ctx); err == nil && leader == "" {
-			defer fmt.Fprintln(cmd.ErrOrStderr(), noController)
+			warn = func() { fmt.Fprintln(cmd.ErrOrStderr(), noController) }
 		}
-		listing, err := s.Status(ctx, s.namespace)
+		if *watch {
+			warn()
+			return s.WatchStatus(ctx, query, view.changes())
+		}
+		defer warn()
+		groups, err := s.Status(ctx, query)
 		if err != nil {
 			return err
 		}
-		if *output == jsonFormat {
-			return printJSON(cmd.OutOrStdout(), listing.Services)
-		}
-		if len(listing.Folded) == 0 {
-			fmt.Fprintln(cmd.ErrOrStderr(), "No Service here has a wakeproxy.io annotation.")
-			return nil
-		}
-		return printStatus(cmd.OutOrStdout(), listing.Folded, *everywhere, *output == wideFormat)
+		return errors.Join(view.print(groups, query, cmd.ErrOrStderr()), unknownNames(query, groups))
 	})
 	return cmd
 }
 
-// A column is one of the table that status prints.
-type column struct {
-	heading string
-	shown   bool
-	cell    func(client.Status) string
-}
-
-func printStatus(out io.Writer, rows []client.Status, everywhere, wide bool) error {
-	scheduled := slices.ContainsFunc(rows, func(r client.Status) bool { return !r.Window.Opens.IsZero() })
-	columns := slices.DeleteFunc([]column{
-		{"NAMESPACE", everywhere, func(r client.Status) string { return r.Namespace }},
-		{"NAME", true, func(r client.Status) string { return r.Name.Name }},
-		{"STATE", true, func(r client.Status) string { return string(r.State) }},
-		{"LAST USE", true, lastUseCell},
-		{"WINDOW", scheduled, windowCell},
-		{"ASLEEP", wide, asleepCell},
-		{"WAKES", wide, func(r client.Status) string { return fmt.Sprint(r.Wakes) }},
-		{"CPU", wide, func(r client.Status) string {
-			return resource.NewMilliQuantity(r.MilliCPU, resource.DecimalSI).String()
-		}},
-		{"MEMORY", wide, func(r client.Status) string { return fmt.Sprint(r.MemoryBytes>>20, "Mi") }},
-		{"TARGETS", true, func(r client.Status) string { return targetsCell(r, wide) }},
-		{"CLIENT", true, clientCell},
-		{"REASON", true, func(r client.Status) string { return r.Reason }},
-	}, func(c column) bool { return !c.shown })
-
-	w := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
-	line := func(text func(column) string) {
-		var cells []string
-		for _, c := range columns {
-			cells = append(cells, text(c))
+func unknownNames(query client.Query, groups []*client.Group) (err error) {
+	for _, name := range query.Names {
+		if query.Selector == nil && !slices.ContainsFunc(groups, func(g *client.Group) bool { return g.IsNamed(name) }) {
+			err = errors.Join(err, fmt.Errorf("%s does not exist, or has not opted in to sleep; %s", nameOf(name), askCheck))
 		}
-		fmt.Fprintln(w, strings.Join(cells, "\t"))
 	}
-	line(func(c column) string { return c.heading })
-	for _, r := range rows {
-		line(func(c column) string { return c.cell(r) })
-	}
-	return w.Flush()
+	return err
 }
 
-const none = "<none>"
+// A statusView is how the flags ask for the groups to be shown.
+type statusView struct {
+	out    io.Writer
+	format format
+	// byGroup has one line for a group of several Services, and namespaces adds that column.
+	byGroup, namespaces bool
+}
 
-func lastUseCell(r client.Status) string {
+func (v statusView) rows(groups []*client.Group) []client.Status {
+	rows := []client.Status{}
+	for _, g := range groups {
+		if v.format != jsonFormat && (g.Together || v.byGroup) {
+			rows = append(rows, rowOfGroup(g))
+		} else {
+			rows = append(rows, g.Rows()...)
+		}
+	}
+	slices.SortStableFunc(rows, func(a, b client.Status) int { return a.Compare(b.Name) })
+	return rows
+}
+
+func (v statusView) print(groups []*client.Group, query client.Query, stderr io.Writer) error {
 	switch {
-	case !r.LastUse.IsZero():
-		return ago(r.LastUse)
-	case r.State == client.StateOf(record.Asleep): // nodes do not report these
-		return "over " + ago(r.IdledAt)
+	case v.format == jsonFormat:
+		return printJSON(v.out, v.rows(groups))
+	case len(groups) == 0 && query.Selector != nil:
+		fmt.Fprintln(stderr, "Nothing that has opted in to sleep has those labels.")
+	case len(groups) == 0 && len(query.Names) == 0:
+		fmt.Fprintf(stderr, "Nothing here has opted in to sleep; %s.\n", askCheck)
+	case len(query.Names) == 1 && v.format == textFormat:
+		return printStories(v.out, groups)
+	case len(groups) > 0:
+		rows := v.rows(groups)
+		if err := v.newTable(rows).print(v.out, rows); err != nil || !v.byGroup {
+			return err
+		}
+		_, err := fmt.Fprintf(v.out, "\n%s\n", totalsOf(groups))
+		return err
 	}
-	return none
+	return nil
 }
 
-func windowCell(r client.Status) string {
-	if r.Window.Opens.IsZero() {
-		return none
+// changes returns a function that prints the rows which are new, have changed or have gone since its last call.
+func (v statusView) changes() func([]*client.Group) error {
+	var lines *table
+	shown := map[rules.Name]client.Status{}
+	return func(groups []*client.Group) error {
+		var changed []client.Status
+		gone := shown
+		shown = map[rules.Name]client.Status{}
+		for _, row := range v.rows(groups) {
+			if was, known := gone[row.Name]; !known || was.State != row.State || was.Reason != row.Reason {
+				changed = append(changed, row)
+			}
+			shown[row.Name] = row
+			delete(gone, row.Name)
+		}
+		for _, name := range slices.SortedFunc(maps.Keys(gone), rules.Name.Compare) {
+			changed = append(changed, client.Status{Name: name, State: "gone", Targets: []string{}})
+		}
+		if v.format == jsonFormat {
+			for _, row := range changed {
+				if err := printJSON(v.out, row); err != nil {
+					return err
+				}
+			}
+			return nil
+		}
+		if lines == nil {
+			lines = v.newTable(changed)
+		}
+		return lines.print(v.out, changed)
 	}
-	opens, closes, layout := r.Window.Opens, r.Window.Closes, r.Window.Layout(time.Now())
-	if closes.Sub(opens) > 24*time.Hour {
-		return opens.Format(layout) + " to " + closes.Format(layout+" MST")
-	}
-	return opens.Format(layout) + "-" + closes.Format("15:04 MST")
 }
-
-func asleepCell(r client.Status) string {
-	text := duration.HumanDuration(time.Duration(r.AsleepSeconds) * time.Second)
-	if r.Observed {
-		return text + " (observed)"
-	}
-	return text
-}
-
-func targetsCell(r client.Status, wide bool) string {
-	if r.Together && !wide && len(r.Targets) > 1 {
-		return fmt.Sprint(len(r.Targets), " workloads")
-	}
-	return cmp.Or(strings.Join(r.Targets, ","), none)
-}
-
-func clientCell(r client.Status) string {
-	if r.LastClient == nil {
-		return none
-	}
-	return r.LastClient.String()
-}
-
-func ago(t time.Time) string { return duration.HumanDuration(max(0, time.Since(t))) + " ago" }

@@ -20,11 +20,12 @@ const removalTimeout = 5 * time.Minute
 
 func wakeCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "wake SERVICE... | --all",
+		Use:   "wake SERVICE... | -n NAMESPACE | --all",
 		Short: "Wake Services, or all of them",
 		Long:  "Wake scales Services' workloads back up, with those of the Services that they depend on. It needs no controller.",
 		Example: `  wakeproxy wake web --wait
   wakeproxy wake web db --for 2h
+  wakeproxy wake -n preview-42    # a namespace that is a unit
   wakeproxy wake --all -n shop`,
 	}
 	all := addAllFlag(cmd, "wake every sleeping Service that is not paused, in the cluster or with -n in that namespace")
@@ -34,12 +35,14 @@ func wakeCommand() *cobra.Command {
 		if *keep < 0 {
 			return fmt.Errorf("--for is %v; want a duration such as 2h", *keep)
 		}
-		names := s.services(args)
+		var names []rules.Name
 		if *all {
 			names, err = s.Find(ctx, s.named, client.Choice{Asleep: true, Held: *keep > 0})
-			if err != nil {
-				return err
-			}
+		} else {
+			names, err = s.services(ctx, args)
+		}
+		if err != nil {
+			return err
 		}
 		var notKept error
 		if *keep > 0 { // first, or one could fall asleep between the two
@@ -113,5 +116,5 @@ func (s *session) wake(ctx context.Context, names []rules.Name, wait bool, out i
 		until = client.Woken
 	}
 	words := map[client.Progress]string{client.Starting: "is waking", client.Woken: "is awake"}
-	return s.Wake(ctx, names, until, func(name rules.Name, p client.Progress) { fmt.Fprintln(out, name, words[p]) })
+	return s.Wake(ctx, names, until, func(name rules.Name, p client.Progress) { fmt.Fprintln(out, nameOf(name), words[p]) })
 }

@@ -11,6 +11,12 @@ proxyMode: ""
 apiServer: ""
 clusterCIDR: ""
 
+# These are annotations for each namespace that a label selector matches, present and future. A later entry wins over an
+# earlier one, and a Namespace's own annotations over both. Namespaces that the cluster depends on are left out.
+#   - selector: env=preview
+#     annotations: {idle-after: 30m, together: true}
+namespaceDefaults: []
+
 agent:
   # These are further flags, such as --report-interval=30s.
   args: []

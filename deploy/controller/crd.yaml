@@ -90,7 +90,21 @@ spec:
                       reason: {type: string}
                       service: {type: string, description: The Service that the message is about.}
                       message: {type: string}
-                      remedy: {type: string, description: What would let the group sleep. It is missing if time will.}
+                      remedy: {type: string, description: What to do about it. It is missing if time will do.}
+                warnings:
+                  type: array
+                  description: What does not happen as the owner has asked, and yet does not keep the group awake.
+                  items:
+                    type: object
+                    properties:
+                      reason: {type: string}
+                      service: {type: string, description: The Service that the message is about.}
+                      message: {type: string}
+                      remedy: {type: string, description: What to do about it. It is missing if time will do.}
+                settings:
+                  type: array
+                  description: The annotations that are in force, and where each stands.
+                  items: {type: object, properties: {name: {type: string}, value: {type: string}, from: {type: string}}}
                 services:
                   type: array
                   items:
@@ -110,13 +124,34 @@ spec:
                   type: object
                   description: It may be a minute out of date, or longer in a cluster with very many groups.
                   properties: {at: {type: string, format: date-time}, node: {type: string}, client: {type: string}}
+                sleepCause: {type: string, description: Why the present sleep began.}
                 lastWake:
                   type: object
                   properties:
                     at: {type: string, format: date-time}
                     cause: {type: string}
-                    client: {type: string}
+                    service: {type: string, description: The Service that was asked for.}
+                    client: {type: string, description: The address from which the first connection came.}
+                    pod: {type: string, description: The pod that had that address.}
+                    port: {type: string, description: The port that the client dialled.}
+                    idledAt: {type: string, format: date-time, description: When the sleep began that this wake ended.}
+                    sleepCause: {type: string, description: Why that sleep began.}
                     shortfall: {type: string, description: Which workload was given fewer replicas than it slept with.}
+                earlierWakes:
+                  type: array
+                  description: Up to nine before the last, with the latest first.
+                  items:
+                    type: object
+                    properties:
+                      at: {type: string, format: date-time}
+                      cause: {type: string}
+                      service: {type: string, description: The Service that was asked for.}
+                      client: {type: string, description: The address from which the first connection came.}
+                      pod: {type: string, description: The pod that had that address.}
+                      port: {type: string, description: The port that the client dialled.}
+                      idledAt: {type: string, format: date-time, description: When the sleep began that this wake ended.}
+                      sleepCause: {type: string, description: Why that sleep began.}
+                      shortfall: {type: string, description: Which workload was given fewer replicas than it slept with.}
                 lastRefusal:
                   type: object
                   description: Why the last sleep was refused or called off.

@@ -12,7 +12,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: wakeproxy-controller}
-      annotations: {checksum/kinds: "35ac8b8def7f70df"}
+      annotations: {checksum/config: "bcff0722393de0f0"}
     spec:
       nodeSelector: {"kubernetes.io/os":"linux"}
       serviceAccountName: wakeproxy-controller

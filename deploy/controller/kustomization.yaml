@@ -5,7 +5,7 @@ resources:
   - reports.yaml
   - admission.yaml
   - rbac.yaml
-  - kinds.yaml
+  - config.yaml
   - deployment.yaml
   - budget.yaml
 # The Lease comes before the controller, which would otherwise race kubectl to create it.

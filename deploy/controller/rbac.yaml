@@ -140,7 +140,7 @@ rules:
     verbs: [get, create, update]
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [wakeproxy-kinds]
+    resourceNames: [wakeproxy-controller]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

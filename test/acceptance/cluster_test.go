@@ -12,6 +12,15 @@ import (
 	"github.com/wakeproxy/wakeproxy/test/internal/nodes"
 )
 
+// checkAndStore has a pod that is not root write to a volume of the default class. It ends only once the installation is sound.
+const checkAndStore = `
+until wakeproxy check; do sleep 2; done; echo "check=$?"
+kubectl create -f - <<<'{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}'
+kubectl create -f - <<<'{apiVersion: v1, kind: Pod, metadata: {name: db}, spec: {securityContext: {runAsUser: 999}, volumes: [{name: data, persistentVolumeClaim: {claimName: data}}], containers: [{name: db, image: "pause:lab", volumeMounts: [{name: data, mountPath: /data}]}]}}'
+kubectl wait --for=condition=Ready pod/db --timeout=4m
+kubectl exec db -- sh -c 'echo kept on a volume >/data/file && cat /data/file'
+`
+
 // The newcomer types what the README has, and leaves.
 func TestMakeCluster(t *testing.T) {
 	t.Parallel()
@@ -23,10 +32,10 @@ func TestMakeCluster(t *testing.T) {
 		Dir:     lab.Root(),
 		Timeout: 4 * nodes.Patience,
 		Env:     []string{lab.AsIfOutside, "TMPDIR=" + scratch},
-		Stdin:   `echo "scratch=$TMPDIR"; sleep 600 &` + "\n" + `echo "job=$!"` + "\n" + blocks[1],
+		Stdin:   `echo "scratch=$TMPDIR"; sleep 600 &` + "\n" + `echo "job=$!"` + "\n" + checkAndStore + blocks[1],
 	})
 	lab.Must(t, lab.Equal("the exit code", shell.Wait(t), 0))
-	lab.Must(t, lab.Has(shell.Output(), "hello is asleep", "Welcome to nginx", "Removing the cluster"))
+	lab.Must(t, lab.Has(shell.Output(), "kube-proxy v1.34.3, in iptables mode", "check=0", "kept on a volume", "hello is asleep", "Welcome to nginx", "Removing the cluster"))
 
 	left, err := os.ReadDir(scratch)
 	lab.Must(t, err)

@@ -16,8 +16,8 @@ import (
 )
 
 var (
-	only             = flag.String("only", "compare,shapes,lists,balancing,large,ignored,churn,wake,cold,fleets,units,repair,flows,probes", "the parts to run")
-	named            = flag.String("shape", "", "of the other shapes, the clusters that balance, the large Services, the fleets and the units, run only those whose name has this text")
+	only             = flag.String("only", "compare,shapes,lists,balancing,large,ignored,churn,wake,cold,fleets,units,commands,repair,flows,probes", "the parts to run")
+	named            = flag.String("shape", "", "of the other shapes, the clusters that balance, the large Services, the fleets, the units and the commands, run only those whose name has this text")
 	backend          = flag.String("backend", "", "run the large Services and the ignored pods only with the back end of this name")
 	chart            = flag.String("chart", "", "write the comparison to this SVG file")
 	controllerBinary = flag.String("controller", "", "measure the controller of this binary in the fleets and the units, such as an earlier release")
@@ -39,7 +39,7 @@ func main() {
 		for _, part := range []struct {
 			name string
 			run  func(*lab.Script)
-		}{{"compare", compare}, {"shapes", shapes}, {"lists", lists}, {"balancing", balancing}, {"large", large}, {"ignored", ignored}, {"churn", churn}, {"wake", wake}, {"cold", cold}, {"fleets", fleets}, {"units", units}, {"repair", repair}, {"flows", flows}, {"probes", probes}} {
+		}{{"compare", compare}, {"shapes", shapes}, {"lists", lists}, {"balancing", balancing}, {"large", large}, {"ignored", ignored}, {"churn", churn}, {"wake", wake}, {"cold", cold}, {"fleets", fleets}, {"units", units}, {"commands", commands}, {"repair", repair}, {"flows", flows}, {"probes", probes}} {
 			if slices.Contains(parts, part.name) {
 				t.Scope(part.run)
 			}

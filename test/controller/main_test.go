@@ -194,11 +194,17 @@ func (n *tenant) checkNeverScaled(name string) {
 
 // status returns the rows of wakeproxy status.
 func (n *tenant) status() string {
-	listing, err := n.client.Status(n.t.Context(), n.namespace)
+	groups, err := n.client.Status(n.t.Context(), client.Query{Namespace: n.namespace})
 	lab.Must(n.t, err)
 	var rows strings.Builder
-	for _, row := range listing.Folded {
-		fmt.Fprintf(&rows, "%s is %s: %s\n", row.Name.Name, row.State, row.Reason)
+	for _, g := range groups {
+		shown := g.Rows()
+		if g.Together {
+			shown = []client.Status{g.Status}
+		}
+		for _, row := range shown {
+			fmt.Fprintf(&rows, "%s is %s: %s\n", row.Name.Name, row.State, row.Reason)
+		}
 	}
 	return rows.String()
 }

@@ -49,15 +49,16 @@ func decoded[T any](t *testing.T, text []byte) (value T) {
 func TestTheChartsValues(t *testing.T) {
 	t.Parallel()
 	for values, why := range map[string]string{
-		"mode=beside":                              "set image",
-		"image=x,mode=instead":                     "mode",
-		"image=x,mod=replace":                      "mod",
-		"image=x,mode=replace":                     "needs apiServer",
-		"image=x,apiServer=10.0.0.1":               "apiServer",
-		"image=x,controller.replicas=0":            "replicas",
-		"image=x,mode=replace,apiServer=https://a": "needs clusterCIDR",
-		"image=x,agent.metricsPort=10249":          "kube-proxy's",
-		"image=x,agent.args={--drain-timeout=1m}":  "agent.drainSeconds",
+		"mode=beside":                               "set image",
+		"image=x,mode=instead":                      "mode",
+		"image=x,mod=replace":                       "mod",
+		"image=x,mode=replace":                      "needs apiServer",
+		"image=x,apiServer=10.0.0.1":                "apiServer",
+		"image=x,namespaceDefaults[0].selector=env": "annotations",
+		"image=x,controller.replicas=0":             "replicas",
+		"image=x,mode=replace,apiServer=https://a":  "needs clusterCIDR",
+		"image=x,agent.metricsPort=10249":           "kube-proxy's",
+		"image=x,agent.args={--drain-timeout=1m}":   "agent.drainSeconds",
 
 		`image=x,controller.kinds.Kafka\.kafka\.strimzi\.io.enabled=true`:      "never sleeps",
 		`image=x,controller.kinds.Rabbit\.rabbitmq\.com.enabled=true`:          "not among the shipped kinds",

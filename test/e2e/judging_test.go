@@ -195,6 +195,7 @@ var judgingTests = map[string]func(*tenant){
 		name := n.namespace + "/" + pod.Name
 		n.AwaitEvent(n.t, n.namespace, "web", "NeedPods", fmt.Sprintf("from %s (pod %s)", pod.Status.PodIP, name))
 		n.awaitStatus(fmt.Sprintf("%s (%s)", pod.Status.PodIP, name))
+		lab.Must(n.t, lab.Has(n.run("status", "web"), fmt.Sprintf("a connection is waiting, from %s (%s) to port 80/tcp of Service web", pod.Status.PodIP, name)))
 		lab.Must(n.t, lab.Has(strings.Join(strings.Fields(n.run("status", "-o", "json")), ""), `"lastClient":{"address":"`+pod.Status.PodIP+`","pod":"`+name+`"}`))
 	},
 }

@@ -140,8 +140,9 @@ func TestTheAlertsAndTheDashboardOnRealMetrics(t *testing.T) {
 	n.awaitAsleep("web", "web")
 	p.await(`rate(wakeproxy_replica_seconds_saved_total{namespace="` + n.namespace + `"}[1m]) > 0`)
 	n.connect(web)
+	n.app("steady", 1, unidle, "true")
 	panels := decoded[dashboard](t, []byte(decoded[corev1.ConfigMap](t, objects["ConfigMap/kube-system/wakeproxy-dashboard"]).Data["wakeproxy.json"])).Panels
-	lab.Must(t, lab.Equal("the number of panels", len(panels), 16))
+	lab.Must(t, lab.Equal("the number of panels", len(panels), 19))
 	ranges := strings.NewReplacer("$__rate_interval", "5m", "$__range", "1h")
 	for _, panel := range panels {
 		for _, target := range panel.Targets {
@@ -152,9 +153,21 @@ func TestTheAlertsAndTheDashboardOnRealMetrics(t *testing.T) {
 	n.deploy(lab.Deployment("broken", 0, map[string]string{lab.NeverStarts: "true"}))
 	broken := n.service("broken", "broken", unidle, "true", annotation.HoldTimeout, "1s")
 	p.await(`wakeproxy_hold_outcomes_total{instance="node1",service="broken"}`)
+	p.await(`wakeproxy_group_wake_failures_total{group="broken"}`)
 	lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(broken)).Is(lab.Broken))
 	fires("WakeproxyHeldConnectionsFail", `namespace="`+n.namespace+`"`, `service="broken"`)
-	fires("WakeproxyWakesTimeOut")
+	fires("WakeproxyWakesTimeOut", `namespace="`+n.namespace+`"`, `group="broken"`)
+	// Nothing says which of the two workloads behind this Service a wake is to start.
+	for _, name := range []string{"blue", "green"} {
+		d := lab.Deployment(name, 0, nil)
+		d.Spec.Selector.MatchLabels["app"], d.Spec.Template.Labels["app"] = "pair", "pair"
+		n.deploy(d)
+	}
+	pair := n.service("pair", "pair", unidle, "true", annotation.HoldTimeout, "1s")
+	p.await(`wakeproxy_group_wake_failures_total{group="pair"}`)
+	p.await(`wakeproxy_hold_outcomes_total{instance="node1",service="pair"}`)
+	lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(pair)).Is(lab.Broken))
+	fires("WakeproxyCannotScaleUp", `group="pair"`)
 
 	node2.Run(t, "ip", "link", "add", "cilium_host", "type", "veth", "peer", "cilium_net")
 	fires("WakeproxyCannotHold", `instance="node2"`)

@@ -43,10 +43,15 @@ groups:
         annotations:
           summary: "Connections to {{ $labels.namespace }}/{{ $labels.service }} were held and never served."
       - alert: WakeproxyWakesTimeOut
-        expr: increase(wakeproxy_wake_timeouts_total[15m]) > 0
+        expr: sum by (namespace, group) (increase(wakeproxy_group_wake_failures_total{cause="timed_out"}[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: A workload was scaled up and no pod became ready; look for WakeTimedOut Events.
+          summary: "No pod became ready in a wake; see wakeproxy status {{ $labels.namespace }}/{{ $labels.group }}."
+      - alert: WakeproxyCannotScaleUp
+        expr: sum by (namespace, group) (increase(wakeproxy_group_wake_failures_total{cause="not_scaled"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A wake could not scale a workload up; see wakeproxy status {{ $labels.namespace }}/{{ $labels.group }}."
       - alert: WakeproxyHasNoController
         expr: absent(wakeproxy_controller_leader == 1)
         for: 2m

@@ -1,3 +1,16 @@
+{{- define "wakeproxy.wake" -}}
+type: object
+properties:
+  at: {type: string, format: date-time}
+  cause: {type: string}
+  service: {type: string, description: The Service that was asked for.}
+  client: {type: string, description: The address from which the first connection came.}
+  pod: {type: string, description: The pod that had that address.}
+  port: {type: string, description: The port that the client dialled.}
+  idledAt: {type: string, format: date-time, description: When the sleep began that this wake ended.}
+  sleepCause: {type: string, description: Why that sleep began.}
+  shortfall: {type: string, description: Which workload was given fewer replicas than it slept with.}
+{{- end -}}
 # This is a template, and not in the chart's folder crds, so that helm upgrade upgrades it.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -70,16 +83,22 @@ spec:
                       message: {type: string}
                       lastTransitionTime: {type: string, format: date-time}
                 reason: {type: string, description: Why the group is in its phase.}
-                blockers:
+                {{- range $name, $description := dict "blockers" "The reasons to stay awake, with the weightiest first. A group that is awake has at least one." "warnings" "What does not happen as the owner has asked, and yet does not keep the group awake." }}
+                {{ $name }}:
                   type: array
-                  description: The reasons to stay awake, with the weightiest first. A group that is awake has at least one.
+                  description: {{ $description }}
                   items:
                     type: object
                     properties:
                       reason: {type: string}
                       service: {type: string, description: The Service that the message is about.}
                       message: {type: string}
-                      remedy: {type: string, description: What would let the group sleep. It is missing if time will.}
+                      remedy: {type: string, description: What to do about it. It is missing if time will do.}
+                {{- end }}
+                settings:
+                  type: array
+                  description: The annotations that are in force, and where each stands.
+                  items: {type: object, properties: {name: {type: string}, value: {type: string}, from: {type: string}}}
                 services:
                   type: array
                   items:
@@ -99,13 +118,14 @@ spec:
                   type: object
                   description: It may be a minute out of date, or longer in a cluster with very many groups.
                   properties: {at: {type: string, format: date-time}, node: {type: string}, client: {type: string}}
+                sleepCause: {type: string, description: Why the present sleep began.}
                 lastWake:
-                  type: object
-                  properties:
-                    at: {type: string, format: date-time}
-                    cause: {type: string}
-                    client: {type: string}
-                    shortfall: {type: string, description: Which workload was given fewer replicas than it slept with.}
+                  {{- include "wakeproxy.wake" . | nindent 18 }}
+                earlierWakes:
+                  type: array
+                  description: Up to nine before the last, with the latest first.
+                  items:
+                    {{- include "wakeproxy.wake" . | nindent 20 }}
                 lastRefusal:
                   type: object
                   description: Why the last sleep was refused or called off.

@@ -11,7 +11,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: wakeproxy-controller}
-      annotations: {checksum/kinds: {{ include "wakeproxy.kinds" . | sha256sum | trunc 16 | quote }}}
+      annotations: {checksum/config: {{ include (print .Template.BasePath "/controller-config.yaml") . | sha256sum | trunc 16 | quote }}}
     spec:
       {{- include "wakeproxy.placement" (list . .Values.controller) | nindent 6 }}
       serviceAccountName: wakeproxy-controller

@@ -47,8 +47,8 @@ const (
 	minIdleAfter       = 10 * time.Second
 	maxIdleAfter       = 366 * 24 * time.Hour
 	maxHoldTimeout     = time.Hour
-	// observedIdleAfter is for a Service that is observed, and has no idle-after.
-	observedIdleAfter = 10 * time.Minute
+	// DefaultIdleAfter is for a Service that is observed or has a weekly window, and has no idle-after.
+	DefaultIdleAfter = 10 * time.Minute
 	// MaxListLength bounds every list in an annotation.
 	MaxListLength = 256
 )
@@ -71,6 +71,8 @@ type Policy struct {
 	// Awake is empty if BadSchedule is set.
 	Awake       Schedule
 	BadSchedule bool
+	// ScheduleAlone is set if the Service has opted in by nothing but a weekly window.
+	ScheduleAlone bool
 	// IdleAfter is 0 if the Service never sleeps by itself, as when any annotation is bad.
 	IdleAfter   time.Duration
 	HoldTimeout time.Duration
@@ -147,13 +149,22 @@ func ParseWith(annotations map[string]string, defaults Defaults) *Policy {
 			p.Errors = append(p.Errors, badValue(describe(key, own), value, err))
 		}
 	}
+	isSet := func(key string) bool {
+		_, own := annotations[key]
+		_, inherited := defaults[key]
+		return own || inherited
+	}
+	// A window that comes once asks for a Service to be up, and does not say that it may sleep ever after.
+	if p.Awake.Repeats() && !isSet(IdleAfter) && !isSet(Unidle) {
+		p.OptedIn, p.IdleAfter, p.ScheduleAlone = true, DefaultIdleAfter, true
+	}
 	if p.Observe {
 		// To observe must not end the holding of a Service that relies on it.
 		_, ownObserve := annotations[Observe]
 		_, ownIdleAfter := annotations[IdleAfter]
 		p.OptedIn = p.OptedIn && (p.unidle || ownIdleAfter && !ownObserve)
 		if p.IdleAfter == 0 && !p.NeverSleeps {
-			p.IdleAfter = observedIdleAfter
+			p.IdleAfter = DefaultIdleAfter
 		}
 	}
 	if len(p.Errors) > 0 {

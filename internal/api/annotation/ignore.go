@@ -105,6 +105,16 @@ func (p *Policy) Ignores(port corev1.ServicePort) bool {
 	return slices.Contains(p.ignorePorts.names, port.Name) || slices.Contains(p.ignorePorts.numbers, port.Port)
 }
 
+// UnmatchedPort returns an item of ignore-ports that is neither the name nor the number of one of some ports, or "".
+func (p *Policy) UnmatchedPort(ports []corev1.ServicePort) string {
+	for _, item := range p.ignorePorts.names {
+		if !slices.ContainsFunc(ports, func(port corev1.ServicePort) bool { return port.Name == item || strconv.Itoa(int(port.Port)) == item }) {
+			return item
+		}
+	}
+	return ""
+}
+
 // IgnoredPorts returns the names of those of a Service's ports that are neither use nor a reason to wake.
 func (p *Policy) IgnoredPorts(ports []corev1.ServicePort) (names []string) {
 	if !p.Holds() && !p.Observe {

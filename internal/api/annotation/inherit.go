@@ -43,6 +43,9 @@ func OwnersOf(annotations map[string]string) map[string]string {
 	return owners
 }
 
+// IsAboutTraffic reports whether an annotation says how a Service is served, and so has nothing to do with sleep.
+func IsAboutTraffic(key string) bool { return slices.Contains(trafficKeys, key) }
+
 // With returns d, and over it what a Service with these annotations hands on to those that follow it.
 func (d Defaults) With(annotations map[string]string) Defaults {
 	both := Defaults{}
@@ -68,7 +71,7 @@ func (d Defaults) Encode() string {
 	for key, value := range d {
 		var p Policy
 		if known(key) && checkPlace(key, value, true) == nil && p.set(key, trim(value)) == nil {
-			short[strings.TrimPrefix(key, prefix)] = value
+			short[Short(key)] = value
 		}
 	}
 	_, hasIdleAfter := d[IdleAfter]

@@ -33,10 +33,16 @@ var knownKeys = slices.Sorted(slices.Values(slices.Concat(ownersKeys, StateKeys)
 
 func known(key string) bool { return slices.Contains(knownKeys, key) }
 
+// Short returns an annotation's name without our prefix.
+func Short(key string) string { return strings.TrimPrefix(key, prefix) }
+
+// InFull returns an annotation's name with our prefix, which people often leave out.
+func InFull(name string) string { return prefix + Short(strings.TrimSpace(name)) }
+
 // Any reports whether some annotation is one of ours about sleep, or has our prefix and may be.
 func Any(annotations map[string]string) bool {
 	for key := range annotations {
-		if (strings.HasPrefix(key, prefix) || known(key)) && !slices.Contains(trafficKeys, key) {
+		if (strings.HasPrefix(key, prefix) || known(key)) && !IsAboutTraffic(key) {
 			return true
 		}
 	}

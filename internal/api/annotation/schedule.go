@@ -31,6 +31,14 @@ type Window struct {
 
 const day = 24 * time.Hour
 
+// Repeats reports whether some window opens every week.
+func (s Schedule) Repeats() bool {
+	return slices.ContainsFunc(s, func(w windowRule) bool {
+		_, isWeekly := w.(weekly)
+		return isWeekly
+	})
+}
+
 // Next returns the window that is open at a time, or else the first to open. It is zero if none is to come.
 func (s Schedule) Next(now time.Time) (next Window) {
 	for _, w := range s {

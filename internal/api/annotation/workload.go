@@ -107,9 +107,14 @@ type WorkloadPolicy struct {
 	Treatment
 	NeverSleeps bool
 	Awake       Schedule
+	// Read has the owner's annotations that the fields above come from.
+	Read map[string]string
 	// Unread has the annotations with our prefix that cannot be honoured, in order.
 	Unread []Unread
 }
+
+// IsAnnotated reports whether the workload has an owner's annotation with our prefix, right or wrong.
+func (w *WorkloadPolicy) IsAnnotated() bool { return len(w.Read)+len(w.Unread) > 0 }
 
 // An Unread annotation has a bad value, or means nothing on a workload.
 type Unread struct {
@@ -124,8 +129,14 @@ var workloadKeys = []string{IdleAfter, Awake, LocalData, CPUThreshold, CronJobs}
 func ParseWorkload(annotations ...map[string]string) (w WorkloadPolicy) {
 	for _, some := range annotations {
 		for _, key := range slices.Sorted(maps.Keys(NamespaceDefaults(some))) {
-			if err := w.set(key, trim(some[key])); err != nil && len(w.Unread) < maxErrors {
+			switch err := w.set(key, trim(some[key])); {
+			case err != nil && len(w.Unread) < maxErrors:
 				w.Unread = append(w.Unread, Unread{key, some[key], err})
+			case err == nil && slices.Contains(workloadKeys, key):
+				if w.Read == nil {
+					w.Read = map[string]string{}
+				}
+				w.Read[key] = some[key]
 			}
 		}
 	}

@@ -78,7 +78,11 @@ type Status struct {
 	Reason string `json:"reason,omitempty"`
 	// Blockers are the reasons to stay awake, with the weightiest first. A group that is awake has at least one.
 	Blockers []Blocker `json:"blockers,omitempty"`
+	// Warnings say what does not happen as the group's owner has asked, and yet does not keep the group awake.
+	Warnings []Warning `json:"warnings,omitempty"`
 	Services []Service `json:"services,omitempty"`
+	// Settings are the annotations that are in force, in order of name.
+	Settings []Setting `json:"settings,omitempty"`
 	// Together is set if the group is a whole namespace.
 	Together bool `json:"together,omitempty"`
 	// OtherWorkloads sleep with a unit, and serve none of its Services.
@@ -87,6 +91,10 @@ type Status struct {
 	Window   Window `json:"window,omitzero"`
 	LastUse  Use    `json:"lastUse,omitzero"`
 	LastWake Wake   `json:"lastWake,omitzero"`
+	// EarlierWakes has up to MaxEarlierWakes of those before LastWake, with the latest first.
+	EarlierWakes []Wake `json:"earlierWakes,omitempty"`
+	// SleepCause is that of the present sleep. It completes "because", as in "it was asked to sleep".
+	SleepCause string `json:"sleepCause,omitempty"`
 	// LastRefusal is why the last sleep was refused or called off. The next sleep removes it.
 	LastRefusal Refusal            `json:"lastRefusal,omitzero"`
 	Savings     annotation.Savings `json:"savings"`
@@ -108,6 +116,19 @@ type Blocker struct {
 type Reason string
 
 func (b Blocker) String() string { return strings.TrimSuffix(b.Message+"; "+b.Remedy, "; ") }
+
+// A Warning has the fields of a Blocker.
+type Warning Blocker
+
+func (w Warning) String() string { return Blocker(w).String() }
+
+// A Setting is one annotation, without our prefix.
+type Setting struct {
+	Name  string `json:"name"`
+	Value string `json:"value"`
+	// From says where it stands, as in "Service web" or "the Namespace".
+	From string `json:"from"`
+}
 
 // A Service is one of a group.
 type Service struct {
@@ -160,10 +181,27 @@ type Use struct {
 type Wake struct {
 	At time.Time `json:"at"`
 	// Cause completes "because", as in "a connection is waiting".
-	Cause  string     `json:"cause"`
-	Client netip.Addr `json:"client,omitzero"`
+	Cause string `json:"cause"`
+	// Service is the one that was asked for, or "" if the whole group was.
+	Service string `json:"service,omitempty"`
+	Connection
+	// IdledAt and SleepCause are those of the sleep that it ended. IdledAt is zero if it ended none.
+	IdledAt    time.Time `json:"idledAt,omitzero"`
+	SleepCause string    `json:"sleepCause,omitempty"`
 	// Shortfall says which workload was given fewer replicas than it slept with.
 	Shortfall string `json:"shortfall,omitempty"`
+}
+
+// MaxEarlierWakes keeps a record small, as each change writes all of it.
+const MaxEarlierWakes = 9
+
+// A Connection is one that has waited for a wake. What is not known of it is zero.
+type Connection struct {
+	Client netip.Addr `json:"client,omitzero"`
+	// Pod had the client's address, as namespace/name.
+	Pod string `json:"pod,omitempty"`
+	// Port is the one that the client dialled, as 80/tcp.
+	Port string `json:"port,omitempty"`
 }
 
 // A Refusal is a sleep that did not come about.

@@ -23,8 +23,11 @@ const (
 
 	// NeedPods is the reason of the Event by which a node calls for a wake. It is OpenShift's.
 	NeedPods = "NeedPods"
-	// ClientAnnotation is where such an Event has the address of the client that it is for.
+	// Such an Event has in these annotations the address of the client that it is for, that client's pod as
+	// namespace/name, and the port that the client dialled, as 80/tcp.
 	ClientAnnotation = "wakeproxy.io/client"
+	PodAnnotation    = "wakeproxy.io/client-pod"
+	PortAnnotation   = "wakeproxy.io/port"
 
 	// version is the only one that is written and read. A report is a heartbeat, and never stored for long.
 	version = 2
@@ -33,6 +36,8 @@ const (
 // A Report is one node's view of the Services that have idle-after.
 type Report struct {
 	Version int `json:"version"`
+	// Release is the agent's own version.
+	Release string `json:"release,omitempty"`
 	// Interval is how often the node reports if it has news.
 	Interval Millis `json:"intervalMs"`
 	// Watched is how long the node has looked for use without a break.

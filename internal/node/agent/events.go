@@ -104,11 +104,17 @@ func callByEvent(client typedcorev1.EventsGetter, node string, source *cluster.S
 				return err
 			}
 		}
+		from := call.Client.String()
+		annotations := map[string]string{report.ClientAnnotation: from, report.PortAnnotation: fmt.Sprintf("%d/%s", call.To.Port, call.To.Protocol)}
+		// A pod on the host's network shares its address with all else on the node.
+		if pod, found := source.PodAt(call.Client); found && !slices.Contains(host.Addresses(), call.Client) {
+			from, annotations[report.PodAnnotation] = fmt.Sprintf("%s (pod %s)", from, pod), pod.String()
+		}
 		_, err := events.Create(ctx, &corev1.Event{
-			ObjectMeta:     metav1.ObjectMeta{Name: name, Annotations: map[string]string{report.ClientAnnotation: call.Client.String()}},
+			ObjectMeta:     metav1.ObjectMeta{Name: name, Annotations: annotations},
 			InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: call.Service.Namespace, Name: call.Service.Name, UID: call.UID},
 			Type:           corev1.EventTypeNormal, Reason: report.NeedPods,
-			Message:        fmt.Sprintf("Connections are waiting on node %s, the first from %s", node, describeClient(call.Client, source)),
+			Message:        fmt.Sprintf("Connections are waiting on node %s, the first from %s", node, from),
 			Source:         corev1.EventSource{Component: "wakeproxy", Host: node},
 			FirstTimestamp: metav1.NewTime(call.At), LastTimestamp: metav1.NewTime(call.At), Count: call.Count,
 		}, metav1.CreateOptions{})
@@ -117,13 +123,4 @@ func callByEvent(client typedcorev1.EventsGetter, node string, source *cluster.S
 		}
 		return err
 	}
-}
-
-func describeClient(ip netip.Addr, source *cluster.Source) string {
-	pod, found := source.PodAt(ip)
-	// A pod on the host's network shares its address with all else on the node.
-	if !found || slices.Contains(host.Addresses(), ip) {
-		return ip.String()
-	}
-	return fmt.Sprintf("%s (pod %s)", ip, pod)
 }

@@ -78,6 +78,7 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 			Write:          usage.LeaseWriter(client.CoordinationV1(), c.Settings.NodeName, a.loop.Status().NodeUID),
 			CanHold:        a.holder.canHold,
 			Obstacle:       obstacle,
+			Release:        process.ThisBuild().Version,
 			SawWindowScale: a.holder.NoteWindowScale,
 		}))
 	}

@@ -32,14 +32,20 @@ const (
 	Last
 	// FromInspection is for a blocker that only another inspection of the pods can lift.
 	FromInspection
+	// Passes is for a blocker that comes and goes in a group which is fit to sleep. Only wakeproxy check goes by it.
+	Passes
 )
 
 // The reasons that the lifecycle knows by name.
 const (
 	Paused        record.Reason = "Paused"
+	NeverSleeps   record.Reason = "NeverSleeps"
+	NoEffect      record.Reason = "NoEffect"
 	FrontEnd      record.Reason = "FrontEndCannotWake"
+	BadAnnotation record.Reason = "BadAnnotation"
 	BadWorkload   record.Reason = "BadWorkloadAnnotation"
 	CannotHold    record.Reason = "NodeCannotHold"
+	NoIdleAfter   record.Reason = "NoIdleAfter"
 	InUse         record.Reason = "InUse"
 	NotWatched    record.Reason = "NotWatchedLongEnough"
 	Dependent     record.Reason = "DependentIsAwake"
@@ -58,37 +64,38 @@ type check struct {
 
 // checks has the weightiest first. To add a reason to stay awake, add a row.
 var checks = []check{
-	{Paused, Absolute | Wakes, anyService(isPaused)},
-	{"NeverSleeps", Absolute | Wakes, neverSleeps},
-	{"NoService", Absolute | Wakes, noService},
+	{Paused, Absolute | Wakes, isPaused},
+	{NeverSleeps, Absolute | Wakes, neverSleeps},
+	{NoEffect, Absolute | Wakes, hasNoEffect},
+	{"NoService", Absolute | Wakes | Warns, noService},
 	{"Operator", Absolute | Warns, anyMember(isOperated)},
 	{"MustRun", Absolute | Warns, anyWorkload(mustRun)},
 	{"LocalData", Absolute | Warns, anyWorkload(hasLocalData)},
 	{"DoNotDisrupt", Absolute | Warns, anyWorkload(asksToStay)},
-	{FrontEnd, Absolute | Wakes, anyService(behindFrontEnd)},
-	{"BadAnnotation", Absolute | Warns, anyMember(hasBadAnnotation)},
+	{FrontEnd, Absolute | Wakes, anyService(func(f *Facts, s *group.Service) *finding { return refused(BehindFrontEnd(f.Group, s)) })},
+	{BadAnnotation, Absolute | Warns, anyMember(hasBadAnnotation)},
 	{"BadSchedule", Absolute | Wakes | Warns, anyService(hasBadSchedule)},
 	{BadWorkload, Absolute | Wakes | Warns, hasUnreadAnnotation},
 	{"NoAddress", Absolute | Warns, anyMember(hasNoAddress)},
 	{"NotOptedIn", Absolute | Wakes, anyMember(hasNotOptedIn)},
 	{"NoWorkload", Absolute | Warns, anyMember(hasNoWorkload)},
 	{"AmbiguousWorkload", Absolute | Warns, anyMember(selectsAWorker)},
-	{"WorkloadLeft", Absolute | Wakes, workloadHasLeft},
+	{"WorkloadLeft", Absolute | Wakes | Passes, workloadHasLeft},
 	{"TooManyWorkloads", Absolute | Warns, tooManyWorkloads},
 	{"TooManyReplicas", Absolute | Warns, anyWorkload(hasTooManyReplicas)},
 	{"WouldLoseData", Absolute | Warns, anyWorkload(hasHazard)},
 	{"UnresolvedService", Absolute | Warns, anyWorkload(mayBeBehindUnresolved)},
 	{"KEDA", Absolute | Warns, anyScaler(isUnfitForSleep)},
 	{"TriggersPaused", Wakes, anyScaler(isDeaf)},
-	{"Triggered", Absolute, anyScaler(isTriggered)},
+	{"Triggered", Absolute | Passes, anyScaler(isTriggered)},
 	{"SharedWorkload", Absolute | Warns, sharedWithOthers},
 	{"HeadlessClient", Absolute | Wakes | Warns, clientCannotWake},
-	{"JobRunning", Absolute | Wakes, jobIsRunning},
-	{"CronJobDue", Absolute | Wakes, cronJobIsDue},
-	{"Window", Absolute | Wakes, isInWindow},
+	{"JobRunning", Absolute | Wakes | Passes, jobIsRunning},
+	{"CronJobDue", Absolute | Wakes | Passes, cronJobIsDue},
+	{"Window", Absolute | Wakes | Passes, isInWindow},
 	{WritesUndone, Absolute | Wakes, writesAreUndone},
 	{Unfinished, Wakes, wakeIsUnfinished},
-	{"NoIdleAfter", 0, anyRunning(hasNoIdleAfter)},
+	{NoIdleAfter, 0, anyRunning(hasNoIdleAfter)},
 	{"KeptAwake", 0, anyRunning(isKeptAwake)},
 	{"RolloutFailed", Warns, inRollout(workload.Stuck)},
 	{"RollingOut", 0, inRollout(workload.RollingOut)},
@@ -102,11 +109,11 @@ var checks = []check{
 	{"TooManyPods", Warns, hasTooManyPods},
 	{"UnresolvedEndpoint", Warns, unresolvedLeadsToPod},
 	{"NodeCannotReport", Doubt | Last, anyRunning(isUnseen)},
-	{NotWatched, Doubt | Last, anyRunning(isWatchedTooBriefly)},
+	{NotWatched, Doubt | Last, isWatchedTooBriefly},
 	{"PodsUnknown", Doubt | Last, podsAreUnknown},
 	{"InitContainer", Doubt | Last, anyRunning(isInitializing)},
 	{"PodAsksToStay", FromInspection | Last, podAsksToStay},
-	{"Busy", FromInspection | Last, podIsBusy},
+	{"Busy", FromInspection | Last | Passes, podIsBusy},
 	{"InspectionFailed", FromInspection | Doubt | Warns | Last, inspectionHasFailed},
 	{RequestFailed, Doubt | Warns, requestHasFailed},
 	{Observed, Absolute | Wakes, anyService(isObserved)},
@@ -150,9 +157,22 @@ type Blocker struct {
 }
 
 // Find returns the blockers that have all of some effects, or for 0 all blockers.
-func Find(f *Facts, effects Effect) (blockers []Blocker) {
+func Find(f *Facts, effects Effect) []Blocker {
+	return find(f, func(c check, foundOne bool) bool {
+		return c.effects&effects == effects && (c.effects&Last == 0 || !foundOne)
+	})
+}
+
+// FindWhileUnused returns the blockers that the group would have if nothing used it, and every node said so.
+func FindWhileUnused(f *Facts) []Blocker {
+	return find(f, func(c check, _ bool) bool {
+		return c.effects&(Absolute|Warns|FromInspection) != 0 || c.reason == NoIdleAfter
+	})
+}
+
+func find(f *Facts, wanted func(c check, foundOne bool) bool) (blockers []Blocker) {
 	for _, c := range checks {
-		if c.effects&effects != effects || c.effects&Last != 0 && len(blockers) > 0 {
+		if !wanted(c, len(blockers) > 0) {
 			continue
 		}
 		if found := c.find(f); found != nil {

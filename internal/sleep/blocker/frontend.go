@@ -10,16 +10,16 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 )
 
-// behindFrontEnd finds a load balancer that sends only to pods, and so passes by both the nodes' rules and the
+// BehindFrontEnd finds a load balancer that sends only to pods, and so passes by both the nodes' rules and the
 // placeholder. It also finds a front end that the placeholder would mislead.
-func behindFrontEnd(f *Facts, s *group.Service) *finding {
+func BehindFrontEnd(g *group.Group, s *group.Service) *group.Refusal {
 	if frontEnd, remedy := frontEndOf(s); frontEnd != "" {
-		return found("it is behind %s, whose clients could not wake it", frontEnd).withRemedy("%s", remedy)
+		return &group.Refusal{Cause: fmt.Sprintf("it is behind %s, whose clients could not wake it", frontEnd), Remedy: remedy}
 	}
 	if s.Passive {
 		return nil
 	}
-	return refused(f.MisreadsPlaceholder(s))
+	return g.MisreadsPlaceholder(s)
 }
 
 func frontEndOf(s *group.Service) (frontEnd, remedy string) {

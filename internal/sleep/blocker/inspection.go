@@ -75,10 +75,10 @@ func (f *Facts) HeedsCPU() bool {
 	})
 }
 
-// idleAfter returns the longest of the members'.
+// idleAfter returns the longest that the group has.
 func (f *Facts) idleAfter() (longest time.Duration) {
-	for _, s := range f.Members {
-		longest = max(longest, s.Policy.IdleAfter)
+	for _, policy := range f.Policies() {
+		longest = max(longest, policy.IdleAfter)
 	}
 	return longest
 }

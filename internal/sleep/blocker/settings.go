@@ -15,11 +15,16 @@ const installTime = time.Minute
 
 const removeIt = "remove that annotation"
 
-func isPaused(_ *Facts, s *group.Service) *finding {
-	if !s.Policy.Paused {
+func isPaused(f *Facts) *finding {
+	s := f.PausedBy()
+	if s == nil && (f.WindowsOnly == nil || !f.WindowsOnly.Paused) {
 		return nil
 	}
-	return found("it is paused by the annotation %s", annotation.Paused).withRemedy(removeIt)
+	result := found("it is paused by the annotation %s", annotation.Paused).withRemedy(removeIt)
+	if s != nil {
+		result.service = s.Name
+	}
+	return result
 }
 
 func neverSleeps(f *Facts) *finding {
@@ -41,8 +46,14 @@ func neverSleeps(f *Facts) *finding {
 	})(f)
 }
 
+func hasNoEffect(f *Facts) *finding { return refused(f.NoEffect) }
+
 func noService(f *Facts) *finding {
-	if len(f.Members) > 0 {
+	if s := f.UnwatchedService(); s != nil {
+		return found("clients of the headless Service %s could neither keep it up nor wake it", s.Name).
+			withRemedy("add a Service with a cluster IP, or give that Service's workload %s: %s", annotation.IdleAfter, annotation.Never)
+	}
+	if len(f.Members) > 0 || f.WindowsOnly != nil || f.NoEffect != nil {
 		return nil
 	}
 	return found("no Service that has opted in could wake it")
@@ -141,6 +152,9 @@ func isInWindow(f *Facts) *finding {
 		return found("%s is open until %s, by the annotation %s", whose, window.Closes.Format(window.Layout(f.Clock.Now)+" MST"), annotation.Awake)
 	}
 	open := anyService(func(_ *Facts, s *group.Service) *finding { return isOpen("its window", s.Policy.Awake) })(f)
+	if f.WindowsOnly != nil && open == nil {
+		open = isOpen("its window", f.WindowsOnly.Awake)
+	}
 	for _, r := range f.Annotatable() {
 		if windows := f.WindowsOf(r); len(windows) > 0 && open == nil {
 			open = isOpen("the window of "+r.String(), windows)

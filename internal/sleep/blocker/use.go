@@ -44,8 +44,8 @@ type serviceTimer struct {
 	usedOn []string
 }
 
-// Restart begins the idle time again.
-func (t *IdleTimer) Restart(now time.Time) { t.since = now }
+// Restart has the idle time begin again at a time, unless it is to begin later.
+func (t *IdleTimer) Restart(at time.Time) { t.since = clock.Later(t.since, at) }
 
 func (t *IdleTimer) of(s *group.Service, now time.Time) *serviceTimer {
 	if known := t.services[s.UID]; known != nil {
@@ -57,7 +57,7 @@ func (t *IdleTimer) of(s *group.Service, now time.Time) *serviceTimer {
 // UpdateIdleTimer must be called once in each decision, before Find.
 func (f *Facts) UpdateIdleTimer() {
 	t, now := f.Idle, f.Clock.Now
-	stopped := f.Spec.Phase == record.Down || anyService(isPaused)(f) != nil
+	stopped := f.Spec.Phase == record.Down || isPaused(f) != nil
 	f.noteRolloutSteps()
 	f.noteObstacle()
 	for _, r := range f.Sleepers {
@@ -71,8 +71,10 @@ func (f *Facts) UpdateIdleTimer() {
 		services[s.UID].update(f, s)
 		stopped = stopped || f.blindNode(s) != ""
 	}
-	if stopped || t.stopped {
-		t.since = now
+	// A unit with no member may only be waiting for its Services to be made, or made again.
+	hasJustNoMember := len(services) == 0 && (t.services == nil || len(t.services) > 0)
+	if stopped || t.stopped || hasJustNoMember {
+		t.Restart(now)
 	}
 	t.stopped, t.services = stopped, services
 }
@@ -163,7 +165,17 @@ func isUnseen(f *Facts, s *group.Service) *finding {
 	return nil
 }
 
-func isWatchedTooBriefly(f *Facts, s *group.Service) *finding {
+func isWatchedTooBriefly(f *Facts) *finding {
+	switch {
+	case f.WindowsOnly == nil:
+		return anyRunning(isServiceWatchedTooBriefly)(f)
+	case f.Fleet.Err != nil:
+		return found("%v", f.Fleet.Err)
+	}
+	return f.foundUntil(f.Idle.since.Add(f.idleAfter()), "it was first seen, woke or was rolled out within %v", f.idleAfter())
+}
+
+func isServiceWatchedTooBriefly(f *Facts, s *group.Service) *finding {
 	const tooBrief = "node %s has watched it for less than %v"
 	period, timer := s.Policy.IdleAfter, f.Idle.of(s, f.Clock.Now)
 	// Nodes that come all the time must not keep everything awake, so one that is new need not have

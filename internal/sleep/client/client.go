@@ -1,10 +1,11 @@
-// Package client is the commands that a person runs against a cluster: status, idle, wake and leave. It never scales
+// Package client is the commands that a person runs against a cluster: check, status, idle, wake and leave. It never scales
 // down: only the controller does, so that a sleep and a wake cannot cross.
 package client
 
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -15,6 +16,8 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/client-go/rest"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/election"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
@@ -28,9 +31,10 @@ const pollPeriod = 200 * time.Millisecond
 type Client struct {
 	api    *cluster.API
 	limits workload.Limits
-	// The catalog in limits is read with the first list.
-	kinds    sync.Once
-	kindsErr error
+	// config, and with it the catalog in limits, is read with the first list.
+	config     cluster.Config
+	configOnce sync.Once
+	configErr  error
 	// leaving has a pause count for nothing. After an uninstall, nothing would wake a Service that is paused.
 	leaving bool
 }
@@ -41,14 +45,12 @@ func New(config *rest.Config, limits workload.Limits) (*Client, error) {
 	return &Client{api: api, limits: limits}, err
 }
 
-func (c *Client) loadKinds(ctx context.Context) error {
-	c.kinds.Do(func() {
-		var text []byte
-		if text, c.kindsErr = c.api.Kinds(ctx); c.kindsErr == nil {
-			c.limits.Catalog, _ = workload.ReadCatalog(text) // the controller tells of a wrong definition
-		}
+func (c *Client) loadConfig(ctx context.Context) error {
+	c.configOnce.Do(func() {
+		c.config, c.configErr = c.api.ReadConfig(ctx)
+		c.limits.Catalog = c.config.Catalog
 	})
-	return c.kindsErr
+	return c.configErr
 }
 
 func (c *Client) sender(namespace string) *cluster.Sender {
@@ -57,13 +59,14 @@ func (c *Client) sender(namespace string) *cluster.Sender {
 
 // Leader returns the name of the controller that is at work, or "".
 func (c *Client) Leader(ctx context.Context) (string, error) {
-	return election.FindLeader(ctx, c.api.CoordinationV1())
+	leader, err := election.FindLeader(ctx, c.api.CoordinationV1())
+	return leader.Name, err
 }
 
 // list returns the objects of one namespace or, for "", of each that has any. It goes on without the kinds that the
 // user may not list, apart from Services and slices: a Service's annotations say enough to wake it.
 func (c *Client) list(ctx context.Context, namespace string) (map[string]*group.Objects, error) {
-	if err := c.loadKinds(ctx); err != nil {
+	if err := c.loadConfig(ctx); err != nil {
 		return nil, err
 	}
 	all := map[string]*group.Objects{}
@@ -76,27 +79,43 @@ func (c *Client) list(ctx context.Context, namespace string) (map[string]*group.
 		}
 		all[namespace].Add(object)
 	}
-	namespaces := cluster.Namespaces
+	namespaces := cluster.Namespaces(c.config.Defaults)
 	if namespace != metav1.NamespaceAll {
 		add(namespace, nil)
 		namespaces = namespaces.Where(fields.Set{"metadata.name": namespace})
 	}
-	_, err := c.api.List(ctx, namespaces, metav1.NamespaceAll, func(o metav1.Object) { add(o.GetName(), o) })
-	if err != nil && !apierrors.IsForbidden(err) {
-		return nil, err
+	// Without the chart's defaults a Namespace tells only half, and what the Services have inherited is the better guide.
+	if !c.config.Forbidden {
+		_, err := c.api.List(ctx, namespaces, metav1.NamespaceAll, func(o metav1.Object) { add(o.GetName(), o) })
+		if err != nil && !apierrors.IsForbidden(err) {
+			return nil, err
+		}
 	}
-	const required = 2
+	_, err := c.listEach(ctx, namespace, c.groupSources(), func(o metav1.Object) { add(o.GetNamespace(), o) })
+	return all, err
+}
+
+// groupSources returns the kinds that groups are made of.
+func (c *Client) groupSources() []cluster.Source {
 	sources := []cluster.Source{cluster.Services, cluster.Slices, cluster.Records}
 	for _, kind := range slices.Concat(workload.BuiltIn, c.limits.Defined) {
 		sources = append(sources, cluster.Workloads(kind))
 	}
-	for i, source := range sources {
-		_, err := c.api.List(ctx, source, namespace, func(o metav1.Object) { add(o.GetNamespace(), o) })
-		if err != nil && (i < required || !apierrors.IsForbidden(err)) {
+	return sources
+}
+
+// listEach lists some kinds in order, and returns those that the user may not list. It cannot do without Services or slices.
+func (c *Client) listEach(ctx context.Context, namespace string, sources []cluster.Source, add func(metav1.Object)) (forbidden []string, err error) {
+	for _, source := range sources {
+		switch _, err := c.api.List(ctx, source, namespace, add); {
+		case err == nil:
+		case !apierrors.IsForbidden(err) || source.Resource == cluster.Services.Resource || source.Resource == cluster.Slices.Resource:
 			return nil, err
+		default:
+			forbidden = append(forbidden, source.Resource.GroupResource().String())
 		}
 	}
-	return all, nil
+	return forbidden, nil
 }
 
 // resolve returns the groups of one namespace.
@@ -128,10 +147,10 @@ type Choice struct {
 }
 
 // Find returns some Services of one namespace or, for "", of all. For Asleep it also returns the name of each
-// group that has outlasted its Services.
+// group that has something to wake, and no Service.
 func (c *Client) Find(ctx context.Context, namespace string, choice Choice) (names []rules.Name, err error) {
 	err = c.eachGroup(ctx, namespace, func(namespace string, g *group.Group) {
-		if choice.Asleep && len(g.Members) == 0 {
+		if choice.Asleep && len(g.Members) == 0 && slices.ContainsFunc(g.Records, hasCounts) {
 			names = append(names, rules.Name{Namespace: namespace, Name: g.Name})
 		}
 		for _, s := range g.Members {
@@ -144,6 +163,37 @@ func (c *Client) Find(ctx context.Context, namespace string, choice Choice) (nam
 	})
 	return names, err
 }
+
+// ExpandUnits replaces each annotation.UnitName by the Services of that namespace's unit. It leaves that name for a
+// unit that has no Service.
+func (c *Client) ExpandUnits(ctx context.Context, names []rules.Name) (expanded []rules.Name, err error) {
+	for _, name := range names {
+		if name.Name != annotation.UnitName {
+			expanded = append(expanded, name)
+			continue
+		}
+		before := len(expanded)
+		err := c.eachGroup(ctx, name.Namespace, func(namespace string, g *group.Group) {
+			for _, s := range g.Members {
+				if g.IsUnit && !isDownInUnit(s) {
+					expanded = append(expanded, rules.Name{Namespace: namespace, Name: s.Name})
+				}
+			}
+			if len(g.Members) == 0 && (g.IsUnit || g.Name == annotation.UnitName && slices.ContainsFunc(g.Records, hasCounts)) {
+				expanded = append(expanded, name)
+			}
+		})
+		if err != nil {
+			return nil, err
+		}
+		if len(expanded) == before {
+			return nil, fmt.Errorf("namespace %s is not a unit, or has nothing that sleeps; name its Services, or give --all", name.Namespace)
+		}
+	}
+	return expanded, nil
+}
+
+func hasCounts(r *record.SleepGroup) bool { return len(r.Spec.Restore) > 0 }
 
 func isAtZero(s *group.Service) bool {
 	isUp := func(r workload.Ref) bool { return s.Group.Workloads[r] == nil || s.Group.Workloads[r].Replicas > 0 }

@@ -3,24 +3,24 @@ package client
 import (
 	"context"
 	"net/netip"
+	"sync"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/apiaddr"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
 )
 
-// maxPodSearches bounds those of one status. The API server goes through every pod for each.
-const maxPodSearches = 50
+// maxPodSearches bounds those of one status, and searchesAtOnce those at a time. The API server goes through every pod for each.
+const maxPodSearches, searchesAtOnce = 50, 8
 
 // A User is the client that last used or woke a Service.
 type User struct {
 	Address netip.Addr `json:"address"`
-	// Pod, as namespace/name, or Node is what has that address now, if that was found.
+	// Pod, as namespace/name, or Node is what had that address, if that was found.
 	Pod  string `json:"pod,omitempty"`
 	Node string `json:"node,omitempty"`
 }
@@ -38,49 +38,60 @@ func (u User) String() string {
 // A directory finds whose an address is.
 type directory struct {
 	*Client
-	known    map[netip.Addr]User
-	searches int
+	// nodes is nil until they have been listed. pods has "" for an address that was not found.
+	nodes, pods map[netip.Addr]string
 }
 
 // listNodes makes known their addresses. One who may not list them is told less.
 func (d *directory) listNodes(ctx context.Context) {
-	d.known = map[netip.Addr]User{}
-	nodes := cluster.Source{Resource: cluster.Nodes(nil).Resource, Example: &corev1.Node{}, Keep: func(o runtime.Object) metav1.Object { return o.(*corev1.Node) }}
-	_, _ = d.api.List(ctx, nodes, metav1.NamespaceAll, func(o metav1.Object) {
+	d.nodes, d.pods = map[netip.Addr]string{}, map[netip.Addr]string{}
+	_, _ = d.api.List(ctx, cluster.Whole[corev1.Node](cluster.Nodes(nil).Resource), metav1.NamespaceAll, func(o metav1.Object) {
 		for _, a := range o.(*corev1.Node).Status.Addresses {
 			if ip, ok := apiaddr.ParseIP(a.Address); ok {
-				d.known[ip] = User{Address: ip, Node: o.GetName()}
+				d.nodes[ip] = o.GetName()
 			}
 		}
 	})
 }
 
-// find looks for a pod in every namespace or, for one who may not, in the given one. The API server
-// knows a pod only by its first address.
-func (d *directory) find(ctx context.Context, ip netip.Addr, namespace string) User {
-	if d.known == nil {
-		d.listNodes(ctx)
+// nameClients gives each group's last client its pod or its node. It looks for a pod in every namespace or, for one who
+// may not, in the group's.
+func (d *directory) nameClients(ctx context.Context, groups []*Group) {
+	var unnamed []*User
+	var searches errgroup.Group
+	var mu sync.Mutex
+	searches.SetLimit(searchesAtOnce)
+	for _, g := range groups {
+		user := g.LastClient
+		if user == nil || user.Pod != "" {
+			continue
+		}
+		if d.nodes == nil {
+			d.listNodes(ctx)
+		}
+		unnamed = append(unnamed, user)
+		mu.Lock()
+		_, searched := d.pods[user.Address]
+		search := !searched && d.nodes[user.Address] == "" && len(d.pods) < maxPodSearches
+		if search {
+			d.pods[user.Address] = ""
+		}
+		mu.Unlock()
+		if search {
+			searches.Go(func() error {
+				pod, err := d.api.FindPod(ctx, metav1.NamespaceAll, user.Address, g.LastUse)
+				if apierrors.IsForbidden(err) {
+					pod, _ = d.api.FindPod(ctx, g.Namespace, user.Address, g.LastUse)
+				}
+				mu.Lock()
+				defer mu.Unlock()
+				d.pods[user.Address] = pod
+				return nil
+			})
+		}
 	}
-	ip = ip.WithZone("") // a zone is free text
-	user, known := d.known[ip]
-	if known {
-		return user
+	_ = searches.Wait() // none fails
+	for _, user := range unnamed {
+		user.Pod, user.Node = d.pods[user.Address], d.nodes[user.Address]
 	}
-	user = User{Address: ip}
-	if d.searches == maxPodSearches {
-		return user
-	}
-	d.searches++
-	// A pod that has ended keeps its address in its status, and version 0 is served from a cache.
-	running := fields.Set{"status.podIP": ip.String(), "status.phase": string(corev1.PodRunning)}
-	options := metav1.ListOptions{FieldSelector: running.String(), ResourceVersion: "0"}
-	pods, err := d.api.CoreV1().Pods(metav1.NamespaceAll).List(ctx, options)
-	if apierrors.IsForbidden(err) {
-		pods, err = d.api.CoreV1().Pods(namespace).List(ctx, options)
-	}
-	if err == nil && len(pods.Items) == 1 {
-		user.Pod = pods.Items[0].Namespace + "/" + pods.Items[0].Name
-	}
-	d.known[ip] = user
-	return user
 }

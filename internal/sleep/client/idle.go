@@ -102,6 +102,8 @@ func (i *idling) request(ctx context.Context, resolved *group.Namespace, names [
 	byGroup := map[*group.Group]*sleepRequest{}
 	for _, name := range names {
 		switch s := resolved.Service(name); {
+		case s == nil && name == annotation.UnitName:
+			i.failures = append(i.failures, fmt.Errorf("namespace %s has no Service to ask through; it sleeps by itself outside its windows", i.namespace))
 		case s == nil:
 			i.failures = append(i.failures, fmt.Errorf("there is no Service %s/%s", i.namespace, name))
 		case s.State.Asleep():
@@ -159,7 +161,7 @@ func (i *idling) await(ctx context.Context, version string) error {
 
 // refusalOf reads the controller's answer, which is in the record before the request has gone.
 func (i *idling) refusalOf(ctx context.Context, service string) string {
-	records, _ := i.records(ctx, i.namespace) // the Events say the same
+	records, _ := i.api.ListRecords(ctx, i.namespace) // the Events say the same
 	for _, r := range records {
 		if slices.ContainsFunc(r.Status.Services, func(s record.Service) bool { return s.Name == service }) && r.Status.LastRefusal.Message != "" {
 			return record.Line(r.Status.LastRefusal.Message)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/process/pause"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/check"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/lifecycle"
@@ -22,13 +23,11 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-const deploymentName = "wakeproxy-controller"
-
 // StopController scales the controller's Deployment to zero, if there is one. It returns once no controller
 // leads, and none is left that could take over.
 func (c *Client) StopController(ctx context.Context) error {
 	deployments := c.api.AppsV1().Deployments(metav1.NamespaceSystem)
-	_, err := deployments.Patch(ctx, deploymentName, types.MergePatchType, []byte(`{"spec":{"replicas":0}}`), metav1.PatchOptions{}, "scale")
+	_, err := deployments.Patch(ctx, check.ControllerName, types.MergePatchType, []byte(`{"spec":{"replicas":0}}`), metav1.PatchOptions{}, "scale")
 	if apierrors.IsNotFound(err) {
 		return nil
 	}
@@ -48,7 +47,7 @@ func (c *Client) StopController(ctx context.Context) error {
 // controllerHasStopped does not wait for the pods to go, which on a node that is down they never do. One that is
 // ending has been told to, and does not try to lead.
 func (c *Client) controllerHasStopped(ctx context.Context) (bool, error) {
-	scale, err := c.api.AppsV1().Deployments(metav1.NamespaceSystem).GetScale(ctx, deploymentName, metav1.GetOptions{})
+	scale, err := c.api.AppsV1().Deployments(metav1.NamespaceSystem).GetScale(ctx, check.ControllerName, metav1.GetOptions{})
 	if err != nil || scale.Status.Replicas > 0 {
 		return false, err
 	}

@@ -1,153 +1,215 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"slices"
-	"strings"
+	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/tools/cache"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// A State is a record's phase, in lower case.
-type State string
+// A watch of the status rests for watchRest times as long as it took to describe the groups.
+const watchRest = 10
 
-// StateOf converts a phase.
-func StateOf(phase record.Phase) State { return State(strings.ToLower(record.Line(string(phase)))) }
+var (
+	serviceMetadata   = cluster.Metadata(cluster.Services.Resource)
+	namespaceMetadata = cluster.Metadata(cluster.Namespaces(nil).Resource)
+)
 
-// Status is one row of wakeproxy status.
-type Status struct {
-	rules.Name
-	// Group is the name of its record.
-	Group      string    `json:"group,omitempty"`
-	State      State     `json:"state"`
-	IdledAt    time.Time `json:"idledAt,omitzero"`
-	LastUse    time.Time `json:"lastUse,omitzero"`
-	LastClient *User     `json:"lastClient,omitempty"`
-	Targets    []string  `json:"targets"`
-	// Reason says why a Service is where it is. WhyAwake repeats it for one that is awake.
-	Reason   string           `json:"reason,omitempty"`
-	WhyAwake string           `json:"whyAwake,omitempty"`
-	Blockers []record.Blocker `json:"blockers,omitempty"`
-	// Together is set for a member of a unit, and Observed if the sleeps below are those that it would have had.
-	Together bool `json:"together,omitempty"`
-	Observed bool `json:"observed,omitempty"`
-	// Window is the one that is open, or else the next.
-	Window        annotation.Window `json:"window,omitzero"`
-	AsleepSeconds int64             `json:"asleepSeconds"`
-	Wakes         int64             `json:"wakes"`
-	// MilliCPU and MemoryBytes are the requests that a sleep frees.
-	MilliCPU    int64 `json:"milliCPU"`
-	MemoryBytes int64 `json:"memoryBytes"`
+// A Query says which groups to show.
+type Query struct {
+	// Namespace is "" for all. It does not count if there are Names.
+	Namespace string
+	// Names are those of Services or of records. annotation.UnitName stands for all in its namespace.
+	Names []rules.Name
+	// Selector, unless it is nil, goes by a Service's labels and, under them, its Namespace's.
+	Selector labels.Selector
 }
 
-// A Listing is the status of one namespace or of all, in two forms.
-type Listing struct {
-	// Services has a row for each. Folded has the same, but one row for a whole unit.
-	Services, Folded []Status
-}
-
-func (c *Client) records(ctx context.Context, namespace string) (records []*record.SleepGroup, err error) {
-	_, err = c.api.List(ctx, cluster.Records, namespace, func(o metav1.Object) { records = append(records, o.(*record.SleepGroup)) })
-	return records, err
-}
-
-// Status reads the records of one namespace or, for "", of all. It decides nothing, and so agrees with the controller.
-func (c *Client) Status(ctx context.Context, namespace string) (Listing, error) {
-	records, err := c.records(ctx, namespace)
-	if err != nil {
-		return Listing{}, err
+func (q Query) namespaces() (namespaces []string) {
+	if len(q.Names) == 0 {
+		return []string{q.Namespace}
 	}
-	listing, directory := Listing{Services: []Status{}}, &directory{Client: c}
-	for _, r := range records {
-		whole := rowOf(r)
-		use := r.Status.LastUse
-		if wake := r.Status.LastWake; wake.Client.IsValid() && wake.At.After(use.At) {
-			use = record.Use{At: wake.At, Client: wake.Client}
-		}
-		if whole.LastUse = use.At; use.Client.IsValid() {
-			whole.LastClient = new(directory.find(ctx, use.Client, r.Namespace))
-		}
-		for _, s := range r.Status.Services {
-			row := whole.of(s)
-			listing.Services = append(listing.Services, row)
-			if whole.Targets = append(whole.Targets, row.Targets...); !whole.Together {
-				listing.Folded = append(listing.Folded, row)
-			}
-		}
-		if whole.Together {
-			whole.Name.Name, whole.Targets = "namespace/"+r.Namespace, slices.Compact(slices.Sorted(slices.Values(whole.Targets)))
-		}
-		if whole.Together || len(r.Status.Services) == 0 {
-			listing.Folded = append(listing.Folded, whole)
-		}
+	for _, name := range q.Names {
+		namespaces = append(namespaces, name.Namespace)
 	}
-	err = c.addUnrecorded(ctx, namespace, &listing)
-	for _, rows := range [][]Status{listing.Services, listing.Folded} {
-		slices.SortFunc(rows, func(a, b Status) int { return a.Compare(b.Name) })
-	}
-	return listing, err
+	slices.Sort(namespaces)
+	return slices.Compact(namespaces)
 }
 
-// addUnrecorded adds the Services that have our annotations, and that no controller has looked at.
-func (c *Client) addUnrecorded(ctx context.Context, namespace string, listing *Listing) error {
+// IsNamed reports whether a name of a Query stands for the group.
+func (g *Group) IsNamed(name rules.Name) bool {
+	isService := func(s Status) bool { return s.Name == name }
+	return name.Namespace == g.Namespace && (name.Name == annotation.UnitName || name.Name == g.Group || slices.ContainsFunc(g.Services, isService))
+}
+
+// A snapshot has all that a status is made of. It is safe for concurrent adding.
+type snapshot struct {
+	mu              sync.Mutex
+	records         []*record.SleepGroup
+	services        map[rules.Name]metav1.Object
+	namespaceLabels map[string]labels.Set
+}
+
+func newSnapshot() *snapshot {
+	return &snapshot{services: map[rules.Name]metav1.Object{}, namespaceLabels: map[string]labels.Set{}}
+}
+
+// add takes a record, or the metadata of a Service or a Namespace.
+func (s *snapshot) add(o metav1.Object) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if r, ok := o.(*record.SleepGroup); ok {
+		s.records = append(s.records, r)
+	} else if o.GetNamespace() == "" {
+		s.namespaceLabels[o.GetName()] = o.GetLabels()
+	} else {
+		s.services[rules.Name{Namespace: o.GetNamespace(), Name: o.GetName()}] = o
+	}
+}
+
+// groups returns those that a query asks for, in order.
+func (s *snapshot) groups(q Query) (groups []*Group) {
 	recorded := map[rules.Name]bool{}
-	for _, row := range listing.Services {
-		recorded[row.Name] = true
+	for _, r := range s.records {
+		g := groupOf(r)
+		for _, service := range g.Services {
+			recorded[service.Name] = true
+		}
+		groups = append(groups, g)
 	}
-	_, err := c.api.List(ctx, cluster.Services, namespace, func(o metav1.Object) {
-		name := rules.Name{Namespace: o.GetNamespace(), Name: o.GetName()}
-		if recorded[name] || !annotation.Any(o.GetAnnotations()) {
-			return
+	for name, service := range s.services {
+		if !recorded[name] && annotation.Any(service.GetAnnotations()) {
+			groups = append(groups, unrecordedGroupOf(service))
 		}
-		const reason = "no controller has written its SleepGroup yet"
-		row := Status{Name: name, State: StateOf(record.Awake), Targets: []string{}, Reason: reason, WhyAwake: reason}
-		if state := annotation.Parse(o.GetAnnotations()).State; state.Idled() {
-			row.State, row.IdledAt, row.WhyAwake = StateOf(record.Asleep), state.IdledAt, ""
+	}
+	isSelected := func(row Status) bool {
+		set := s.namespaceLabels[row.Namespace]
+		if service := s.services[row.Name]; service != nil {
+			set = labels.Merge(set, service.GetLabels())
 		}
-		listing.Services, listing.Folded = append(listing.Services, row), append(listing.Folded, row)
+		return q.Selector.Matches(set)
+	}
+	groups = slices.DeleteFunc(groups, func(g *Group) bool {
+		return len(q.Names) > 0 && !slices.ContainsFunc(q.Names, g.IsNamed) || q.Selector != nil && !slices.ContainsFunc(g.Rows(), isSelected)
 	})
+	slices.SortFunc(groups, func(a, b *Group) int { return cmp.Or(a.Compare(b.Name), cmp.Compare(a.Group, b.Group)) })
+	return groups
+}
+
+// Status reads the records. It decides nothing, and so agrees with the controller.
+func (c *Client) Status(ctx context.Context, q Query) ([]*Group, error) {
+	s := newSnapshot()
+	var reads errgroup.Group
+	for _, namespace := range q.namespaces() {
+		reads.Go(func() error {
+			records, err := c.api.ListRecords(ctx, namespace)
+			for _, r := range records {
+				s.add(r)
+			}
+			return err
+		})
+		reads.Go(func() error {
+			_, err := c.api.List(ctx, serviceMetadata, namespace, s.add)
+			return err
+		})
+		if q.Selector != nil {
+			reads.Go(func() error { return c.readNamespaces(ctx, namespace, s.add) })
+		}
+	}
+	if err := reads.Wait(); err != nil {
+		return nil, err
+	}
+	groups := s.groups(q)
+	(&directory{Client: c}).nameClients(ctx, groups)
+	return groups, nil
+}
+
+// readNamespaces reads one or, for "", all. A tenant may get their own, and not list it.
+func (c *Client) readNamespaces(ctx context.Context, name string, add func(metav1.Object)) error {
+	if name == metav1.NamespaceAll {
+		_, err := c.api.List(ctx, namespaceMetadata, metav1.NamespaceAll, add)
+		return err
+	}
+	namespace, err := c.api.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{})
+	if err == nil {
+		add(namespace)
+	}
 	return err
 }
 
-// rowOf describes a whole group. Anyone who may write the record can have put control characters in its text.
-func rowOf(r *record.SleepGroup) Status {
-	savings := r.Status.Savings
-	row := Status{
-		Name: rules.Name{Namespace: r.Namespace, Name: r.Name}, Group: r.Name, State: StateOf(r.Spec.Phase), IdledAt: r.Spec.IdledAt,
-		Targets: lines(r.Status.OtherWorkloads), Reason: record.Line(r.Status.Reason), Together: r.Status.Together, Observed: savings.Observed,
-		Window: r.Status.Window.InZone(), AsleepSeconds: savings.End(time.Now()).AsleepSeconds, Wakes: savings.Wakes,
-		MilliCPU: r.Status.Frees.MilliCPU, MemoryBytes: r.Status.Frees.MemoryBytes,
+// WatchStatus calls show with what Status would return, at once and after each change, until ctx ends or show fails.
+func (c *Client) WatchStatus(ctx context.Context, q Query, show func([]*Group) error) error {
+	watching, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	informers := &cluster.Informers{API: c.api, Failed: func(err error) {
+		if apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) { // any other failure may pass
+			fail(err)
+		}
+	}}
+	changed := make(chan struct{}, 1)
+	var caches []cache.Indexer
+	follow := func(source cluster.Source, namespace string) {
+		caches = append(caches, informers.Follow(watching, source, namespace, nil, func(metav1.Object, cluster.Change) {
+			select {
+			case changed <- struct{}{}:
+			default:
+			}
+		}))
 	}
-	for _, b := range r.Status.Blockers {
-		row.Blockers = append(row.Blockers, record.Blocker{
-			Reason: record.Reason(record.Line(string(b.Reason))), Service: record.Line(b.Service), Message: record.Line(b.Message), Remedy: record.Line(b.Remedy),
-		})
+	// This also fails at once where there is no cluster, and an informer would go on trying.
+	if _, err := c.Status(ctx, q); err != nil {
+		return err
 	}
-	if r.Spec.Phase == record.Awake {
-		row.WhyAwake = row.Reason
+	var namespaces []metav1.Object
+	for _, namespace := range q.namespaces() {
+		follow(cluster.Records, namespace)
+		follow(serviceMetadata, namespace)
+		if q.Selector != nil && namespace == metav1.NamespaceAll {
+			follow(namespaceMetadata, namespace)
+		} else if q.Selector != nil {
+			if err := c.readNamespaces(ctx, namespace, func(o metav1.Object) { namespaces = append(namespaces, o) }); err != nil {
+				return err
+			}
+		}
 	}
-	return row
-}
-
-// of returns the row of one of a group's Services.
-func (row Status) of(s record.Service) Status {
-	row.Name.Name, row.Targets, row.MilliCPU, row.MemoryBytes = record.Line(s.Name), lines(s.Targets), s.Frees.MilliCPU, s.Frees.MemoryBytes
-	if s.Down && row.State != StateOf(record.Down) {
-		row.State, row.IdledAt, row.Reason, row.WhyAwake, row.Blockers = StateOf(record.Down), time.Time{}, "", "", nil
+	clients := &directory{Client: c}
+	for listed := informers.Wait(watching, ""); listed && watching.Err() == nil; {
+		began, s := time.Now(), newSnapshot()
+		for _, o := range namespaces {
+			s.add(o)
+		}
+		for _, objects := range caches {
+			for _, o := range objects.List() {
+				s.add(o.(metav1.Object))
+			}
+		}
+		groups := s.groups(q)
+		rest := watchRest * time.Since(began)
+		clients.nameClients(watching, groups)
+		if err := show(groups); err != nil {
+			return err
+		}
+		pause.For(watching, rest)
+		select {
+		case <-changed:
+		case <-watching.Done():
+		}
 	}
-	return row
-}
-
-func lines(texts []string) []string {
-	safe := []string{}
-	for _, text := range texts {
-		safe = append(safe, record.Line(text))
+	if ctx.Err() != nil {
+		return nil
 	}
-	return safe
+	return cmp.Or(informers.Err, context.Cause(watching))
 }

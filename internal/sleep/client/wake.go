@@ -133,7 +133,7 @@ func (w *waking) begin(objects group.Objects, names []string) (calls []lifecycle
 	for _, name := range names {
 		switch s := namespace.Service(name); {
 		case slices.ContainsFunc(groups, func(g *group.Group) bool { return g.Name == name && len(g.Members) == 0 }):
-			w.awaited[name] = &awaited{}
+			calls, w.awaited[name] = append(calls, lifecycle.Call{Service: name}), &awaited{}
 		case s == nil:
 			w.errs = append(w.errs, fmt.Errorf("there is no Service %s/%s", w.namespace, name))
 		case s.Group != nil && s.Group.PausedBy() != nil:
@@ -266,7 +266,9 @@ func (c *Client) KeepAwake(ctx context.Context, names []rules.Name, until time.T
 			return err
 		}
 		for _, name := range names {
-			if s := resolved.Service(name); s != nil && s.CanBeCalled() && s.Group.PausedBy() == nil {
+			if name == annotation.UnitName {
+				err = errors.Join(err, fmt.Errorf("namespace %s has no Service to bear a time; to keep it awake, add a window to its annotation %s", namespace, annotation.Awake))
+			} else if s := resolved.Service(name); s != nil && s.CanBeCalled() && s.Group.PausedBy() == nil {
 				_, failed := c.api.Annotate(ctx, namespace, name, "", map[string]string{annotation.AwakeUntil: until.UTC().Format(time.RFC3339)})
 				err = errors.Join(err, failed)
 			}

@@ -3,13 +3,17 @@
 package cluster
 
 import (
+	"context"
 	"path"
 
 	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	cached "k8s.io/client-go/discovery/cached/memory"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/restmapper"
 )
@@ -17,8 +21,9 @@ import (
 // An API is one connection to a cluster, with a rate limit of its own.
 type API struct {
 	kubernetes.Interface
-	dynamic dynamic.Interface
-	mapper  meta.ResettableRESTMapper
+	dynamic  dynamic.Interface
+	metadata metadata.Interface
+	mapper   meta.ResettableRESTMapper
 }
 
 // Connect sends no request.
@@ -31,7 +36,16 @@ func Connect(config *rest.Config) (*API, error) {
 		return nil, err
 	}
 	client, err := dynamic.NewForConfig(config)
-	return &API{typed, client, restmapper.NewDeferredDiscoveryRESTMapper(cached.NewMemCacheClient(typed.Discovery()))}, err
+	if err != nil {
+		return nil, err
+	}
+	partial, err := metadata.NewForConfig(config)
+	return &API{typed, client, partial, restmapper.NewDeferredDiscoveryRESTMapper(cached.NewMemCacheClient(typed.Discovery()))}, err
+}
+
+// Get reads an object of a kind that has no typed client, and belongs to no namespace.
+func (a *API) Get(ctx context.Context, resource schema.GroupVersionResource, name string) (*unstructured.Unstructured, error) {
+	return a.dynamic.Resource(resource).Get(ctx, name, metav1.GetOptions{})
 }
 
 // request is for any resource: each typed client can decode every built-in kind.

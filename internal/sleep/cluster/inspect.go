@@ -3,11 +3,15 @@ package cluster
 import (
 	"context"
 	"net/http"
+	"net/netip"
+	"slices"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -29,10 +33,30 @@ func (a *API) inspect(ctx context.Context, namespace string, r request.Inspect) 
 	return found
 }
 
+// FindPod returns the pod that had an address at a time, as namespace/name, or "" if that is not certain. The API
+// server knows a pod only by its first address, and goes through all pods of the namespace or, for "", of the cluster.
+func (a *API) FindPod(ctx context.Context, namespace string, ip netip.Addr, at time.Time) (string, error) {
+	const slack = 2 * time.Second // these times are in whole seconds, and of different clocks
+	options := metav1.ListOptions{FieldSelector: fields.Set{"status.podIP": ip.String()}.String(), ResourceVersion: "0"}
+	list, err := a.CoreV1().Pods(namespace).List(ctx, options)
+	if err != nil {
+		return "", err
+	}
+	// A pod that has ended keeps its address in its status.
+	pods := slices.DeleteFunc(list.Items, func(o corev1.Pod) bool {
+		pod := group.OfPod(&o)
+		return o.Spec.HostNetwork || o.CreationTimestamp.After(at.Add(slack)) || pod.Ended && pod.EndedAt.Before(at.Add(-slack))
+	})
+	if len(pods) != 1 {
+		return "", nil
+	}
+	return pods[0].Namespace + "/" + pods[0].Name, nil
+}
+
 // podOwners returns an empty list, and never nil, if no pod has an owner.
 func (a *API) podOwners(ctx context.Context, namespace string, r request.ReadPodOwners) ([]workload.Ref, error) {
 	isEndpoint := map[string]bool{}
-	ofService := sourceOf(discoveryv1.SchemeGroupVersion, Slices.Resource.Resource, whole[*discoveryv1.EndpointSlice])
+	ofService := Whole[discoveryv1.EndpointSlice](Slices.Resource)
 	ofService.labels = labels.Set{discoveryv1.LabelServiceName: r.Service}.String()
 	_, err := a.List(ctx, ofService, namespace, func(o metav1.Object) {
 		slice := o.(*discoveryv1.EndpointSlice)

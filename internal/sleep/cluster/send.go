@@ -68,6 +68,12 @@ func (s *Sender) Send(ctx context.Context, api *API, action request.Action) requ
 		if result.Err = err; err == nil {
 			result.Pods = workload.OfPods(list.Items)
 		}
+	case request.FindPod:
+		namespace := s.Namespace
+		if r.Everywhere {
+			namespace = metav1.NamespaceAll
+		}
+		result.Pod, result.Err = api.FindPod(ctx, namespace, r.IP, r.At)
 	case request.Inspect:
 		result.Inspection = api.inspect(ctx, s.Namespace, r)
 	case request.WriteSlice:

@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"encoding/json"
 	"net/http"
 	"time"
 
@@ -67,13 +66,12 @@ func (s Source) Where(set fields.Set) Source {
 
 // The sources.
 var (
-	Namespaces = sourceOf(corev1.SchemeGroupVersion, "namespaces", group.OfNamespace)
-	Services   = sourceOf(corev1.SchemeGroupVersion, "services", whole[*corev1.Service])
-	Pods       = sourceOf(corev1.SchemeGroupVersion, "pods", group.OfPod)
-	Slices     = sourceOf(discoveryv1.SchemeGroupVersion, "endpointslices", group.OfSlice)
-	Policies   = sourceOf(networkingv1.SchemeGroupVersion, "networkpolicies", whole[*networkingv1.NetworkPolicy])
-	Leases     = sourceOf(coordinationv1.SchemeGroupVersion, "leases", reports.LeaseOf)
-	Records    = sourceOf(record.Resource.GroupVersion(), record.Resource.Resource, readRecord)
+	Services = sourceOf(corev1.SchemeGroupVersion, "services", whole[*corev1.Service])
+	Pods     = sourceOf(corev1.SchemeGroupVersion, "pods", group.OfPod)
+	Slices   = sourceOf(discoveryv1.SchemeGroupVersion, "endpointslices", group.OfSlice)
+	Policies = sourceOf(networkingv1.SchemeGroupVersion, "networkpolicies", whole[*networkingv1.NetworkPolicy])
+	Leases   = sourceOf(coordinationv1.SchemeGroupVersion, "leases", reports.LeaseOf)
+	Records  = sourceOf(record.Resource.GroupVersion(), record.Resource.Resource, readRecord)
 	// Calls are the Events that call for pods.
 	Calls    = sourceOf(corev1.SchemeGroupVersion, "events", whole[*corev1.Event]).Where(fields.Set{"reason": report.NeedPods, "involvedObject.kind": "Service"})
 	Bindings = []Source{
@@ -81,6 +79,11 @@ var (
 		sourceOf(schema.GroupVersion{Group: "eks.amazonaws.com", Version: "v1"}, "targetgroupbindings", group.OfTargetGroupBinding),
 	}
 )
+
+// Namespaces gives each the chart's defaults that it matches.
+func Namespaces(chart group.ChartDefaults) Source {
+	return sourceOf(corev1.SchemeGroupVersion, "namespaces", func(o *corev1.Namespace) *group.Settings { return group.OfNamespace(o, chart) })
+}
 
 // Nodes takes the selector of those that cannot run an agent, which may be nil.
 func Nodes(withoutAgent labels.Selector) Source {
@@ -99,19 +102,38 @@ func Workloads(kind workload.Kind) Source {
 	return Source{Resource: kind.Location(), Example: kind.Example, Keep: func(o runtime.Object) metav1.Object { return kind.Read(o) }}
 }
 
-// readRecord reads each part by itself, so that a value which the schema admits and Go does not costs no count.
-func readRecord(o *unstructured.Unstructured) *record.SleepGroup {
-	r := &record.SleepGroup{}
-	for name, part := range map[string]any{"metadata": &r.ObjectMeta, "spec": &r.Spec, "status": &r.Status} {
-		text, _ := json.Marshal(o.Object[name]) // it has come from JSON
-		_ = json.Unmarshal(text, part)          // the Services' annotations make up for what is lost
-	}
-	return r
+// Whole returns the source of a built-in kind, of which all but managedFields is kept.
+func Whole[T any, P interface {
+	*T
+	runtime.Object
+	metav1.Object
+}](resource schema.GroupVersionResource) Source {
+	return sourceOf(resource.GroupVersion(), resource.Resource, whole[P])
+}
+
+// Metadata returns the source of nothing but a kind's metadata. That is small, and so is listed in one piece.
+func Metadata(resource schema.GroupVersionResource) Source {
+	return Whole[metav1.PartialObjectMetadata](resource)
+}
+
+func (s Source) isMetadata() bool {
+	_, is := s.Example.(*metav1.PartialObjectMetadata)
+	return is
 }
 
 func (a *API) listWatch(s Source, namespace string) *cache.ListWatch {
 	if _, custom := s.Example.(*unstructured.Unstructured); custom {
 		return a.listWatchCustom(s.Resource, namespace)
+	}
+	if s.isMetadata() {
+		client := a.metadata.Resource(s.Resource).Namespace(namespace)
+		return &cache.ListWatch{
+			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+				options.Limit = 0
+				return client.List(ctx, options)
+			},
+			WatchFuncWithContext: client.Watch,
+		}
 	}
 	get := func(options metav1.ListOptions) *rest.Request {
 		options.FieldSelector, options.LabelSelector = s.Selector, s.labels

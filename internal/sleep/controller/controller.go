@@ -5,6 +5,7 @@ package controller
 import (
 	"context"
 	"errors"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -76,7 +77,9 @@ type decisions struct {
 	// index is nil until the first decision.
 	index    *group.Index
 	machines lifecycle.Machines
-	measured map[string]measured
+	// measured is by Service, and measuredGroups by group.
+	measured       map[string]measured
+	measuredGroups map[string]measuredGroup
 }
 
 // New returns a Controller.
@@ -178,7 +181,8 @@ func (c *Controller) decide(ctx context.Context, k key) {
 func (c *Controller) updateIndex(n *namespaceState, changed []workload.Ref) {
 	d := &n.decisions
 	if d.index == nil {
-		d.index, d.machines, d.measured = group.NewIndex(c.settings.Limits), lifecycle.Machines{}, map[string]measured{}
+		d.index, d.machines = group.NewIndex(c.settings.Limits), lifecycle.Machines{}
+		d.measured, d.measuredGroups = map[string]measured{}, map[string]measuredGroup{}
 		changed = c.cache.refs(n.name)
 	}
 	for _, r := range changed {
@@ -211,12 +215,15 @@ func (c *Controller) carryOut(ctx context.Context, namespace string, outcome *li
 	}
 	c.dispatcher.submit(namespace, name, jobs)
 	for _, e := range outcome.Events {
-		if e.Service == nil {
-			klog.InfoS(string(e.Reason), "group", klog.KRef(namespace, name), "message", e.Message)
-			continue
+		// An Event about the Namespace is put inside it, where its tenant looks.
+		about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Namespace", Namespace: namespace, Name: namespace}
+		if w := outcome.Group.Subject; e.Service != nil {
+			about.Kind, about.Name, about.UID = "Service", e.Service.Name, e.Service.UID
+		} else if w != nil {
+			kind, _ := c.settings.KindOf(w.Ref())
+			about.APIVersion, about.Kind, about.Name, about.UID = kind.Location().GroupVersion().String(), kind.Kind, w.Name, w.UID
 		}
-		klog.InfoS(string(e.Reason), "service", klog.KObj(e.Service), "message", e.Message)
-		about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: namespace, Name: e.Service.Name, UID: e.Service.UID}
+		klog.InfoS(string(e.Reason), strings.ToLower(about.Kind), klog.KRef(namespace, about.Name), "message", e.Message)
 		c.events.Event(about, e.Type, string(e.Reason), e.Message)
 	}
 }

@@ -20,11 +20,13 @@ type metrics struct {
 	asleepSeconds, wakes, cpuSaved, memorySaved *prometheus.CounterVec
 	wakeSeconds                                 prometheus.Histogram
 	wakeTimeouts                                prometheus.Counter
+	groups                                      groupMetrics
 }
 
 func newMetrics(registry prometheus.Registerer) *metrics {
 	f := promauto.With(registry)
 	return &metrics{
+		groups: newGroupMetrics(f),
 		asleep: f.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "wakeproxy_service_asleep", Help: "1 while a Service that opted in is asleep, else 0.",
 		}, []string{"namespace", "service"}),
@@ -94,8 +96,8 @@ func (m *metrics) forgetNamespace(namespace string) {
 	}
 }
 
-// measureGroup takes the members that have opted in or are observed out of gone.
-func (m *metrics) measureGroup(n *namespaceState, outcome *lifecycle.Outcome, gone map[string]measured, now time.Time) {
+// measureMembers takes the members that have opted in or are observed out of gone.
+func (m *metrics) measureMembers(n *namespaceState, outcome *lifecycle.Outcome, gone map[string]measured, now time.Time) {
 	savings := outcome.Record.Status.Savings
 	for _, described := range outcome.Record.Status.Services {
 		s := outcome.Group.Service(described.Name)
@@ -126,6 +128,7 @@ func (m *metrics) measureGroup(n *namespaceState, outcome *lifecycle.Outcome, go
 
 // measure takes in a component's decision.
 func (m *metrics) measure(n *namespaceState, refs []workload.Ref, in *lifecycle.Input, d lifecycle.Decision) {
+	m.groups.measure(n, refs, d.Outcomes)
 	if in.Settings == nil {
 		if slices.Contains(refs, group.UnitRef) {
 			m.forgetNamespace(n.name)
@@ -141,7 +144,7 @@ func (m *metrics) measure(n *namespaceState, refs []workload.Ref, in *lifecycle.
 		}
 	}
 	for _, outcome := range d.Outcomes {
-		m.measureGroup(n, outcome, gone, in.Now)
+		m.measureMembers(n, outcome, gone, in.Now)
 	}
 	for name, was := range gone {
 		m.forget(n.name, name, was)

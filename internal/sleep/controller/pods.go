@@ -42,9 +42,9 @@ func (c *Controller) watchPods(ctx context.Context, namespace string, refs []wor
 	for _, outcome := range decision.Outcomes {
 		if g := outcome.Group; g.PodList != "" {
 			w = c.podWatchOf(ctx, namespace)
-			name := group.ServiceRef(g.Members[0].Name)
-			if g.IsUnit { // a unit's component has this name whichever Services come and go
-				name = group.UnitRef
+			name := group.UnitRef // a unit's component has this name whichever Services come and go
+			if !g.IsUnit {
+				name = group.ServiceRef(g.Members[0].Name)
 			}
 			w.neededBy[name] = true
 			if w.listed && !hadPods {

@@ -3,6 +3,7 @@ package controller
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -30,13 +31,14 @@ const briefWait = 5 * time.Second
 // watch starts the informers, and waits for those that a wake depends on. Only a sleep needs the records, the
 // operators' kinds, the nodes' reports and the TargetGroupBindings, so the reports count only once all have been listed.
 func (c *Controller) watch(ctx context.Context) error {
-	c.loadKinds(ctx)
+	config := c.readConfig(ctx)
+	c.settings.Catalog = config.Catalog
 	forWake, records, forSleep := &cluster.Informers{API: c.api}, &cluster.Informers{API: c.api}, &cluster.Informers{API: c.api}
 	follow := func(informers *cluster.Informers, source cluster.Source) cache.Indexer {
 		return informers.Follow(ctx, source, metav1.NamespaceAll, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc}, c.objectChanged)
 	}
 	// The others' handler reads this cache.
-	c.cache.namespaces = forWake.Follow(ctx, cluster.Namespaces, metav1.NamespaceAll, nil, func(object metav1.Object, how cluster.Change) {
+	c.cache.namespaces = forWake.Follow(ctx, cluster.Namespaces(config.Defaults), metav1.NamespaceAll, nil, func(object metav1.Object, how cluster.Change) {
 		c.namespaceChanged(ctx, object.(*group.Settings), how)
 	})
 	c.cache.slices = forWake.Follow(ctx, cluster.Slices, metav1.NamespaceAll, cache.Indexers{serviceIndex: serviceOfSlice}, c.objectChanged)
@@ -77,43 +79,47 @@ func (c *Controller) watch(ctx context.Context) error {
 	return nil
 }
 
-// loadKinds tries until it has the catalog, or until ctx ends.
-func (c *Controller) loadKinds(ctx context.Context) {
+// readConfig tries until it has an answer, or until ctx ends.
+func (c *Controller) readConfig(ctx context.Context) cluster.Config {
 	for again := true; again; again = pause.For(ctx, time.Second) {
-		text, err := c.api.Kinds(ctx)
+		config, err := c.api.ReadConfig(ctx)
 		if err != nil {
-			klog.ErrorS(err, "Could not read the definitions of the operators' kinds")
+			klog.ErrorS(err, "Could not read the controller's ConfigMap")
 			continue
 		}
-		if c.settings.Catalog, err = workload.ReadCatalog(text); err != nil {
-			klog.ErrorS(err, "A kind whose definition is wrong does not sleep; correct the chart's controller.kinds")
+		if config.Forbidden {
+			klog.ErrorS(nil, "The role does not allow reading the ConfigMap, so the chart's namespaceDefaults and controller.kinds are ignored", "configMap", cluster.ConfigMap)
 		}
-		return
+		if config.CatalogErr != nil {
+			klog.ErrorS(config.CatalogErr, "A kind whose definition is wrong does not sleep; correct the chart's controller.kinds")
+		}
+		if config.DefaultsErr != nil {
+			klog.ErrorS(config.DefaultsErr, "No namespace gets defaults from the chart; correct its namespaceDefaults")
+		}
+		return config
 	}
+	return cluster.Config{}
 }
 
 func (c *Controller) namespaceChanged(ctx context.Context, n *group.Settings, how cluster.Change) {
-	if n.Refused && how != cluster.Deleted {
-		klog.ErrorS(nil, "The annotations of this Namespace are ignored, as the cluster's own parts would sleep; annotate its Services", "namespace", n.Name)
-	}
 	if how == cluster.Listed && n.Defaults.Together() {
 		c.watchPodsOfUnit(ctx, n.Name)
 	}
-	c.queue.noteChange(key{n.Name, group.UnitRef}, len(n.Defaults) > 0 || how == cluster.Deleted)
+	c.queue.noteChange(key{n.Name, group.UnitRef}, n.Any() || how == cluster.Deleted)
 }
 
 func (c *Controller) objectChanged(object metav1.Object, how cluster.Change) {
 	namespace := object.GetNamespace()
 	cached, _, _ := c.cache.namespaces.GetByKey(namespace) // it cannot fail
 	settings, _ := cached.(*group.Settings)
-	hasDefaults := settings != nil && len(settings.Defaults) > 0
+	hasDefaults := settings.Any()
 	switch o := object.(type) {
 	case *corev1.Service:
 		c.queue.noteChange(key{namespace, group.ServiceRef(o.Name)}, hasDefaults || annotation.Any(o.Annotations))
 	case *group.Slice:
 		c.queue.noteChange(key{namespace, group.ServiceRef(o.Service)}, o.Own != nil)
 	case *workload.Workload:
-		c.queue.noteChange(key{namespace, o.Ref()}, hasDefaults || len(o.Unread) > 0 || o.Leftovers != workload.Leftovers{} || o.Scaler != nil && o.Scaler.KeepsAPod)
+		c.queue.noteChange(key{namespace, o.Ref()}, hasDefaults || len(o.Unread) > 0 || group.MayNeedRecord(o) || o.Leftovers != workload.Leftovers{} || o.Scaler != nil && o.Scaler.KeepsAPod)
 	case *record.SleepGroup:
 		c.queue.noteChange(key{namespace, group.RecordRef(o.Name)}, true)
 	default:
@@ -129,6 +135,11 @@ func (c *Controller) eventChanged(object metav1.Object, how cluster.Change) {
 	if how == cluster.Deleted || e.InvolvedObject.Namespace != e.Namespace {
 		return
 	}
-	client, _ := apiaddr.ParseIP(e.Annotations[report.ClientAnnotation]) // an older agent names none
-	c.queue.addCall(e.Namespace, lifecycle.Call{Service: e.InvolvedObject.Name, Client: client, Listed: how == cluster.Listed, At: e.LastTimestamp.Time})
+	client, _ := apiaddr.ParseIP(e.Annotations[report.ClientAnnotation]) // OpenShift's proxy names none
+	connection := record.Connection{
+		Client: client.WithZone(""), // a zone is free text
+		Pod:    record.Line(fmt.Sprintf("%.317s", e.Annotations[report.PodAnnotation])),
+		Port:   record.Line(fmt.Sprintf("%.10s", e.Annotations[report.PortAnnotation])),
+	}
+	c.queue.addCall(e.Namespace, lifecycle.Call{Service: e.InvolvedObject.Name, Connection: connection, Listed: how == cluster.Listed, At: e.LastTimestamp.Time})
 }

@@ -18,6 +18,8 @@ import (
 	"k8s.io/client-go/tools/leaderelection"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"k8s.io/utils/ptr"
+
+	"github.com/wakeproxy/wakeproxy/internal/process"
 )
 
 const (
@@ -44,7 +46,7 @@ func NewCandidate(config *rest.Config) (*Candidate, error) {
 		return nil, err
 	}
 	hostname, _ := os.Hostname() // it only helps a reader
-	return newCandidate(client, namespace, hostname+"_"+string(uuid.NewUUID())), nil
+	return newCandidate(client, namespace, strings.Join([]string{hostname, string(uuid.NewUUID()), process.ThisBuild().Version}, "_")), nil
 }
 
 func newCandidate(client coordinationclient.LeasesGetter, namespace, identity string) *Candidate {
@@ -103,19 +105,26 @@ func (c *Candidate) WhileLeading(ctx context.Context, work func(context.Context)
 	}
 }
 
-// FindLeader returns the name of the one in kube-system, or "" if there is none.
-func FindLeader(ctx context.Context, client coordinationclient.LeasesGetter) (string, error) {
+// A Leader is the controller that is at work. It is zero if there is none.
+type Leader struct {
+	// Release is "" for a controller that does not say.
+	Name, Release string
+}
+
+// FindLeader goes by the Lease in kube-system.
+func FindLeader(ctx context.Context, client coordinationclient.LeasesGetter) (Leader, error) {
 	lease, err := client.Leases(metav1.NamespaceSystem).Get(ctx, leaseName, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return "", nil
+		return Leader{}, nil
 	}
 	if err != nil {
-		return "", fmt.Errorf("finding the controller: %w", err)
+		return Leader{}, fmt.Errorf("finding the controller: %w", err)
 	}
 	holder := ptr.Deref(lease.Spec.HolderIdentity, "")
 	if holder == "" || lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > leaseDuration {
-		return "", nil
+		return Leader{}, nil
 	}
-	host, _, _ := strings.Cut(holder, "_")
-	return host, nil
+	host, rest, _ := strings.Cut(holder, "_")
+	_, release, _ := strings.Cut(rest, "_")
+	return Leader{host, release}, nil
 }

@@ -110,7 +110,7 @@ func TestALeaderThatStopsHandsOverOnceItsWorkHasEnded(t *testing.T) {
 		first, second := s.run(t, "first", nil), s.run(t, "second", nil)
 		time.Sleep(time.Minute)
 		leader, err := FindLeader(t.Context(), &second.connection)
-		if err != nil || leader != "first" || second.working.Load() {
+		if err != nil || leader.Name != "first" || second.working.Load() {
 			t.Fatalf("the leader is %+v (%v)", leader, err)
 		}
 		if err := errors.Join(first.Problem(), second.Problem()); err != nil {
@@ -136,7 +136,7 @@ func TestALeaderThatCannotRenewEndsWithAnError(t *testing.T) {
 			t.Errorf("it ended with %v", err)
 		}
 		time.Sleep(leaseDuration)
-		if found, err := FindLeader(t.Context(), &leader.connection); found != "" || err != nil || leader.Leads() {
+		if found, err := FindLeader(t.Context(), &leader.connection); found.Name != "" || err != nil || leader.Leads() {
 			t.Errorf("the leader is %+v (%v), though the Lease has expired", found, err)
 		}
 	})

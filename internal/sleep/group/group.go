@@ -20,12 +20,18 @@ type Group struct {
 	Name string
 	// IsUnit is set if it is a whole namespace.
 	IsUnit bool
+	// WindowsOnly is the Namespace's policy, if the group is a unit with no member. No connection can wake such a unit.
+	WindowsOnly *annotation.Policy
+	// NoEffect is set if the group has no member, and stands for annotations that do nothing. They are those of
+	// Subject or, if that is nil, of the Namespace.
+	NoEffect *Refusal
+	Subject  *workload.Workload
 	// PodList is the name on the slices that list its pods, or "" if the nodes need none.
 	PodList string
 	// ownsUnitSlices is set if the slices that list a unit's pods exist, and are this group's to keep or to remove.
 	ownsUnitSlices bool
 	// Members are the Services whose connections keep it awake and wake it, in order of name. A record that has
-	// outlasted its Services has none.
+	// outlasted its Services has none either.
 	Members []*Service
 	// Bystanders are the other Services of its workloads, such as a headless one. They may keep the group awake,
 	// and may be bystanders of other groups too.
@@ -71,11 +77,24 @@ func Resolve(o Objects, limits workload.Limits) (*Namespace, []*Group) {
 			s.Group.findHeadlessClients()
 		}
 	}
+	if len(n.unserved) > 0 && n.goesByWindows {
+		if g := groupOf(annotation.UnitName); len(g.Members) == 0 {
+			g.IsUnit, g.WindowsOnly = true, n.defaults
+			g.findWorkloads()
+		}
+	}
 	for _, s := range n.Services {
 		if s.Group == nil && (s.needsGroup() || s.PodsDigest != 0 && n.NeedsPodOwners(s)) { // it cannot sleep, and its owner should learn why
 			groupOf(s.Name).addMember(s)
 			s.Group.Sleepers = workload.Distinct(slices.Concat(s.Group.Sleepers, s.Targets))
 		}
+	}
+	if why := n.whyDefaultsHaveNoEffect(len(bySet) > 0); why != nil && len(groupOf(annotation.UnitName).Members) == 0 {
+		groupOf(annotation.UnitName).NoEffect = why
+	}
+	for _, w := range n.workloadsInNoGroup(bySet) {
+		g := groupOf(noEffectName(w.Ref()))
+		g.NoEffect, g.Subject = whyWorkloadHasNoEffect(w), w
 	}
 	for _, r := range o.Records {
 		g := groupOf(r.Name)
@@ -178,9 +197,12 @@ func (g *Group) findOperatorsJobs() {
 func (g *Group) chooseName() string {
 	slices.SortStableFunc(g.Records, func(a, b *record.SleepGroup) int { return strings.Compare(a.Name, b.Name) })
 	for _, r := range g.Records {
-		if len(r.Spec.Restore) > 0 || !r.Spec.IdledAt.IsZero() || len(g.Members) == 0 {
+		if len(r.Spec.Restore) > 0 || !r.Spec.IdledAt.IsZero() || len(g.Members) == 0 && !g.IsUnit {
 			return r.Name
 		}
+	}
+	if g.Subject != nil {
+		return noEffectName(g.Subject.Ref())
 	}
 	if g.IsUnit || len(g.Members) == 0 {
 		return annotation.UnitName
@@ -206,6 +228,20 @@ func (g *Group) PausedBy() *Service {
 	}
 	return nil
 }
+
+// Policies returns those of the members or, for a unit with none, the Namespace's.
+func (g *Group) Policies() (policies []*annotation.Policy) {
+	if g.WindowsOnly != nil {
+		return []*annotation.Policy{g.WindowsOnly}
+	}
+	for _, s := range g.Members {
+		policies = append(policies, s.Policy)
+	}
+	return policies
+}
+
+// IsOwnersWish reports false if nothing but the chart's defaults has made the group.
+func (g *Group) IsOwnersWish() bool { return g.Subject != nil || !g.objects.Settings.Unannotated }
 
 // Sleeps reports whether a sleep of the group stops a workload.
 func (g *Group) Sleeps(r workload.Ref) bool {

@@ -1,6 +1,7 @@
 package group
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -35,6 +36,11 @@ func (n *Namespace) holdToChoose(s *Service) string {
 		return rules.Relay.String()
 	}
 	return rules.Packet.String()
+}
+
+// HoldOf returns how the nodes are to hold a member's TCP connections.
+func (n *Namespace) HoldOf(s *Service) string {
+	return cmp.Or(n.holdToChoose(s), s.Policy.Hold.String())
 }
 
 // wantsRelay reports whether the nodes are to answer HTTP for a Service. A default does not ask that of the

@@ -60,17 +60,21 @@ func (x *Index) Set(r workload.Ref, object metav1.Object) (affected []workload.R
 		return x.tie(r, append(x.limits.CountsOf(object.Spec.Restore).Refs(), ServiceRef(r.Name)))
 	}
 	delete(x.objects, r)
-	return slices.Concat(x.tie(r, nil), x.tieSelectorsAgain(r))
+	if r.Kind == record.Kind.GroupKind() && x.settings.Any() { // it may have been the last that the defaults had an effect on
+		affected = []workload.Ref{UnitRef}
+	}
+	return slices.Concat(affected, x.tie(r, nil), x.tieSelectorsAgain(r))
 }
 
 func (x *Index) setSettings(settings *Settings) (affected []workload.Ref) {
 	old := x.settings
 	x.settings = settings
-	if old != nil && settings != nil && maps.Equal(old.Defaults, settings.Defaults) && old.Mesh == settings.Mesh {
+	if old.sameAs(settings) {
 		return nil
 	}
 	for r, object := range x.objects {
-		if r.Kind == ServiceKind && (settings != nil && len(settings.Defaults) > 0 || annotation.Any(object.GetAnnotations())) {
+		w, isWorkload := object.(*workload.Workload)
+		if isWorkload && MayNeedRecord(w) || r.Kind == ServiceKind && (settings.Any() || annotation.Any(object.GetAnnotations())) {
 			affected = append(affected, r)
 		}
 	}
@@ -107,6 +111,9 @@ func (x *Index) tieWorkload(w *workload.Workload, sameLabelsAndHosts bool) (loos
 	}
 	if w.Scaler != nil {
 		ties = append(ties, w.Scaler.Target)
+	}
+	if MayNeedRecord(w) {
+		ties = append(ties, ServiceRef(noEffectName(w.Ref())))
 	}
 	ties = slices.DeleteFunc(append(ties, w.Needs, w.TemplateFrom), func(r workload.Ref) bool { return r == workload.Ref{} })
 	loosened = x.tie(w.Ref(), ties)
@@ -187,6 +194,11 @@ func (x *Index) Component(first workload.Ref) (refs []workload.Ref, o Objects) {
 		o.Add(x.objects[refs[i]])
 		add(x.ties[refs[i]]...)
 		add(x.tiedBy[refs[i]]...)
+	}
+	if o.LeavesOutNamespace = !seen[UnitRef]; !o.LeavesOutNamespace {
+		for r := range x.objects {
+			o.HasOtherGroups = o.HasOtherGroups || r.Kind == record.Kind.GroupKind() && isNamedForService(r.Name) && !seen[r]
+		}
 	}
 	return refs, o
 }

@@ -8,44 +8,17 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
-	"github.com/wakeproxy/wakeproxy/internal/sleep/mesh"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
-
-// Settings is what is kept of a Namespace.
-type Settings struct {
-	metav1.ObjectMeta
-	Defaults annotation.Defaults
-	// Refused is set if it has annotations of ours, and may not.
-	Refused bool
-	// Mesh is what it says of service meshes.
-	Mesh mesh.Marks
-}
-
-// OfNamespace converts a Namespace. kube-system has no defaults: they would put the cluster's DNS to sleep, and
-// the controller itself.
-func OfNamespace(o *corev1.Namespace) *Settings {
-	s := &Settings{ObjectMeta: metav1.ObjectMeta{Name: o.Name, ResourceVersion: o.ResourceVersion}, Mesh: mesh.MarksOf(&o.ObjectMeta)}
-	defaults := annotation.NamespaceDefaults(o.Annotations)
-	switch {
-	case len(defaults) == 0:
-	case o.Name == metav1.NamespaceSystem:
-		s.Refused = true
-	default:
-		s.Defaults = defaults
-	}
-	return s
-}
 
 // inherit gives each Service its defaults, and the policy that follows.
 func (n *Namespace) inherit() {
 	leaders := map[workload.Ref]*Service{}
 	for _, s := range n.Services {
 		for _, r := range n.withPartners(s.Targets) {
-			if leaders[r] == nil && s.ownPolicy.TakesPart() && !s.Headless {
+			if (leaders[r] == nil || leaders[r].yieldsTo(s)) && s.ownPolicy.TakesPart() && !s.Headless {
 				leaders[r] = s
 			}
 		}
@@ -70,6 +43,11 @@ func (n *Namespace) inherit() {
 	}
 }
 
+// yieldsTo reports whether a Service only adds its windows to the settings of another, which has opted in by name.
+func (s *Service) yieldsTo(other *Service) bool {
+	return s.ownPolicy.ScheduleAlone && !other.ownPolicy.ScheduleAlone
+}
+
 // offeredTo returns the Namespace's defaults and, for a Service that has not opted in, over them the annotations of
 // one that has, for the same workload.
 func (n *Namespace) offeredTo(s *Service, defaults annotation.Defaults, leaders map[workload.Ref]*Service) annotation.Defaults {
@@ -86,7 +64,7 @@ func (n *Namespace) offeredTo(s *Service, defaults annotation.Defaults, leaders 
 		delete(defaults, annotation.Together)
 	}
 	at := slices.IndexFunc(s.Targets, func(r workload.Ref) bool { return leaders[r] != nil })
-	if s.ownPolicy.TakesPart() || at < 0 {
+	if at < 0 || s.ownPolicy.TakesPart() && !s.yieldsTo(leaders[s.Targets[at]]) {
 		return defaults
 	}
 	leader := leaders[s.Targets[at]]

@@ -120,6 +120,29 @@ func (g *Group) KeptRunning() (kept []*Refusal) {
 	return kept
 }
 
+// LeftRunning says which workloads are in none of some groups and why, in order.
+func (n *Namespace) LeftRunning(groups []*Group) (left []*Refusal) {
+	grouped := map[workload.Ref]bool{}
+	for _, g := range groups {
+		for _, r := range g.Sleepers {
+			grouped[r] = true
+		}
+	}
+	for _, w := range n.ordered {
+		r := w.Ref()
+		switch why := n.whyKept(r); {
+		case w.Replicas == 0 || !w.HasPods() || n.TopOf(r) != r || grouped[r] || grouped[n.TopOf(w.Owner)]:
+		case n.NeverSleeps(r):
+			left = append(left, &Refusal{fmt.Sprintf("%s has %s: %s", r, annotation.IdleAfter, annotation.Never), "remove that annotation"})
+		case why != nil:
+			left = append(left, why)
+		default:
+			left = append(left, &Refusal{fmt.Sprintf("%s has no Service that could wake it", r), fmt.Sprintf(`set %s: "true" on the Namespace`, annotation.Together)})
+		}
+	}
+	return left
+}
+
 // KeptServices returns those whose workloads go on running while a unit sleeps, and whose use the nodes watch for it.
 func (g *Group) KeptServices() (kept []*Service) {
 	for _, s := range g.Namespace.Services {

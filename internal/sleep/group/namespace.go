@@ -27,6 +27,9 @@ type Objects struct {
 	PolicyDoubt   error
 	// Settings is nil if the Namespace could not be read. Each Service then keeps the defaults that it has stored.
 	Settings *Settings
+	// An Index sets these two for a component. LeavesOutNamespace is set unless the Namespace itself is in it, and
+	// HasOtherGroups if a Service outside it has a record.
+	LeavesOutNamespace, HasOtherGroups bool
 	// Pods has all of the namespace, if PodsListed is set. They are listed only where a group has a PodList.
 	Pods       []*Pod
 	PodsListed bool
@@ -85,6 +88,8 @@ type Namespace struct {
 	users map[workload.Ref][]*Service
 	// unserved has, in order, the CronJobs that a unit suspends and the workloads that none of its members serves.
 	unserved []workload.Ref
+	// goesByWindows is set for a unit that has no member, and that its weekly windows would wake.
+	goesByWindows bool
 	// jobs has, in order, a unit's Jobs and its other CronJobs.
 	jobs []*workload.Workload
 	// peers has, in order, the workloads that a headless Service ties to others.

@@ -123,7 +123,8 @@ func (g *Group) podSlice(u *ListedPods, family rules.Family) *discoveryv1.Endpoi
 		},
 		AddressType: discoveryv1.AddressType(family.String()),
 	}
-	if owner := g.Members[0]; !g.IsUnit {
+	if !g.IsUnit {
+		owner := g.Members[0]
 		slice.Labels[annotation.PodsOfLabel] = owner.Name
 		slice.OwnerReferences = owner.asOwner()
 	}

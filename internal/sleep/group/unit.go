@@ -1,6 +1,7 @@
 package group
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
@@ -11,21 +12,40 @@ import (
 var UnitRef = ServiceRef(annotation.UnitName)
 
 func (n *Namespace) findUnserved() {
-	if !slices.ContainsFunc(n.Services, (*Service).InUnit) {
+	hasMember := slices.ContainsFunc(n.Services, (*Service).InUnit)
+	d := n.defaults
+	n.goesByWindows = !hasMember && d.Together && d.IdleAfter > 0 && d.Awake.Repeats() && !d.Observe && annotation.Unknown(nil, n.objects.Settings.Defaults) == nil
+	if !hasMember && !n.goesByWindows {
 		return
+	}
+	// With no Service there is no use to go by, so the windows say when work is wanted.
+	suspendsByDefault := annotation.No
+	if n.goesByWindows {
+		suspendsByDefault = annotation.Yes
 	}
 	for _, w := range n.ordered {
 		switch r := n.TopOf(w.Ref()); {
 		case n.isJobOfUnit(w):
 			n.jobs = append(n.jobs, w)
 		case !n.maySleep(r):
-		case w.Kind == workload.CronJob && n.TreatmentOf(r).SuspendsCronJobs != annotation.Yes:
+		case w.Kind == workload.CronJob && cmp.Or(n.TreatmentOf(r).SuspendsCronJobs, suspendsByDefault) == annotation.No:
 			n.jobs = append(n.jobs, w)
 		case !n.isServed(r) && (w.HasPods() || w.Kind == workload.CronJob || n.isOnlyScalable(r)):
 			n.unserved = append(n.unserved, r)
 		}
 	}
 	n.unserved = workload.Distinct(n.unserved)
+}
+
+// UnwatchedService returns a headless Service whose clients no node would see, as a unit with no member has none watch
+// its pods. It returns nil if there is none.
+func (g *Group) UnwatchedService() *Service {
+	for _, s := range g.Bystanders {
+		if g.WindowsOnly != nil && s.Headless && !s.hasOnlyPortsIgnoredBy(g.policyOfHeadless(s)) {
+			return s
+		}
+	}
+	return nil
 }
 
 // isServed reports whether a workload is behind a Service that can hold a connection.

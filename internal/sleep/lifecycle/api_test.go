@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -85,6 +86,9 @@ type api struct {
 	metricsErr error
 	// inspections counts the requests for that.
 	inspections int
+	// clients has the pod with each address, in any namespace. podSearches counts the requests for one.
+	clients     map[netip.Addr]string
+	podSearches int
 }
 
 func newAPI() *api {
@@ -330,6 +334,12 @@ func (a *api) do(action request.Action) request.Result {
 	}
 	if r, ok := action.Request.(request.Inspect); ok {
 		result.Inspection = a.inspect(r)
+	}
+	if r, ok := action.Request.(request.FindPod); ok {
+		a.podSearches++
+		if pod := a.clients[r.IP]; r.Everywhere || strings.HasPrefix(pod, namespace+"/") {
+			result.Pod = pod
+		}
 	}
 	if r, ok := action.Request.(request.ReadPodOwners); ok {
 		result.PodOwners = []workload.Ref{a.podOwners[r.Service]}

@@ -20,6 +20,7 @@ func (s *step) finish() *Outcome {
 	s.writes = s.wantedWrites()
 	s.saveRecord()
 	s.readPodOwners()
+	s.findWakersPod()
 	for _, service := range s.Services {
 		s.memoryOf(service).waking = service.State.Phase == annotation.Waking
 	}

@@ -71,14 +71,20 @@ func (s *step) yield() {
 		s.undone = 0
 	}
 	wake := wakeRequest{cause: "something else scaled it up", byOthers: true}
-	if i := slices.IndexFunc(s.Members, func(m *group.Service) bool { return m.Policy.IdleAfter > 0 }); i >= 0 && s.undone >= fightLength {
-		wake.keepAwakeUntil = record.Time(s.clock.Now.Add(laterBackOff))
-		if s.undone == fightLength {
-			wake.keepAwakeUntil = record.Time(s.clock.Now.Add(firstBackOff))
-		}
-		s.event(s.Members[i], corev1.EventTypeWarning, ScaledUpByOthers, fmt.Sprintf(
-			"Something else has scaled it up soon after %d sleeps in a row, so it stays awake until %s. Have that tool leave replicas alone, and remove the annotation %s",
-			s.undone, wake.keepAwakeUntil.Format(time.RFC3339), annotation.AwakeUntil))
+	until := record.Time(s.clock.Now.Add(laterBackOff))
+	if s.undone == fightLength {
+		until = record.Time(s.clock.Now.Add(firstBackOff))
+	}
+	message := fmt.Sprintf("Something else has scaled it up soon after %d sleeps in a row, so it stays awake until %s. Have that tool leave replicas alone",
+		s.undone, until.Format(time.RFC3339))
+	switch i := slices.IndexFunc(s.Members, func(m *group.Service) bool { return m.Policy.IdleAfter > 0 }); {
+	case s.undone < fightLength:
+	case i >= 0:
+		wake.keepAwakeUntil = until
+		s.event(s.Members[i], corev1.EventTypeWarning, ScaledUpByOthers, message+", and remove the annotation "+annotation.AwakeUntil)
+	case s.WindowsOnly != nil: // it has no Service to bear that annotation
+		s.idle.Restart(until)
+		s.event(nil, corev1.EventTypeWarning, ScaledUpByOthers, message)
 	}
 	s.requestWake(wake)
 }

@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"errors"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -47,6 +48,8 @@ type benchNode struct {
 	cannotHold []string
 	// used has the Services that it sees in use.
 	used map[string]bool
+	// client is whose use that is.
+	client netip.Addr
 }
 
 func newBench(t testing.TB) *bench {
@@ -90,7 +93,7 @@ func (b *bench) reportOf(name string, n *benchNode) report.Report {
 		case slices.Contains(n.cannotHold, service):
 			r.Services[namespace+"/"+service] = report.Service{Quiet: watched, CannotHold: true}
 		case n.used[service]:
-			r.Services[namespace+"/"+service] = report.Service{Used: true}
+			r.Services[namespace+"/"+service] = report.Service{Used: true, Client: n.client}
 		case b.nodeOf(service) == name && b.isReady(service):
 			r.Services[namespace+"/"+service] = report.Service{Quiet: watched}
 		}

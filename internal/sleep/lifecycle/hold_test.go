@@ -62,7 +62,7 @@ func (c holdCase) resolve(t *testing.T) (*group.Namespace, *group.Service) {
 	var o group.Objects
 	o.Add(w)
 	o.Add(fromYAML[corev1.Service](t, `{metadata: {name: web, `+cmp.Or(c.own, asksForPage)+`}, spec: {clusterIP: 10.96.0.1, selector: {app: web}, ports: [`+ports+`]}}`))
-	o.Add(group.OfNamespace(fromYAML[corev1.Namespace](t, `metadata: {`+c.namespace+`}`)))
+	o.Add(group.OfNamespace(fromYAML[corev1.Namespace](t, `metadata: {`+c.namespace+`}`), nil))
 	for i, spec := range c.policies {
 		o.Add(fromYAML[networkingv1.NetworkPolicy](t, fmt.Sprintf("{metadata: {name: p%d}, spec: %s}", i, spec)))
 	}

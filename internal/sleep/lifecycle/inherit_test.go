@@ -7,7 +7,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
@@ -261,13 +260,4 @@ func TestNamespaceDefaults(t *testing.T) {
 			}
 		},
 	})
-}
-
-func TestKubeSystemHasNoDefaults(t *testing.T) {
-	for name, want := range map[string]int{"shop": 1, metav1.NamespaceSystem: 0} {
-		n := group.OfNamespace(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{annotation.IdleAfter: "1m", "other": "x"}}})
-		if len(n.Defaults) != want || n.Refused != (want == 0) {
-			t.Errorf("%+v", n)
-		}
-	}
 }

@@ -9,7 +9,6 @@ package lifecycle
 
 import (
 	"maps"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -51,8 +50,9 @@ type Input struct {
 
 // A Call asks for a Service's pods. It is only a hint: anyone in the namespace can write a NeedPods Event.
 type Call struct {
+	// Service is the name of a group, for one that has no member.
 	Service string
-	Client  netip.Addr
+	record.Connection
 	// Listed is set for an Event that was there before the controller started, and At is its time.
 	Listed bool
 	At     time.Time
@@ -87,7 +87,7 @@ type Outcome struct {
 	WakeTimeouts int
 }
 
-// An Event is for a Service's owner. One with no Service is only logged.
+// An Event is for a Service's owner. One with no Service is about its group's Subject, or else about the Namespace.
 type Event struct {
 	Service *corev1.Service
 	// Type is corev1.EventTypeNormal or corev1.EventTypeWarning.
@@ -115,6 +115,8 @@ const (
 	FrontEndCannotWake Reason = "FrontEndCannotWake"
 	NeedsRelay         Reason = "NeedsRelay"
 	CannotProbe        Reason = "CannotProbe"
+	NoEffect           Reason = "NoEffect"
+	KeepsRunning       Reason = "KeepsRunning"
 )
 
 // Machines has the memory of some groups, by the names of their records.
@@ -151,6 +153,8 @@ func Decide(in Input, machines Machines) Decision {
 	for _, call := range in.Calls {
 		if service := namespace.Service(call.Service); service != nil && service.Group != nil {
 			byGroup[service.Group].takeCall(service, call)
+		} else if i := slices.IndexFunc(groups, func(g *group.Group) bool { return g.Name == call.Service && g.WindowsOnly != nil }); i >= 0 && in.ByHand {
+			all[i].requestWake(wakeRequest{cause: askedToWake, urgent: true})
 		}
 	}
 	all.advance()

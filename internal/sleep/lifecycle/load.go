@@ -164,7 +164,7 @@ func (s *step) loadAnnotations() {
 		s.loadSavings(service.State.Savings)
 		switch m := s.memoryOf(service); {
 		case service.State.Phase == annotation.Waking && !m.waking:
-			s.requestWake(wakeRequest{cause: "it was asked to wake", service: service.Name, urgent: true})
+			s.requestWake(wakeRequest{cause: askedToWake, service: service.Name, urgent: true})
 		case service.State.Phase == annotation.Requested && m.requestVersion != service.ResourceVersion && !s.in.ByHand:
 			m.requestVersion, s.sleepRequested = service.ResourceVersion, true
 		}

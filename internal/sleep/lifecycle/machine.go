@@ -42,6 +42,7 @@ type Machine struct {
 	// restoreBegan is when the last wake did. scaledUp has the workloads that it has scaled, until an Event has told of them.
 	restoreBegan time.Time
 	scaledUp     workload.Counts
+	podSearch    podSearch
 	// revisions is as in record.Spec. It is replaced, and never changed.
 	revisions map[string]string
 	// undone counts the sleeps in a row that something else has soon undone.
@@ -163,6 +164,9 @@ func (s *step) applyResult(r request.Result) {
 		return
 	case request.ReadPodOwners:
 		s.applyPodOwners(sent, r)
+		return
+	case request.FindPod:
+		s.applyWakersPod(sent, r)
 		return
 	case request.Inspect:
 		if r.Err == nil && s.spec.Phase == record.Awake {

@@ -102,9 +102,10 @@ func TestTheRecord(t *testing.T) {
 				return fmt.Sprint(meta.IsStatusConditionTrue(status, "Awake"), meta.IsStatusConditionTrue(status, "Asleep"))
 			}
 			asleep := conditions()
-			b.calls = []Call{{Service: "web", Client: netip.MustParseAddr("10.244.1.7")}}
+			b.calls = []Call{{Service: "web", Connection: record.Connection{Client: netip.MustParseAddr("10.244.1.7")}}}
 			b.after(0).podsFollow()
-			if got := fmt.Sprint(asleep, conditions(), b.records["web"].Status.LastWake); got != "false truetrue false{2026-01-01 00:01:00 +0000 UTC a connection is waiting 10.244.1.7 }" {
+			if got := fmt.Sprint(asleep, conditions(), b.records["web"].Status.LastWake); got != "false truetrue false"+
+				"{2026-01-01 00:01:00 +0000 UTC a connection is waiting web {10.244.1.7  } 2026-01-01 00:00:00 +0000 UTC it was unused for 10m0s }" {
 				b.t.Error(got)
 			}
 		},

@@ -43,6 +43,34 @@ func TestSchedules(t *testing.T) {
 				b.t.Errorf("it closes at %d", got)
 			}
 		},
+		"a weekly window alone keeps office hours": func(b *bench) {
+			b.annotate("web", "idle-after=", "awake=Thu 08:00-19:00 UTC")
+			b.asleep()
+			b.has("web=0").call("web").podsFollow().after(9 * time.Minute).has("web=3").after(time.Minute).podsFollow().has("web=0")
+			b.runTo(1, 1, 8, 0).podsFollow().runTo(1, 1, 18, 59).has("web=3").after(time.Minute).has("web=0")
+		},
+		"so it does on a Namespace": func(b *bench) {
+			b.annotate("web", "idle-after=")
+			b.annotateNamespace("awake=Thu 08:00-19:00 UTC")
+			b.asleep()
+			b.has("web=0").runTo(1, 1, 8, 0).has("web=3")
+		},
+		"beside unidle it leaves the scaling down to others": func(b *bench) {
+			b.annotate("web", "idle-after=", "unidle=true", "awake=Thu 08:00-19:00 UTC")
+			b.after(time.Hour).has("web=3").says("awake: it has no idle-after")
+		},
+		"a Service with only a window still follows another of its workload": func(b *bench) {
+			b.annotate("web", "idle-after=2h")
+			b.addService("admin", "web", "awake=Thu 08:00-19:00 UTC")
+			b.used["admin"] = true
+			b.after(time.Minute).used["admin"] = false
+			b.after(time.Hour).has("web=3").inherits("admin", `{"hold":"relay","idle-after":"2h"}`)
+			b.after(time.Hour).has("web=0")
+		},
+		"a window that comes once opts nothing in": func(b *bench) {
+			b.annotate("web", "idle-after=", "hold=", "awake=2026-03-01T08:00:00Z/2026-03-02T18:00:00Z")
+			b.after(time.Hour).warns("the annotation wakeproxy.io/awake has no effect, because the Service has not opted in").has("web=3")
+		},
 		"a bad one wakes it": func(b *bench) {
 			b.asleep()
 			b.annotate("web", "awake=weekdays")

@@ -148,7 +148,22 @@ func (s *step) beginSleep(counts workload.Counts, forced bool) {
 	}
 	s.spec = record.Spec{Phase: record.Settling, IdledAt: at, Forced: forced, Stopping: s.spec.Stopping}
 	s.restore, s.sleep, s.sleepRequested, s.status.LastRefusal = counts, s.newSleep(), false, record.Refusal{}
-	s.sleep.begunHere, s.inspector = true, blocker.Inspector{}
+	s.sleep.begunHere, s.inspector, s.status.SleepCause = true, blocker.Inspector{}, s.sleepCause(s.Policies()...)
+}
+
+// sleepCause completes "because". It goes by the longest idle-after of some policies.
+func (s *step) sleepCause(policies ...*annotation.Policy) string {
+	switch {
+	case s.spec.Forced:
+		return "it was asked to sleep"
+	case s.WindowsOnly != nil:
+		return "no window was open"
+	}
+	var longest time.Duration
+	for _, policy := range policies {
+		longest = max(longest, policy.IdleAfter)
+	}
+	return fmt.Sprintf("it was unused for %v", longest)
 }
 
 // countsToRecord adds the present counts to those that are recorded, which stand for the workloads at zero. A kind
@@ -210,6 +225,9 @@ func (s *step) sleepsWithGroup(service *group.Service) bool {
 
 // isHeld reports whether every node has had this sleep of every member in its rules for a whole scan.
 func (s *step) isHeld() bool {
+	if s.WindowsOnly != nil {
+		return true
+	}
 	var latest report.ServiceVersion
 	for _, m := range s.Members {
 		if !s.sleepsWithGroup(m) {
@@ -279,6 +297,9 @@ func (s *step) stopWorkloads() {
 }
 
 func (s *step) fallAsleep() {
+	if s.WindowsOnly != nil {
+		s.event(nil, corev1.EventTypeNormal, FellAsleep, fmt.Sprintf("Stopped %s, because %s", strings.Join(namesOf(s.restore.Refs()), " and "), s.status.SleepCause))
+	}
 	for _, m := range s.Members {
 		if s.sleepsWithGroup(m) {
 			s.announceSleep(m)
@@ -289,10 +310,7 @@ func (s *step) fallAsleep() {
 }
 
 func (s *step) announceSleep(service *group.Service) {
-	cause := fmt.Sprintf("it was unused for %v", service.Policy.IdleAfter)
-	if s.spec.Forced {
-		cause = "it was asked to sleep"
-	}
+	cause := s.sleepCause(service.Policy)
 	if s.IsUnit {
 		cause += "; the rest of its unit sleeps with it"
 	}

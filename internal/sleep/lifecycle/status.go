@@ -2,7 +2,6 @@ package lifecycle
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -43,7 +42,8 @@ func (s *step) describe() {
 	for _, b := range s.blockers {
 		status.Blockers = append(status.Blockers, b.Blocker)
 	}
-	reasons := slices.DeleteFunc(append(s.reasons(), s.warnOfUnmetSettings()...), func(reason string) bool { return reason == "" })
+	status.Warnings, status.Settings = s.findWarnings(), s.Settings()
+	reasons := slices.DeleteFunc(append(s.reasons(), s.briefWarnings()...), func(reason string) bool { return reason == "" })
 	status.Reason = record.Line(strings.Join(reasons, "; "))
 	s.describeServices()
 	s.warnOfBlockers()
@@ -92,9 +92,6 @@ func (s *step) reasons() (parts []string) {
 		parts = []string{"it had no ready pod when it was last up, so its probes get 503"}
 	default:
 		parts = []string{first}
-	}
-	for _, why := range s.KeptRunning() {
-		parts = append(parts, why.Cause+", so it keeps running", why.Remedy)
 	}
 	return parts
 }
@@ -150,6 +147,9 @@ func (s *step) describeServices() {
 		}
 		windows = append(windows, service.Policy.Awake...)
 	}
+	if s.WindowsOnly != nil {
+		status.Frees, windows = s.frees(s.Unserved, counted), append(windows, s.WindowsOnly.Awake...)
+	}
 	for _, r := range s.Annotatable() {
 		windows = append(windows, s.WindowsOf(r)...)
 	}
@@ -174,62 +174,4 @@ func (s *step) frees(refs []workload.Ref, counted map[workload.Ref]bool) (freed 
 		freed = freed.Plus(each, max(s.restore[r], s.replicas(r)))
 	}
 	return freed
-}
-
-// unmetSettings has a row for each thing that an owner can ask of the nodes, and that they may be unable to do.
-var unmetSettings = []struct {
-	reason Reason
-	why    func(*group.Namespace, *group.Service) error
-}{
-	{NeedsRelay, (*group.Namespace).LacksRelay},
-	{CannotProbe, (*group.Namespace).CannotProbe},
-}
-
-// warnOfUnmetSettings warns each member, and returns the first message of each kind for the status.
-func (s *step) warnOfUnmetSettings() (parts []string) {
-	if s.in.ByHand { // a command reads no policies
-		return nil
-	}
-	for _, setting := range unmetSettings {
-		first := ""
-		for _, m := range s.Members {
-			if err := setting.why(s.Namespace, m); err != nil && (len(m.Uses) > 0 || !s.facts.IsInstalling(m)) {
-				s.warn(m, setting.reason, err.Error())
-				first = cmp.Or(first, s.about(m.Name)+err.Error())
-			}
-		}
-		parts = append(parts, first)
-	}
-	return parts
-}
-
-func (s *step) warnOfBlockers() {
-	meantToSleep := slices.ContainsFunc(s.Members, func(m *group.Service) bool {
-		return m.Policy.IdleAfter > 0 || len(m.Policy.Errors) > 0 || m.Unknown != nil || m.Headless && m.HasSettings()
-	})
-	warnOf := func(b blocker.Blocker, reason Reason) {
-		if service := s.Service(b.Service); service != nil && s.IsMember(service) {
-			s.warn(service, reason, b.String())
-		} else {
-			s.warn(nil, reason, s.explain(b))
-		}
-	}
-	if b := blocker.First(s.blockers, blocker.Warns); b != nil && (meantToSleep || b.Reason == blocker.BadWorkload) && s.spec.Phase == record.Awake {
-		warnOf(*b, SleepRefused)
-	}
-	for _, b := range s.blockers {
-		if b.Reason == blocker.WritesUndone {
-			warnOf(b, WritesUndone)
-		} else if b.Reason == blocker.FrontEnd && slices.ContainsFunc(s.Members, func(m *group.Service) bool { return m.Policy.OptedIn }) {
-			warnOf(b, FrontEndCannotWake)
-		}
-	}
-	for _, service := range s.Members {
-		if m := s.memoryOf(service); m.timeoutUntold {
-			if pods, fresh := s.podsOf(service, slowWake); fresh {
-				m.timeoutUntold = false
-				s.warn(service, WakeTimedOut, withTrouble(fmt.Sprintf("no endpoint became ready within %v of a wake", service.Policy.HoldTimeout), pods))
-			}
-		}
-	}
 }

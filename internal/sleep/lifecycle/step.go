@@ -54,19 +54,23 @@ func (s *step) takeRequests() (changed bool) {
 	return !sameState(s.spec, was)
 }
 
-// findBlockers looks for all in the phases that lead to a sleep, and in the others for those that wake.
-func (s *step) findBlockers() {
+func (s *step) updateFacts() {
 	f := &s.facts
 	f.Spec, f.Unrestored, f.Failure = s.spec, s.unrestored(), s.failure()
 	f.Restore = slices.DeleteFunc(s.restore.Refs(), func(r workload.Ref) bool { return !s.count(r).missingSince.IsZero() })
 	f.UsualWake = s.status.Savings.UsualWake()
 	f.Fight = s.requests.Review(s.clock)
 	f.Running = slices.DeleteFunc(slices.Clone(s.Members), func(m *group.Service) bool { return s.isDown(m) && !m.Ready })
+}
+
+// findBlockers looks for all in the phases that lead to a sleep, and in the others for those that wake.
+func (s *step) findBlockers() {
+	s.updateFacts()
 	if s.spec.Phase != record.Awake && s.spec.Phase != record.Settling {
-		s.blockers = blocker.Find(f, blocker.Wakes)
+		s.blockers = blocker.Find(&s.facts, blocker.Wakes)
 		return
 	}
-	s.blockers = blocker.Find(f, 0)
+	s.blockers = blocker.Find(&s.facts, 0)
 	if s.wouldBeAsleep() {
 		s.blockers = slices.DeleteFunc(s.blockers, func(b blocker.Blocker) bool { return b.Effects&blocker.Doubt != 0 })
 	}

@@ -124,7 +124,8 @@ func (s *step) record() *record.SleepGroup {
 func (s *step) saveRecord() {
 	next := s.record()
 	s.out.Record = next
-	needed := len(s.restore)+len(s.scaledDownByOthers) > 0 || s.spec.Phase != record.Awake && s.spec.Phase != record.Down || slices.ContainsFunc(s.Services, (*group.Service).HasSettings)
+	needed := len(s.restore)+len(s.scaledDownByOthers) > 0 || s.spec.Phase != record.Awake && s.spec.Phase != record.Down || slices.ContainsFunc(s.Services, (*group.Service).HasSettings) ||
+		s.WindowsOnly != nil || s.NoEffect != nil && (s.store.record != nil || s.hasSettledIn())
 	for _, r := range s.Records {
 		if r.ResourceVersion != "" && r.DeletionTimestamp == nil && (!needed || r.Name != s.Name && s.store.hasSpec(next.Spec)) {
 			s.wanted = append(s.wanted, request.Action{Request: request.DeleteRecord{Record: r}, Priority: request.Routine})

@@ -265,7 +265,7 @@ var transitions = map[string]func(*bench){
 	"asleep by OpenShift's tools gets time to be scaled down": func(b *bench) {
 		b.annotate("web", "idle-after=", annotation.OpenShiftIdledAt+"="+start.Format(time.RFC3339))
 		b.after(29*time.Second).did("", "asleep")
-		b.after(time.Second).did("Awake, web: -idled-at", "awake")
+		b.after(time.Second).did("Awake, web: -idled-at, NoEffect", "awake")
 	},
 	"asleep has its workload restored when the Service goes": func(b *bench) {
 		b.asleep()

@@ -142,6 +142,8 @@ func TestUnits(t *testing.T) {
 		"without its annotations nothing is left": func(b *bench) {
 			b.asUnit().asleep()
 			b.defaults = nil
+			b.annotateWorkload("cron")
+			b.annotateWorkload("retired")
 			b.after(0).podsFollow().after(time.Minute).has(unitUp).nothingIsWritten()
 		},
 		"the counts outlast any one Service": func(b *bench) {

@@ -3,7 +3,6 @@ package lifecycle
 import (
 	"cmp"
 	"fmt"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -29,13 +28,15 @@ const (
 	callStands = 40 * time.Second
 )
 
+const askedToWake = "it was asked to wake"
+
 // A wakeRequest is one reason to wake.
 type wakeRequest struct {
 	// cause completes "because".
 	cause string
 	// service is the one whose pods are asked for, or "" if the request is for the group as it was.
-	service string
-	client  netip.Addr
+	service    string
+	connection record.Connection
 	// urgent is set if a client or a person waits.
 	urgent bool
 	// isCall is set for a held connection. It waits for a sleep that was asked for by hand, which a busy Service would otherwise never get.
@@ -71,9 +72,9 @@ func (s *step) takeCall(service *group.Service, call Call) {
 	if !service.CanBeCalled() || call.Listed && !ofThisSleep {
 		return
 	}
-	r := wakeRequest{cause: "a connection is waiting", service: service.Name, client: call.Client, urgent: true, isCall: !s.in.ByHand}
+	r := wakeRequest{cause: "a connection is waiting", service: service.Name, connection: call.Connection, urgent: true, isCall: !s.in.ByHand}
 	if s.in.ByHand {
-		r.cause = "it was asked to wake"
+		r.cause = askedToWake
 	}
 	s.requestWake(r)
 }
@@ -151,7 +152,8 @@ func (s *step) wakeDependencies(r wakeRequest, called *group.Service) {
 		for _, dependency := range m.Dependencies {
 			other := s.others[dependency.Group]
 			if other != nil && dependency.CanBeCalled() && (!r.keepsIdleTime || other.spec.Phase == record.Asleep) {
-				other.requestWake(wakeRequest{cause: "it wakes with Service " + m.Name, service: dependency.Name, client: r.client, urgent: r.urgent, isCall: !s.in.ByHand})
+				client := record.Connection{Client: r.connection.Client, Pod: r.connection.Pod}
+				other.requestWake(wakeRequest{cause: "it wakes with Service " + m.Name, service: dependency.Name, connection: client, urgent: r.urgent, isCall: !s.in.ByHand})
 			}
 		}
 	}
@@ -167,7 +169,7 @@ func (s *step) beginWake(r wakeRequest) {
 		s.undone = 0
 	}
 	if !r.awaitsAll || s.status.LastWake.At.Before(s.spec.IdledAt) {
-		s.status.LastWake = record.Wake{At: record.Time(now), Cause: record.Line(r.cause), Client: r.client.WithZone("")}
+		s.recordWake(r)
 	}
 	if s.spec.Phase == record.Settling && !s.spec.Stopping {
 		// Nothing has been stopped. A workload that is at zero all the same is restored.

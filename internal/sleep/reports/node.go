@@ -55,6 +55,9 @@ func NodeOf(n *corev1.Node, withoutAgent labels.Selector) *Node {
 	return out
 }
 
+// MustReport reports whether the node is ready, and is meant to run an agent.
+func (n *Node) MustReport() bool { return n.mustReport }
+
 // seenAt sets readySince. A clock that is ahead must not give a node more time for its first report.
 func (n *Node) seenAt(now time.Time, before *Node) {
 	switch {

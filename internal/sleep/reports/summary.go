@@ -109,6 +109,16 @@ func (s *Summary) noteObstacle(n *Node, obstacle string) {
 	}
 }
 
+// Diagnose says why one node keeps Services awake, or returns nil. Its report may be nil.
+func Diagnose(n *Node, r *Report, now time.Time) error {
+	n.seenAt(now, nil)
+	s := emptySummary()
+	if s.add(n, r, now); s.fault == noFault && s.obstacle == "" {
+		return nil
+	}
+	return s.Problem("")
+}
+
 // Obstacle says why some node could wake no Service at all, or returns nil.
 func (s Summary) Obstacle() error {
 	if s.obstacle == "" {

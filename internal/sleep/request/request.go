@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/maphash"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -147,6 +148,18 @@ func (r Inspect) identity() identity {
 	return identity{subject: subject{workload.Ref{Kind: schema.GroupKind{Kind: "Pod"}}, true}}
 }
 
+// FindPod looks for the pod that had an address at a time, in the group's namespace or in all.
+type FindPod struct {
+	IP         netip.Addr
+	At         time.Time
+	Everywhere bool
+}
+
+func (r FindPod) String() string { return "finding the pod of the client " + r.IP.String() }
+func (r FindPod) identity() identity {
+	return identity{subject: subject{workload.Ref{Kind: schema.GroupKind{Kind: "Client"}}, true}}
+}
+
 // WriteSlice creates a slice or, if it has a resourceVersion, replaces it.
 type WriteSlice struct{ Slice *discoveryv1.EndpointSlice }
 
@@ -256,6 +269,8 @@ type Result struct {
 	Inspection group.Inspection
 	// PodOwners is the answer to a ReadPodOwners.
 	PodOwners []workload.Ref
+	// Pod is the answer to a FindPod, as namespace/name, or "".
+	Pod string
 }
 
 // ErrWithdrawn is the result of an action that was still waiting for its turn when its group was decided again.

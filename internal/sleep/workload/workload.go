@@ -168,7 +168,7 @@ func refTo(apiVersion, kind, name string) Ref {
 // withoutPods takes the annotations of the workload's templates.
 func withoutPods(m metav1.Object, kind schema.GroupKind, replicas int32, templates ...map[string]string) *Workload {
 	return &Workload{
-		ObjectMeta:     metav1.ObjectMeta{Namespace: m.GetNamespace(), Name: m.GetName(), ResourceVersion: m.GetResourceVersion()},
+		ObjectMeta:     metav1.ObjectMeta{Namespace: m.GetNamespace(), Name: m.GetName(), UID: m.GetUID(), ResourceVersion: m.GetResourceVersion()},
 		Kind:           kind,
 		Replicas:       replicas,
 		Owner:          OwnerOf(m),

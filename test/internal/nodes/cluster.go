@@ -136,6 +136,7 @@ func (c *Cluster) startControlPlane(t lab.T) {
 		"--use-service-account-credentials", "--root-ca-file=pki/ca.crt", "--service-account-private-key-file=pki/sa.key",
 		"--flex-volume-plugin-dir=flexvolume")
 	start("kube-scheduler", "--kubeconfig=scheduler.conf", "--leader-elect=false", "--secure-port=0")
+	c.kubeadm(t, "init", "phase", "upload-config", "kubeadm", "--kubeconfig", c.Admin)
 	c.Kubectl(t, "", "create", "clusterrolebinding", "kubelet-client", "--clusterrole=system:kubelet-api-admin", "--user=kube-apiserver-kubelet-client")
 }
 

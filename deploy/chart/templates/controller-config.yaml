@@ -2,8 +2,10 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: wakeproxy-kinds
+  name: wakeproxy-controller
   namespace: kube-system
 data:
+  namespace-defaults.yaml: |
+    {{- toYaml .Values.namespaceDefaults | nindent 4 }}
   kinds.yaml: |
     {{- include "wakeproxy.kinds" . | nindent 4 }}

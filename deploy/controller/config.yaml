@@ -1,11 +1,13 @@
-# make manifests generates this file from deploy/chart/templates/controller-kinds.yaml.
+# make manifests generates this file from deploy/chart/templates/controller-config.yaml.
 # The controller reads this as it starts. Its role and its admission policy must have each kind too.
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: wakeproxy-kinds
+  name: wakeproxy-controller
   namespace: kube-system
 data:
+  namespace-defaults.yaml: |
+    []
   kinds.yaml: |
     Backup.postgresql.cnpg.io:
       enabled: true

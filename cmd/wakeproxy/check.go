@@ -1,0 +1,151 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"sigs.k8s.io/yaml"
+
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/check"
+)
+
+// The exit statuses of check, beside 0, and 1 for an error.
+const foundProblems, couldNotCheckAll = 2, 3
+
+func checkCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "check [-n NAMESPACE]",
+		Short: "Say whether a cluster or a namespace is fit to sleep",
+		Long: `Check changes nothing, and works before the install too.
+
+For the cluster it finds the proxy and the network plugin, the mode that fits, and the values to install with. Once
+wakeproxy is installed, it checks that too.
+
+With -n it says what would sleep together if that namespace opted in, what would stay up and why, how each Service
+would be held, and what a sleep would free.
+
+The exit status is 0 if it finds no problem, 2 if it finds one, and 3 if it finds none but may not read all that it needs.`,
+		Example: `  wakeproxy check
+  wakeproxy check -o values >values.yaml
+  wakeproxy check -n shop
+  wakeproxy check -n preview-42 --assume together=true -o json`,
+		Args: cobra.NoArgs,
+	}
+	assume := cmd.Flags().StringArray("assume", nil, "with -n, go as if the Namespace had this `annotation`, such as together=true; repeatable")
+	output := addFormatFlag(cmd, valuesFormat)
+	withCluster(cmd, time.Minute, func(ctx context.Context, s *session, _ []string) error {
+		assumed := annotation.Defaults{}
+		for _, text := range *assume {
+			name, value, ok := strings.Cut(text, "=")
+			if !ok || s.named == "" {
+				return fmt.Errorf("--assume is %q; want -n, and an annotation such as together=true", text)
+			}
+			assumed[annotation.InFull(name)] = value
+		}
+		report, err := s.check(ctx, assumed)
+		if err != nil {
+			return err
+		}
+		switch *output {
+		case jsonFormat:
+			err = printJSON(cmd.OutOrStdout(), report)
+		case valuesFormat:
+			err = errors.Join(printReport(cmd.ErrOrStderr(), report), printValues(cmd.OutOrStdout(), report))
+		default:
+			err = printReport(cmd.OutOrStdout(), report)
+		}
+		switch problems := report.Count(check.Problem); {
+		case err != nil:
+			return err
+		case problems > 0:
+			return exitError{errors.New("found " + counted(problems, "problem")), foundProblems}
+		case report.Count(check.Unknown) > 0:
+			return exitError{errors.New("found no problem, but could not check everything"), couldNotCheckAll}
+		}
+		return nil
+	})
+	return cmd
+}
+
+func (s *session) check(ctx context.Context, assumed annotation.Defaults) (*check.Report, error) {
+	if s.named == "" {
+		return s.CheckCluster(ctx)
+	}
+	return s.CheckNamespace(ctx, s.named, assumed)
+}
+
+func printReport(out io.Writer, report *check.Report) error {
+	p := newPage(out)
+	if report.Cluster != nil {
+		printFit(p, report.Cluster)
+	} else {
+		printForecast(p, report.Namespace)
+	}
+	var rows [][]string
+	for _, f := range report.Findings {
+		if rows = append(rows, []string{string(f.Level), f.Message}); f.Remedy != "" {
+			rows = append(rows, []string{"", "remedy: " + f.Remedy})
+		}
+	}
+	p.section("Findings", rows)
+	if fit := report.Cluster; fit != nil && !fit.Installed && fit.Values != nil {
+		fmt.Fprint(p, "\nInstall the chart with these values, which -o values prints alone:\n\n")
+		if err := printValues(p, report); err != nil {
+			return err
+		}
+	}
+	return p.Flush()
+}
+
+func printValues(out io.Writer, report *check.Report) error {
+	if report.Cluster == nil || report.Cluster.Values == nil {
+		return errors.New("there are no values to install with")
+	}
+	values, err := yaml.Marshal(report.Cluster.Values)
+	if err == nil {
+		_, err = out.Write(values)
+	}
+	return err
+}
+
+func printFit(p page, fit *check.Fit) {
+	const notKnown = "not known"
+	p.field("Kubernetes", fit.Kubernetes)
+	p.field("Proxy", cmp.Or(fit.Proxy.String(), notKnown))
+	p.field("Network plugin", cmp.Or(strings.Join(fit.NetworkPlugins, ", "), notKnown))
+	p.field("Mode that fits", cmp.Or(string(fit.Mode), notKnown))
+	if fit.Installed {
+		p.field("Installed", "yes")
+	}
+}
+
+func printForecast(p page, forecast *check.Forecast) {
+	p.field("Namespace", forecast.Name)
+	p.field("Assumed", strings.Join(forecast.Assumed, ", "))
+	p.field("A sleep frees", describeResources(forecast.Frees))
+	for _, g := range forecast.Groups {
+		var rows [][]string
+		for _, s := range g.Services {
+			held := "not held"
+			if s.Hold != "" {
+				held = "hold: " + s.Hold
+			}
+			rows = append(rows, []string{"Service " + s.Name, cmp.Or(strings.Join(s.Targets, ", "), none), held})
+		}
+		for _, name := range g.OtherWorkloads {
+			rows = append(rows, []string{"no Service", name})
+		}
+		heading := "These would sleep together, and free " + describeResources(g.Frees)
+		if !g.Sleeps {
+			heading = "These would stay up, as the findings say"
+		}
+		p.section(heading, rows)
+	}
+}

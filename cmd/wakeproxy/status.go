@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/record"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/client"
 	"github.com/wakeproxy/wakeproxy/rules"
 )
@@ -152,6 +153,7 @@ func (v statusView) changes() func([]*client.Group) error {
 		}
 		if lines == nil {
 			lines = v.newTable(changed)
+			lines.widen("STATE", len(record.Settling))
 		}
 		return lines.print(v.out, changed)
 	}

@@ -51,6 +51,11 @@ func (v statusView) newTable(rows []client.Status) *table {
 	return t
 }
 
+// widen makes room in a column for cells that are yet to come.
+func (t *table) widen(heading string, width int) {
+	t.columns[slices.IndexFunc(t.columns, func(c column) bool { return c.heading == heading })].width = width
+}
+
 func (t *table) print(out io.Writer, rows []client.Status) error {
 	var lines [][]string
 	add := func(text func(column) string) {

@@ -180,6 +180,20 @@ var judgingTests = map[string]func(*tenant){
 			return lab.Equal("what is left", n.placeholders()+n.annotations("web")[annotation.UnidleTargets], "")
 		})
 	},
+	"a client of another namespace that has no Service is named": func(n *tenant) {
+		other := n.tenant(n.t)
+		pod := other.podOnNode1("job")
+		n.deploy(lab.Deployment("web", 1, map[string]string{lab.OnNode: "node2"}))
+		n.awaitPods("web", 1)
+		address := n.service("web", "web", annotation.IdleAfter, "1h")
+		n.run("idle", "web")
+		n.awaitWebHeld()
+		client := lab.Client{Host: n.Nodes[0].Endpoints, From: netip.MustParseAddr(pod.Status.PodIP)}
+		lab.Must(n.t, client.Patient().Try(lab.TCP, lab.At(address)).Is(lab.Answered))
+		lab.Eventually(n.t, func() error {
+			return lab.Has(n.run("status", "web"), fmt.Sprintf("from %s (%s/%s) to port 80/tcp", pod.Status.PodIP, other.namespace, pod.Name))
+		})
+	},
 	"the client that woke it is named": func(n *tenant) {
 		pod := n.podOnNode1("client")
 		n.service("client", "client")

@@ -57,6 +57,9 @@ type Report struct {
 	Services map[string]Service `json:"services,omitempty"`
 	// AlsoUsed has a few of the others, in turn. It only spares the start of a sleep that the node would object to.
 	AlsoUsed map[string]Service `json:"alsoUsed,omitempty"`
+	// Callers has, by Service, a client for which the node has lately called for pods, and whose own pod it does not know.
+	// The Event says the same, but any tenant can write one.
+	Callers map[string]netip.Addr `json:"callers,omitempty"`
 }
 
 // Service is one node's view of one Service.

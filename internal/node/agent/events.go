@@ -21,6 +21,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
+	"github.com/wakeproxy/wakeproxy/internal/node/usage"
 	"github.com/wakeproxy/wakeproxy/proxier/cluster"
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -90,7 +91,7 @@ func (n *notifier) Committed(commit plan.Commit) {
 
 // callByEvent returns an unidler.Config.Call that writes one Event for each call, and updates it for a
 // repeat. It writes directly, because client-go's recorders drop repeats.
-func callByEvent(client typedcorev1.EventsGetter, node string, source *cluster.Source) func(context.Context, unidler.Call) error {
+func callByEvent(client typedcorev1.EventsGetter, node string, source *cluster.Source, callers *usage.Callers) func(context.Context, unidler.Call) error {
 	return func(ctx context.Context, call unidler.Call) error {
 		events := client.Events(call.Service.Namespace)
 		name := fmt.Sprintf("%s.%x", call.Service.Name, call.ID)
@@ -109,6 +110,8 @@ func callByEvent(client typedcorev1.EventsGetter, node string, source *cluster.S
 		// A pod on the host's network shares its address with all else on the node.
 		if pod, found := source.PodAt(call.Client); found && !slices.Contains(host.Addresses(), call.Client) {
 			from, annotations[report.PodAnnotation] = fmt.Sprintf("%s (pod %s)", from, pod), pod.String()
+		} else {
+			callers.Add(call.Service, call.Client, time.Now())
 		}
 		_, err := events.Create(ctx, &corev1.Event{
 			ObjectMeta:     metav1.ObjectMeta{Name: name, Annotations: annotations},

@@ -42,6 +42,7 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 	a.loop = proxier.New(loop)
 
 	var client kubernetes.Interface
+	callers := &usage.Callers{}
 	source, inCluster := loop.Source.(*cluster.Source)
 	if inCluster {
 		client, err = kubernetes.NewForConfig(process.Unthrottled(api))
@@ -49,7 +50,7 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 			return nil, err
 		}
 		a.registry.MustRegister(source.Collectors()...)
-		hold.Call = callByEvent(client.CoreV1(), c.Settings.NodeName, source)
+		hold.Call = callByEvent(client.CoreV1(), c.Settings.NodeName, source, callers)
 	}
 	a.events = newNotifier(ctx, client, c.Settings.NodeName)
 	a.kubeProxy = kubeproxy.New(kubeproxy.Agent{Config: c, InCluster: inCluster, Loop: a.loop, Ports: &a.ports, Registerer: a.registry, Warn: a.events.node})
@@ -78,6 +79,7 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 			Write:          usage.LeaseWriter(client.CoordinationV1(), c.Settings.NodeName, a.loop.Status().NodeUID),
 			CanHold:        a.holder.canHold,
 			Obstacle:       obstacle,
+			Callers:        callers,
 			Release:        process.ThisBuild().Version,
 			SawWindowScale: a.holder.NoteWindowScale,
 		}))

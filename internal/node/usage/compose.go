@@ -18,7 +18,7 @@ const (
 	// entrySize is the most that a Service takes in a report, apart from its name and its client's address.
 	entrySize = len(`"":{"quietMs":999999999999,"used":true,"client":"","cannotHold":true},`)
 	// reserve is for all but the map Services.
-	reserve = 8000
+	reserve = 11_000
 )
 
 // A Finding is what a node knows of one Service that is awake or settles, or that sleeps and that the node cannot hold.
@@ -122,6 +122,11 @@ func (c *Composer) isNews(r report.Report, urgentParts map[string]urgentPart, co
 	}
 	if r.CannotHold != c.last.CannotHold || r.Obstacle != c.last.Obstacle {
 		return true
+	}
+	for service, client := range r.Callers {
+		if c.last.Callers[service] != client {
+			return true
+		}
 	}
 	// Confirms also falls when sleeps end, which nobody needs to hear.
 	return r.Confirms > c.last.Confirms || r.Confirms < c.last.Confirms && !complete

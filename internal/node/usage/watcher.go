@@ -42,6 +42,8 @@ type Config struct {
 	Write func(context.Context, report.Report) error
 	// CanHold reports whether the unidler has its port and its queue.
 	CanHold func() bool
+	// Callers may be nil.
+	Callers *Callers
 	// Release is the agent's version.
 	Release string
 	// Obstacle says why the node's other proxy keeps it from holding, or returns "".
@@ -300,6 +302,7 @@ func (w *Watcher) note(sc *scan, plans []*plan.Plan, failure error, ended time.T
 	age := func(t time.Time) report.Millis { return report.MillisOf(max(0, sc.now.Sub(t))) }
 	r := report.Report{
 		Release:   w.config.Release,
+		Callers:   w.config.Callers.recent(ended),
 		Interval:  report.MillisOf(w.config.Interval),
 		Watched:   age(w.watchingSince),
 		ProxyName: w.config.ProxyName,

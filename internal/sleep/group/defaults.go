@@ -89,7 +89,7 @@ func OfNamespace(o *corev1.Namespace, chart ChartDefaults) *Settings {
 			for key, value := range entry.Defaults {
 				s.Defaults[key], s.Selectors[key] = value, entry.Selector.String()
 			}
-		case s.Unannotated:
+		case s.Unannotated && !entry.Selector.Matches(labels.Set{}): // someone has given it a label, and expects a sleep
 			s.Refusal = Refusal{
 				fmt.Sprintf("the chart's defaults for %s do not apply, because the cluster may depend on a namespace of this name", entry.Selector),
 				"if the cluster does not, annotate the Namespace or its Services",

@@ -38,11 +38,11 @@ func TestWhereANamespaceGetsItsDefaults(t *testing.T) {
 		{"kube-system", "env=production", "", ""},
 		{"kube-system", "env=production", "1m", "refused"},
 		{"kube-system", "env=preview", "", "refused"},
-		{"kube-flannel", "", "", "refused"},
-		{"cnpg-system", "", "", "refused"},
-		{"openshift-dns", "", "", "refused"},
+		{"kube-flannel", "", "", ""},
+		{"cnpg-system", "", "", ""},
+		{"openshift-dns", "", "", ""},
 		{"cert-manager", "env=preview", "", "refused"},
-		{"wakeproxy-nodes", "", "", "refused"},
+		{"wakeproxy-nodes", "", "", ""},
 		{"billing-system", "env=preview", "1m", "idle-after=1m from the Namespace"},
 	} {
 		o := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: c.name, Annotations: map[string]string{"other": "x"}}}

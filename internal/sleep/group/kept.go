@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
@@ -136,6 +138,7 @@ func (n *Namespace) LeftRunning(groups []*Group) (left []*Refusal) {
 			left = append(left, &Refusal{fmt.Sprintf("%s has %s: %s", r, annotation.IdleAfter, annotation.Never), "remove that annotation"})
 		case why != nil:
 			left = append(left, why)
+		case w.Namespace == metav1.NamespaceSystem: // it cannot be a unit
 		default:
 			left = append(left, &Refusal{fmt.Sprintf("%s has no Service that could wake it", r), fmt.Sprintf(`set %s: "true" on the Namespace`, annotation.Together)})
 		}

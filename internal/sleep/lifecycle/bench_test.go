@@ -47,9 +47,8 @@ type benchNode struct {
 	// cannotHold has the Services that it would refuse connections to.
 	cannotHold []string
 	// used has the Services that it sees in use.
-	used map[string]bool
-	// client is whose use that is.
-	client netip.Addr
+	used    map[string]bool
+	callers map[string]netip.Addr
 }
 
 func newBench(t testing.TB) *bench {
@@ -83,7 +82,7 @@ func (b *bench) fleet() reports.View {
 func (b *bench) reportOf(name string, n *benchNode) report.Report {
 	watched := report.MillisOf(b.now.Sub(clock.Later(n.joined, n.restarted)))
 	r := report.Report{Interval: 10_000, Watched: watched, Services: map[string]report.Service{}}
-	r.Obstacle = n.obstacle
+	r.Obstacle, r.Callers = n.obstacle, n.callers
 	r.CannotHold = n.obstacle != ""
 	if !b.behind {
 		r.Confirms = report.ServiceVersion(b.version)
@@ -93,7 +92,7 @@ func (b *bench) reportOf(name string, n *benchNode) report.Report {
 		case slices.Contains(n.cannotHold, service):
 			r.Services[namespace+"/"+service] = report.Service{Quiet: watched, CannotHold: true}
 		case n.used[service]:
-			r.Services[namespace+"/"+service] = report.Service{Used: true, Client: n.client}
+			r.Services[namespace+"/"+service] = report.Service{Used: true}
 		case b.nodeOf(service) == name && b.isReady(service):
 			r.Services[namespace+"/"+service] = report.Service{Quiet: watched}
 		}

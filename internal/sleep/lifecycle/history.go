@@ -10,7 +10,7 @@ import (
 )
 
 // The pod of the client that has woken a group is looked for between these two times after the wake began. kubelet
-// takes a moment to report a new pod's address, and a node to report the client's use.
+// takes a moment to report a new pod's address, and a node to report the client.
 const earliestPodSearch, latestPodSearch = 3 * time.Second, 10 * time.Minute
 
 // A podSearch says where that pod has been looked for.
@@ -38,14 +38,14 @@ func (s *step) recordWake(r wakeRequest) {
 
 // findWakersPod is for a client whose pod its node did not know, as that of a Job. A tenant can name any address in an
 // Event, and must not learn other tenants' pods that way. So other namespaces are searched only for a client that a
-// node has seen.
+// node's report names too.
 func (s *step) findWakersPod() {
 	wake := s.status.LastWake
 	if !wake.Client.IsValid() || wake.Pod != "" || s.in.ByHand || s.clock.Now.Sub(wake.At) > latestPodSearch || s.clock.Within(earliestPodSearch, wake.At) {
 		return
 	}
 	search := inNamespace
-	if slices.ContainsFunc(s.Members, func(m *group.Service) bool { return s.in.Fleet.Services[m.Key()].Last.Client == wake.Client }) {
+	if slices.ContainsFunc(s.Members, func(m *group.Service) bool { return slices.Contains(s.in.Fleet.Services[m.Key()].Callers, wake.Client) }) {
 		search = everywhere
 	}
 	if search > s.podSearch {

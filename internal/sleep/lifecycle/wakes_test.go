@@ -67,18 +67,18 @@ func TestWhoWokeIt(t *testing.T) {
 			b.asleep()
 			b.visit(record.Connection{Client: visitor}).wakerIs("shop/report-x", 1)
 		},
-		"one of another namespace is named only once a node has seen it": func(b *bench) {
+		"one of another namespace is named only once a node has reported it": func(b *bench) {
 			b.clients = map[netip.Addr]string{visitor: "bank/ledger"}
 			b.asleep()
 			b.visit(record.Connection{Client: visitor}).wakerIs("", 1)
-			b.used["web"], b.nodes["node1"].client = true, visitor
+			b.nodes["node1"].callers = map[string]netip.Addr{"shop/web": visitor}
 			b.after(time.Minute).wakerIs("bank/ledger", 2)
 		},
 		"an address of no pod costs two searches at most": func(b *bench) {
 			b.asleep()
 			b.visit(record.Connection{Client: visitor})
-			b.used["web"], b.nodes["node1"].client = true, visitor
-			b.after(time.Hour).wakerIs("", 2)
+			b.nodes["node1"].callers = map[string]netip.Addr{"shop/web": visitor}
+			b.after(9*time.Minute).wakerIs("", 2)
 		},
 	})
 }

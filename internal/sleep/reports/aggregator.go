@@ -5,6 +5,7 @@ package reports
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -23,6 +24,8 @@ type Aggregator struct {
 	// byService has the nodes that list each Service.
 	byService map[string]map[string]*Report
 	lastUses  map[string]toldUse
+	// callers has, for each Service, when a node last told of each client that has called for its pods.
+	callers map[string]map[netip.Addr]time.Time
 
 	summary Summary
 	// summed is the summary as of the last Sum, as are ready and balanced. nodesChanged is set if those are out of date.
@@ -40,7 +43,7 @@ type toldUse struct {
 func NewAggregator() *Aggregator {
 	return &Aggregator{
 		nodes: map[string]*Node{}, reports: map[string]*Report{},
-		byService: map[string]map[string]*Report{}, lastUses: map[string]toldUse{},
+		byService: map[string]map[string]*Report{}, lastUses: map[string]toldUse{}, callers: map[string]map[netip.Addr]time.Time{},
 	}
 }
 
@@ -64,7 +67,7 @@ func (a *Aggregator) SetReport(node string, r *Report, now time.Time) (services 
 	}
 	if r != nil {
 		a.add(node, r, now)
-		services = slices.AppendSeq(services, maps.Keys(r.Services))
+		services = slices.AppendSeq(slices.AppendSeq(services, maps.Keys(r.Services)), maps.Keys(r.Callers))
 		// One that has gone waits for the next Sum, by when its Node has most likely gone too.
 		a.summary.add(a.nodes[node], r, now)
 	}
@@ -89,8 +92,14 @@ func (a *Aggregator) add(node string, r *Report, now time.Time) {
 			}
 		}
 	}
+	for key, client := range r.Callers {
+		if a.callers[key] == nil {
+			a.callers[key] = map[netip.Addr]time.Time{}
+		}
+		a.callers[key][client] = now
+	}
 	kept := *r
-	kept.AlsoUsed = nil
+	kept.AlsoUsed, kept.Callers = nil, nil
 	a.reports[node] = &kept
 	for key := range r.Services {
 		if a.byService[key] == nil {
@@ -129,6 +138,10 @@ func (a *Aggregator) Sum(now time.Time) Change {
 	a.summary = is
 	a.summed = is
 	maps.DeleteFunc(a.lastUses, func(_ string, u toldUse) bool { return now.Sub(u.told) > useMemory })
+	maps.DeleteFunc(a.callers, func(_ string, clients map[netip.Addr]time.Time) bool {
+		maps.DeleteFunc(clients, func(_ netip.Addr, told time.Time) bool { return now.Sub(told) > useMemory })
+		return len(clients) == 0
+	})
 	nodesChanged := a.nodesChanged
 	if nodesChanged {
 		a.listNodes()
@@ -167,7 +180,7 @@ func (a *Aggregator) View(services []string, now time.Time) View {
 }
 
 func (a *Aggregator) evidence(key string, now time.Time) Evidence {
-	e := Evidence{Last: a.lastUses[key].Use}
+	e := Evidence{Last: a.lastUses[key].Use, Callers: slices.Collect(maps.Keys(a.callers[key]))}
 	for name, r := range a.byService[key] {
 		if node := a.nodes[name]; node != nil && node.mustReport || !r.overdue(now) {
 			entry := r.Services[key]

@@ -27,6 +27,8 @@ type Evidence struct {
 	Usage []NodeUsage
 	// Last is the latest use that any node has told of lately, or zero.
 	Last Use
+	// Callers are the clients for which some node has lately called for its pods, in no order.
+	Callers []netip.Addr
 }
 
 // A NodeUsage is what one node reports of one Service.

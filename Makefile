@@ -79,8 +79,9 @@ test-race-unit test-race-lab: export CGO_ENABLED := 1
 test-race-unit:
 	@$(TEST) -race $(CONCURRENT) $(BRIEF)
 
+# TestAFleet mostly starts the command line, which under the race detector would take the cores from the other tests.
 test-race-lab:
-	@$(LAB) -race ./test/controller $(BRIEF)
+	@$(LAB) -race ./test/controller -skip AFleet $(BRIEF)
 	@$(LAB) -race ./test/kernel -skip Serial $(BRIEF)
 
 test-image:

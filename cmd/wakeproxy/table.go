@@ -125,6 +125,9 @@ func cpuOf(r record.Resources) string {
 }
 
 func describeResources(r record.Resources) string {
+	if r.MilliCPU == 0 && r.MemoryBytes == 0 {
+		return counted(r.Pods, "pod")
+	}
 	memory := fmt.Sprint(r.MemoryBytes>>20, "Mi")
 	if r.MemoryBytes >= 10<<30 {
 		memory = fmt.Sprint(r.MemoryBytes>>30, "Gi")

@@ -82,7 +82,7 @@ var fleetTests = map[string]func(*tenant){
 		n.kubectl("", "annotate", "namespace", n.namespace, annotation.IdleAfter+"=2 days")
 		lab.Must(n.t, lab.Has(n.run(1, "idle"), "is not a unit"))
 		n.asPreview()
-		n.awaitStatus("is awake", "48h")
+		n.awaitStatus("namespace/"+n.namespace+" is awake", "48h")
 		lab.Must(n.t, lab.Has(n.run(0, "idle", "--timeout=2m"), "api is asleep", "web is asleep"))
 		n.awaitReplicas("api", 0)
 		lab.Must(n.t, lab.Has(n.run(0, "wake", "namespace/"+n.namespace), "api is waking", "web is waking"))
@@ -115,8 +115,8 @@ var fleetTests = map[string]func(*tenant){
 	},
 	"status -A has a line for each group, and the totals": func(n *tenant) {
 		n.deploy("web")
-		n.expose("web", optsIn...)
 		n.kubectl("", "expose", "deployment/web", "--name=admin", "--port=80", "--labels=tier=front")
+		n.expose("web", optsIn...)
 		n.deploy("db")
 		n.expose("db", annotation.Unidle, "true")
 		n.label("team=totals")
@@ -137,6 +137,11 @@ var fleetTests = map[string]func(*tenant){
 		}
 		suspended("true")
 		batch.awaitStatus("namespace/batch is asleep")
+		batch.kubectl("", "annotate", "namespace", "batch", annotation.Paused+"=true")
+		batch.awaitStatus("it is paused")
+		lab.Must(n.t, lab.Has(batch.run(1, "wake"), "namespace batch cannot wake: it is paused"))
+		batch.kubectl("", "annotate", "namespace", "batch", annotation.Paused+"-")
+		batch.awaitStatus("namespace/batch is asleep: \n")
 		lab.Must(n.t, lab.Has(batch.run(0, "wake", "--wait"), "namespace/batch is awake"))
 		batch.awaitOutput([]string{"status", "namespace/batch"}, "woke", "slept no window was open")
 		suspended("true")

@@ -43,6 +43,7 @@ const (
 	NoEffect      record.Reason = "NoEffect"
 	FrontEnd      record.Reason = "FrontEndCannotWake"
 	BadAnnotation record.Reason = "BadAnnotation"
+	WorkloadLeft  record.Reason = "WorkloadLeft"
 	BadWorkload   record.Reason = "BadWorkloadAnnotation"
 	CannotHold    record.Reason = "NodeCannotHold"
 	NoIdleAfter   record.Reason = "NoIdleAfter"
@@ -80,7 +81,7 @@ var checks = []check{
 	{"NotOptedIn", Absolute | Wakes, anyMember(hasNotOptedIn)},
 	{"NoWorkload", Absolute | Warns, anyMember(hasNoWorkload)},
 	{"AmbiguousWorkload", Absolute | Warns, anyMember(selectsAWorker)},
-	{"WorkloadLeft", Absolute | Wakes | Passes, workloadHasLeft},
+	{WorkloadLeft, Absolute | Wakes, workloadHasLeft},
 	{"TooManyWorkloads", Absolute | Warns, tooManyWorkloads},
 	{"TooManyReplicas", Absolute | Warns, anyWorkload(hasTooManyReplicas)},
 	{"WouldLoseData", Absolute | Warns, anyWorkload(hasHazard)},
@@ -166,7 +167,7 @@ func Find(f *Facts, effects Effect) []Blocker {
 // FindWhileUnused returns the blockers that the group would have if nothing used it, and every node said so.
 func FindWhileUnused(f *Facts) []Blocker {
 	return find(f, func(c check, _ bool) bool {
-		return c.effects&(Absolute|Warns|FromInspection) != 0 || c.reason == NoIdleAfter
+		return c.effects&(Absolute|Warns|FromInspection) != 0 && c.reason != WorkloadLeft || c.reason == NoIdleAfter
 	})
 }
 

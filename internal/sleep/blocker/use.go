@@ -171,6 +171,8 @@ func isWatchedTooBriefly(f *Facts) *finding {
 		return anyRunning(isServiceWatchedTooBriefly)(f)
 	case f.Fleet.Err != nil:
 		return found("%v", f.Fleet.Err)
+	case f.Clock.Before(f.Idle.since):
+		return found("another tool keeps scaling it up, so it stays awake until %s", f.Idle.since.Format(time.RFC3339)).withRemedy("have that tool leave replicas alone")
 	}
 	return f.foundUntil(f.Idle.since.Add(f.idleAfter()), "it was first seen, woke or was rolled out within %v", f.idleAfter())
 }

@@ -151,6 +151,10 @@ func (r *Report) addGroup(f *NamespaceFacts, forecast lifecycle.Forecast) {
 		switch {
 		case b.Reason == blocker.FrontEnd: // each Service's is told below
 			g.Sleeps = false
+		case b.Reason == blocker.NoEffect && forecast.Subject == nil: // the settings may only be assumed
+			if !slices.ContainsFunc(r.Findings, func(told Finding) bool { return told.Message == b.Message }) {
+				r.add(Note, b.Reason, "nothing here could sleep: "+b.Message, b.Remedy)
+			}
 		case b.Effects&blocker.Doubt != 0:
 			r.add(Unknown, b.Reason, b.Message, "run this with the right to list pods and their metrics, or else "+b.Remedy)
 		case slices.Contains(byChoice, b.Reason):

@@ -18,6 +18,7 @@ import (
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/sleep/blocker"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/cluster"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/election"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
@@ -150,7 +151,7 @@ type Choice struct {
 // group that has something to wake, and no Service.
 func (c *Client) Find(ctx context.Context, namespace string, choice Choice) (names []rules.Name, err error) {
 	err = c.eachGroup(ctx, namespace, func(namespace string, g *group.Group) {
-		if choice.Asleep && len(g.Members) == 0 && slices.ContainsFunc(g.Records, hasCounts) {
+		if choice.Asleep && len(g.Members) == 0 && slices.ContainsFunc(g.Records, hasCounts) && !c.isPausedByNamespace(g) {
 			names = append(names, rules.Name{Namespace: namespace, Name: g.Name})
 		}
 		for _, s := range g.Members {
@@ -191,6 +192,16 @@ func (c *Client) ExpandUnits(ctx context.Context, names []rules.Name) (expanded 
 		}
 	}
 	return expanded, nil
+}
+
+// isPausedByNamespace is for a group with no Service. A user who may not read the Namespace goes by the record.
+func (c *Client) isPausedByNamespace(g *group.Group) bool {
+	if g.KnowsNamespace() || c.leaving {
+		return g.WindowsOnly != nil && g.WindowsOnly.Paused
+	}
+	return slices.ContainsFunc(g.Records, func(r *record.SleepGroup) bool {
+		return len(r.Status.Blockers) > 0 && r.Status.Blockers[0].Reason == blocker.Paused && r.Status.Blockers[0].Service == ""
+	})
 }
 
 func hasCounts(r *record.SleepGroup) bool { return len(r.Spec.Restore) > 0 }

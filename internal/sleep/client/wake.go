@@ -9,8 +9,12 @@ import (
 	"sync"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/api/record"
+	"github.com/wakeproxy/wakeproxy/internal/api/report"
 	"github.com/wakeproxy/wakeproxy/internal/process/pause"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/blocker"
 	"github.com/wakeproxy/wakeproxy/internal/sleep/group"
@@ -88,6 +92,9 @@ func (c *Client) AbandonWakes(ctx context.Context, names []rules.Name) error {
 
 func (w *waking) run(ctx context.Context, names []string) error {
 	w.machines = lifecycle.Machines{}
+	if w.leaveRecords && !w.giveUp && slices.Contains(names, annotation.UnitName) {
+		w.tellController(ctx)
+	}
 	for w.awaited == nil || len(w.awaited) > 0 {
 		all, err := w.list(ctx, w.namespace)
 		if err = unlessEnded(ctx, err); err != nil {
@@ -105,6 +112,19 @@ func (w *waking) run(ctx context.Context, names []string) error {
 		}
 	}
 	return errors.Join(w.errs...)
+}
+
+// tellController is for a unit that has no Service to annotate. Without this Event, the controller takes the wake for
+// another tool's scaling.
+func (w *waking) tellController(ctx context.Context) {
+	_, err := w.api.CoreV1().Events(w.namespace).Create(ctx, &corev1.Event{
+		ObjectMeta:     metav1.ObjectMeta{GenerateName: annotation.UnitName},
+		InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: w.namespace, Name: annotation.UnitName},
+		Type:           corev1.EventTypeNormal, Reason: report.NeedPods, Message: "wakeproxy wake asks for this namespace", LastTimestamp: metav1.Now(),
+	}, metav1.CreateOptions{})
+	if err == nil {
+		pause.For(ctx, pollPeriod)
+	}
 }
 
 func (w *waking) whoIsLate(err error) error {
@@ -131,8 +151,11 @@ func (w *waking) begin(objects group.Objects, names []string) (calls []lifecycle
 	w.awaited = map[string]*awaited{}
 	namespace, groups := group.Resolve(objects, w.limits)
 	for _, name := range names {
+		withNoService := slices.IndexFunc(groups, func(g *group.Group) bool { return g.Name == name && len(g.Members) == 0 })
 		switch s := namespace.Service(name); {
-		case slices.ContainsFunc(groups, func(g *group.Group) bool { return g.Name == name && len(g.Members) == 0 }):
+		case withNoService >= 0 && w.isPausedByNamespace(groups[withNoService]):
+			w.errs = append(w.errs, fmt.Errorf("namespace %s cannot wake: it is paused by the annotation %s", w.namespace, annotation.Paused))
+		case withNoService >= 0:
 			calls, w.awaited[name] = append(calls, lifecycle.Call{Service: name}), &awaited{}
 		case s == nil:
 			w.errs = append(w.errs, fmt.Errorf("there is no Service %s/%s", w.namespace, name))

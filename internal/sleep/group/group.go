@@ -229,6 +229,9 @@ func (g *Group) PausedBy() *Service {
 	return nil
 }
 
+// KnowsNamespace reports false if the Namespace could not be read.
+func (n *Namespace) KnowsNamespace() bool { return n.objects.Settings != nil }
+
 // Policies returns those of the members or, for a unit with none, the Namespace's.
 func (g *Group) Policies() (policies []*annotation.Policy) {
 	if g.WindowsOnly != nil {

@@ -49,6 +49,10 @@ func (x *Index) Set(r workload.Ref, object metav1.Object) (affected []workload.R
 	}
 	old := x.objects[r]
 	x.objects[r] = object
+	// Whether the Namespace's defaults have an effect goes by which records there are.
+	if r.Kind == record.Kind.GroupKind() && x.settings.Any() && (object == nil || old == nil && x.objects[RecordRef(annotation.UnitName)] != nil) {
+		affected = []workload.Ref{UnitRef}
+	}
 	switch object := object.(type) {
 	case *corev1.Service:
 		was, _ := old.(*corev1.Service)
@@ -57,12 +61,9 @@ func (x *Index) Set(r workload.Ref, object metav1.Object) (affected []workload.R
 		was, _ := old.(*workload.Workload)
 		return x.tieWorkload(object, was != nil && maps.Equal(was.PodLabels, object.PodLabels) && slices.Equal(was.Hosts, object.Hosts))
 	case *record.SleepGroup:
-		return x.tie(r, append(x.limits.CountsOf(object.Spec.Restore).Refs(), ServiceRef(r.Name)))
+		return append(affected, x.tie(r, append(x.limits.CountsOf(object.Spec.Restore).Refs(), ServiceRef(r.Name)))...)
 	}
 	delete(x.objects, r)
-	if r.Kind == record.Kind.GroupKind() && x.settings.Any() { // it may have been the last that the defaults had an effect on
-		affected = []workload.Ref{UnitRef}
-	}
 	return slices.Concat(affected, x.tie(r, nil), x.tieSelectorsAgain(r))
 }
 

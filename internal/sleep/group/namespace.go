@@ -88,7 +88,7 @@ type Namespace struct {
 	users map[workload.Ref][]*Service
 	// unserved has, in order, the CronJobs that a unit suspends and the workloads that none of its members serves.
 	unserved []workload.Ref
-	// goesByWindows is set for a unit that has no member, and that its weekly windows would wake.
+	// goesByWindows is set for a unit that has no Service to go by, and that its weekly windows would wake.
 	goesByWindows bool
 	// jobs has, in order, a unit's Jobs and its other CronJobs.
 	jobs []*workload.Workload

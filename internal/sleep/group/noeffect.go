@@ -49,6 +49,10 @@ func (n *Namespace) whyDefaultsHaveNoEffect(hasGroup bool) *Refusal {
 		return &Refusal{noEffect + "neither it nor any of its Services has opted in", "set " + annotation.IdleAfter}
 	case n.goesByWindows:
 		return &Refusal{noEffect + "it has no workload that may sleep", "deploy one, or remove the settings"}
+	case n.defaults.Together && n.hasClients():
+		return &Refusal{noEffect + "none of its Services leads to a workload that may sleep", "see wakeproxy check -n, which says why each workload keeps running"}
+	case n.defaults.Together && n.defaults.Awake.Repeats():
+		return &Refusal{noEffect + "a namespace with no Service cannot be observed or held", fmt.Sprintf("remove %s and %s", annotation.Observe, annotation.Unidle)}
 	}
 	return &Refusal{
 		noEffect + "it has no Service that could wake a workload",

@@ -12,10 +12,10 @@ import (
 var UnitRef = ServiceRef(annotation.UnitName)
 
 func (n *Namespace) findUnserved() {
-	hasMember := slices.ContainsFunc(n.Services, (*Service).InUnit)
+	// A Service whose workload keeps running is no member, and its clients may need the other workloads all the same.
 	d := n.defaults
-	n.goesByWindows = !hasMember && d.Together && d.IdleAfter > 0 && d.Awake.Repeats() && !d.Observe && annotation.Unknown(nil, n.objects.Settings.Defaults) == nil
-	if !hasMember && !n.goesByWindows {
+	n.goesByWindows = d.Together && d.IdleAfter > 0 && d.Awake.Repeats() && !d.Observe && annotation.Unknown(nil, n.objects.Settings.Defaults) == nil && !n.hasClients()
+	if !slices.ContainsFunc(n.Services, (*Service).InUnit) && !n.goesByWindows {
 		return
 	}
 	// With no Service there is no use to go by, so the windows say when work is wanted.
@@ -35,6 +35,11 @@ func (n *Namespace) findUnserved() {
 		}
 	}
 	n.unserved = workload.Distinct(n.unserved)
+}
+
+// hasClients reports whether some Service has a cluster IP, and a port that is not ignored.
+func (n *Namespace) hasClients() bool {
+	return slices.ContainsFunc(n.Services, func(s *Service) bool { return !s.Passive })
 }
 
 // UnwatchedService returns a headless Service whose clients no node would see, as a unit with no member has none watch

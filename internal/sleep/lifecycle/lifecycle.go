@@ -153,8 +153,8 @@ func Decide(in Input, machines Machines) Decision {
 	for _, call := range in.Calls {
 		if service := namespace.Service(call.Service); service != nil && service.Group != nil {
 			byGroup[service.Group].takeCall(service, call)
-		} else if i := slices.IndexFunc(groups, func(g *group.Group) bool { return g.Name == call.Service && g.WindowsOnly != nil }); i >= 0 && in.ByHand {
-			all[i].requestWake(wakeRequest{cause: askedToWake, urgent: true})
+		} else if i := slices.IndexFunc(groups, func(g *group.Group) bool { return g.Name == call.Service && g.WindowsOnly != nil }); i >= 0 && !call.Listed {
+			all[i].takeCallForUnit()
 		}
 	}
 	all.advance()

@@ -55,11 +55,17 @@ func TestAnnotationsWithNoEffect(t *testing.T) {
 		"idle-after on a Namespace with no Service": {onNamespace("idle-after=10m"), "it has no Service that could wake a workload"},
 		"a unit with no Service and no window":      {onNamespace("idle-after=10m", "together=true"), "it has no Service that could wake a workload"},
 		"a window with no Service and no unit":      {onNamespace("awake=weekdays 8am-7pm UTC"), `set wakeproxy.io/together: "true"`},
-		"a misspelt one on such a Namespace":        {onNamespace("idle-afte=10m"), "did you mean wakeproxy.io/idle-after?"},
-		"a bad one":                                 {onNamespace("idle-after=soon"), `has the value "soon"`},
-		"a default that nothing uses":               {onNamespace("hold-timeout=1m"), "neither it nor any of its Services has opted in"},
-		"never on a Namespace":                      {onNamespace("idle-after=never"), ""},
-		"a default that a Service uses":             {func(b *bench) { b.annotateNamespace("hold-timeout=1m") }, ""},
+		"an observed unit with no Service":          {onNamespace("together=true", "observe=true", "awake=weekdays 8am-7pm UTC"), "cannot be observed"},
+		"a unit whose Service never sleeps": {func(b *bench) {
+			b.annotate("web", "idle-after=", "hold=")
+			b.annotateWorkload("web", "idle-after=never")
+			b.annotateNamespace("together=true", "awake=weekdays 8am-7pm UTC")
+		}, "none of its Services leads to a workload that may sleep"},
+		"a misspelt one on such a Namespace": {onNamespace("idle-afte=10m"), "did you mean wakeproxy.io/idle-after?"},
+		"a bad one":                          {onNamespace("idle-after=soon"), `has the value "soon"`},
+		"a default that nothing uses":        {onNamespace("hold-timeout=1m"), "neither it nor any of its Services has opted in"},
+		"never on a Namespace":               {onNamespace("idle-after=never"), ""},
+		"a default that a Service uses":      {func(b *bench) { b.annotateNamespace("hold-timeout=1m") }, ""},
 		"together alone": {func(b *bench) {
 			b.annotate("web", "idle-after=", "hold=")
 			b.annotateNamespace("together=true")

@@ -79,6 +79,13 @@ func (s *step) takeCall(service *group.Service, call Call) {
 	s.requestWake(r)
 }
 
+// takeCallForUnit is for one with no member. Only wakeproxy wake makes such a call, and may have scaled it up already.
+func (s *step) takeCallForUnit() {
+	if s.undone = 0; !s.spec.IdledAt.IsZero() {
+		s.requestWake(wakeRequest{cause: askedToWake, urgent: true, isCall: !s.in.ByHand})
+	}
+}
+
 // requestWake has the next round begin a wake, or join the one that is under way.
 func (s *step) requestWake(r wakeRequest) {
 	if !slices.ContainsFunc(s.wakeRequests, func(other wakeRequest) bool {

@@ -68,12 +68,29 @@ func TestANamespaceWithNoService(t *testing.T) {
 			b.withNoService().after(time.Hour).podsFollow().wakeByHand(unit)
 			b.has(up).podsFollow().after(9 * time.Minute).has(up).after(2 * time.Minute).has(asleep)
 		},
-		"is not woken by an Event": func(b *bench) {
-			b.withNoService().after(time.Hour).podsFollow().call(unit).has(asleep)
+		"takes no wake by hand for another tool's": func(b *bench) {
+			b.withNoService()
+			for range fightLength + 1 {
+				b.after(11 * time.Minute).podsFollow().has(asleep).call(unit).podsFollow().has(up)
+			}
+			if cause := b.after(11 * time.Minute).has(asleep).records[unit].Status.LastWake.Cause; cause != askedToWake {
+				b.t.Error(cause)
+			}
+		},
+		"is not one whose only Service leads to a workload that keeps running": func(b *bench) {
+			for _, keep := range []func(*workload.Workload){
+				func(w *workload.Workload) { w.NeverSleeps = true },
+				func(w *workload.Workload) { w.NeverSleeps, w.LocalData.Where = false, "an emptyDir" },
+			} {
+				b.withNoService().addService("web", "web")
+				b.scale("worker", 1)
+				b.editWorkload("web", keep)
+				b.after(time.Hour).has(up + " worker=1")
+			}
 		},
 		"stays as it is while paused": func(b *bench) {
 			b.withNoService().after(time.Hour).podsFollow().annotateNamespace("paused=true")
-			b.runTo(1, 1, 9, 0).has(asleep).annotateNamespace("paused=")
+			b.call(unit).runTo(1, 1, 9, 0).has(asleep).annotateNamespace("paused=")
 			b.after(0).has(up)
 		},
 		"wakes when its window is removed, or cannot be read": func(b *bench) {
@@ -102,7 +119,7 @@ func TestANamespaceWithNoService(t *testing.T) {
 				b.after(11*time.Minute).podsFollow().has(asleep).scale("web", 3)
 				b.podsFollow()
 			}
-			b.after(time.Hour).has(up)
+			b.after(time.Minute).recordSays(unit, "Awake: another tool keeps scaling it up").after(time.Hour).has(up)
 		},
 	})
 }

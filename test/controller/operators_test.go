@@ -232,7 +232,7 @@ func TestOperators(t *testing.T) {
 	values := filepath.Join(t.TempDir(), "values.yaml")
 	lab.Must(t, os.WriteFile(values, []byte(chartValues), 0o644))
 	chart := lab.Self().Run(t, "helm", "template", "wakeproxy", filepath.Join(lab.Root(), "deploy", "chart"), "--values", values,
-		"--show-only=templates/controller-rbac.yaml", "--show-only=templates/controller-admission.yaml", "--show-only=templates/controller-kinds.yaml")
+		"--show-only=templates/controller-rbac.yaml", "--show-only=templates/controller-admission.yaml", "--show-only=templates/controller-config.yaml")
 	c.Kubectl(t, chart, "apply", "-f", "-")
 	c.startController(t)
 	first := c.tenant(t)

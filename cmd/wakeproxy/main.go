@@ -45,8 +45,20 @@ func exitStatusOf(err error) int {
 
 // clientCommand is a root that does nothing by itself.
 func clientCommand() *cobra.Command {
-	root := &cobra.Command{Use: "wakeproxy", Short: "Show and change which Services sleep", Version: process.ThisBuild().Version}
-	root.SetVersionTemplate("wakeproxy {{.Version}}\n")
+	// cobra's own --version needs a template for this wording, and text/template keeps the linker from dropping unused methods.
+	var showVersion bool
+	root := &cobra.Command{
+		Use:   "wakeproxy",
+		Short: "Show and change which Services sleep",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if !showVersion {
+				return cmd.Help()
+			}
+			_, err := fmt.Fprintln(cmd.OutOrStdout(), "wakeproxy", process.ThisBuild().Version)
+			return err
+		},
+	}
+	root.Flags().BoolVarP(&showVersion, "version", "v", false, "print the version, and exit")
 	if process.AsKubectlPlugin() {
 		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl wakeproxy"}
 	}

@@ -9,7 +9,7 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/go-openapi/strfmt"
+	"github.com/xhit/go-str2duration/v2"
 	humanize "k8s.io/apimachinery/pkg/util/duration"
 	"k8s.io/apimachinery/pkg/util/validation"
 )
@@ -30,6 +30,9 @@ var (
 	bareNumber = regexp.MustCompile(`^[1-9]\d{0,8}$`)
 	// betweenUnits does not match the comma in 1,5h.
 	betweenUnits = regexp.MustCompile(`([a-z])(?:,\s*|\s+)(?:and\s+)?`)
+	beforeUnit   = regexp.MustCompile(`([\d.]) (\pL)`)
+	// unitWord captures the letter for which a word stands.
+	unitWord = regexp.MustCompile(`(?:(w)(?:eek|k)|(d)ay|(h)(?:our|r)|(m)in(?:ute)?|(s)ec(?:ond)?)s?|(m)illi`)
 )
 
 // ParseDuration reads one such as 10m, 7d or 1 hour 30 minutes.
@@ -37,7 +40,10 @@ func ParseDuration(value string) (time.Duration, error) {
 	if bareNumber.MatchString(value) {
 		return 0, fmt.Errorf("it has no unit; want %[1]ss for seconds, %[1]sm for minutes or %[1]sh for hours", value)
 	}
-	d, err := strfmt.ParseDuration(betweenUnits.ReplaceAllString(strings.ToLower(strings.Join(strings.Fields(value), " ")), "$1"))
+	short := strings.ToLower(strings.Join(strings.Fields(value), " "))
+	short = betweenUnits.ReplaceAllString(short, "$1")
+	short = beforeUnit.ReplaceAllString(short, "$1$2")
+	d, err := str2duration.ParseDuration(unitWord.ReplaceAllString(short, "$1$2$3$4$5$6"))
 	if err != nil {
 		return 0, errors.New("want a duration such as 90s, 10m, 2 hours or 7d")
 	}

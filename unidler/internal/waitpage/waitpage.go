@@ -3,11 +3,11 @@
 package waitpage
 
 import (
-	"bytes"
 	_ "embed"
 	"fmt"
-	"html/template"
 	"math"
+	"os"
+	"strconv"
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/node/plainhttp"
@@ -23,10 +23,16 @@ const (
 	assumedWake = 30 * time.Second
 )
 
-//go:embed page.html
-var source string
-
-var page = template.Must(template.New("page").Parse(source))
+// The page has only words and numbers of our own, so it needs no escaping. html/template would keep the linker from
+// dropping unused methods, which makes the whole program half as large again.
+var (
+	//go:embed page.html
+	frame string
+	//go:embed starting.html
+	startingBody string
+	//go:embed failed.html
+	failedBody string
+)
 
 // Progress is all that the page tells.
 type Progress struct {
@@ -37,34 +43,36 @@ type Progress struct {
 	Usual time.Duration
 }
 
-type content struct {
-	Failed        bool
-	Steps         []string
-	Step          int
-	From, To      int
-	Waited, Usual string
-}
-
 // Render returns the page. Unless the wake has failed, it loads itself again.
 func Render(p Progress) []byte {
-	c := content{Failed: p.Failed, Steps: []string{"Waking", "Starting", "Getting ready"}, Step: 1, Waited: inWords(p.Waited)}
-	switch p.Stage {
-	case plainhttp.Asleep:
-		c.Step = 0
-	case plainhttp.Warming:
-		c.Step = 2
-	case plainhttp.Starting, plainhttp.Unavailable:
-	}
+	blanks := map[string]string{"title": "Starting", "waited": inWords(p.Waited)}
+	fill := func(text string) string { return os.Expand(text, func(name string) string { return blanks[name] }) }
+	blanks[stepOf(p.Stage)] = ` aria-current="step"`
 	expected := assumedWake
 	if p.Usual > 0 {
 		expected = p.Usual
-		c.Usual = inWords(p.Usual)
+		blanks["usual"] = "This usually takes about " + inWords(p.Usual) + ".<br>"
 	}
-	c.From = percent(p.Waited, expected)
-	c.To = percent(p.Waited+Period, expected)
-	var out bytes.Buffer
-	_ = page.Execute(&out, c) // a buffer does not fail
-	return out.Bytes()
+	blanks["from"] = strconv.Itoa(percent(p.Waited, expected))
+	blanks["to"] = strconv.Itoa(percent(p.Waited+Period, expected))
+	blanks["body"] = fill(startingBody)
+	if p.Failed {
+		blanks["title"] = "Could not start"
+		blanks["body"] = failedBody
+	}
+	return []byte(fill(frame))
+}
+
+// stepOf returns the blank that marks a stage as the present one.
+func stepOf(stage plainhttp.Stage) string {
+	switch stage {
+	case plainhttp.Asleep:
+		return "waking"
+	case plainhttp.Warming:
+		return "warming"
+	default:
+		return "starting"
+	}
 }
 
 // percent is 85 at the expected time, and then slows down so as never to be full.

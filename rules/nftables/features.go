@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -29,30 +30,57 @@ type feature struct {
 	balance         rules.Balance
 }
 
-// detectFeatures tries every kind of object and expression that the layout uses.
+// detectFeatures tries every kind of object and expression that the layout uses, each feature in a table of its own.
 func (b *Backend) detectFeatures(stacks []rules.Family) error {
+	trial := trials{batch: newBatch()}
+	family := stacks[0]
+	expiry := trial.add(family, feature{expires: time.Unix(1, 0)})
+	hash := trial.add(family, feature{balance: rules.SourceHash})
+	queues := map[queueSupport]string{}
+	handshakes := map[queueSupport]string{}
+	for _, way := range []queueSupport{nativeQueue, xtablesQueue} {
+		queues[way] = trial.add(family, feature{hold: rules.Packet, queueViaXtables: way == xtablesQueue})
+		handshakes[way] = trial.add(family, feature{hold: rules.Packet, queueViaXtables: way == xtablesQueue, handshakeQueue: 1})
+	}
+	optional := slices.Clone(trial.tables)
 	for _, f := range stacks {
-		if err := b.try(f, feature{hold: rules.Relay}); err != nil {
-			return err
+		trial.add(f, feature{hold: rules.Relay})
+	}
+	trial.Ack(trial.last)
+	refusals, err := b.conn.Try(trial.Buffer)
+	if err := errors.Join(trial.err, err); err != nil {
+		return explained(err)
+	}
+
+	lacks := map[string]bool{}
+	for _, refusal := range refusals {
+		table := refusal.Request.Attrs().Get(unix.NFTA_TABLE_NAME).Text()
+		if !slices.Contains(optional, table) {
+			return explained(refusal)
 		}
-		if err := b.conn.TryNATChain(f.Netfilter()); err != nil {
-			return explained(err)
+		lacks[table] = true
+	}
+	b.expiry = !lacks[expiry]
+	b.hash = !lacks[hash]
+	for _, way := range []queueSupport{nativeQueue, xtablesQueue} {
+		if !lacks[queues[way]] {
+			b.queue = way
+			b.handshakes = !lacks[handshakes[way]]
+			break
 		}
 	}
-	b.expiry = b.try(stacks[0], feature{expires: time.Unix(1, 0)}) == nil
-	b.hash = b.try(stacks[0], feature{balance: rules.SourceHash}) == nil
-	if b.try(stacks[0], feature{hold: rules.Packet}) == nil {
-		b.queue = nativeQueue
-	} else if b.try(stacks[0], feature{hold: rules.Packet, queueViaXtables: true}) == nil {
-		b.queue = xtablesQueue
-	}
-	b.handshakes = b.try(stacks[0], feature{hold: rules.Packet, queueViaXtables: b.queue == xtablesQueue, handshakeQueue: 1}) == nil
 	return nil
 }
 
-// try sends a batch without its end, which the kernel checks and then abandons. The batch has a
-// table of its own and no hooks: abandoning a hook would drop every packet that anyone has queued.
-func (b *Backend) try(f rules.Family, what feature) error {
+// trials are a batch that the kernel checks and then abandons.
+type trials struct {
+	*batch
+	tables []string
+}
+
+// add appends a table with the rules for a feature, and returns its name. Those rules have no hooks, as the kernel
+// would drop every queued packet on abandoning one.
+func (t *trials) add(f rules.Family, what feature) (table string) {
 	ip := f.Loopback().Addr()
 	pool := []netip.AddrPort{netip.AddrPortFrom(ip, 1), netip.AddrPortFrom(ip, 2)}
 	service := &rules.Service{Ports: []rules.Port{{
@@ -65,15 +93,11 @@ func (b *Backend) try(f rules.Family, what feature) error {
 	for _, c := range all.chains {
 		c.hook = nil
 	}
-	t := newBatch()
-	t.table += "-trial"
-	t.addTable(l.family)
+	t.table = fmt.Sprintf("%s-trial-%d", tableName, len(t.tables))
+	t.tables = append(t.tables, t.table)
+	t.AddTrialChain(l.proto, t.table, "nat")
 	t.create(l.family, all.sets, all.chains)
-	t.Ack(t.last)
-	if err := errors.Join(t.err, b.conn.Do(t.Buffer, nil)); err != nil {
-		return explained(err)
-	}
-	return nil
+	return t.table
 }
 
 func unusable(err error) error {

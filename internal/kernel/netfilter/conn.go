@@ -80,31 +80,38 @@ func (e *RequestError) Unwrap() error { return e.Errno }
 // acknowledgement arrives. Exactly one of the requests, the last, must ask for either. It returns
 // the first refusal.
 func (c *Conn) Do(requests Buffer, each func(Message)) error {
+	refusals, err := c.exchange(requests, each)
+	if err == nil && len(refusals) > 0 {
+		return refusals[0]
+	}
+	return err
+}
+
+func (c *Conn) exchange(requests Buffer, each func(Message)) (refusals []*RequestError, err error) {
 	if err := c.conn.SetDeadline(noDeadline); err != nil {
-		return err
+		return nil, err
 	}
 	if err := c.send(requests); err != nil {
-		return err
+		return nil, err
 	}
-	var refusal error
 	for done := false; ; {
 		if err := c.conn.SetReadDeadline(time.Now().Add(replyTimeout)); err != nil {
-			return err
+			return nil, err
 		}
 		// A failed batch draws any number of errors, so read on until nothing is left.
 		b, err := c.receive(!done)
 		if done && errors.Is(err, unix.EAGAIN) {
-			return refusal
+			return refusals, nil
 		}
 		if err != nil {
-			return fmt.Errorf("reading the kernel's reply: %w", err)
+			return nil, fmt.Errorf("reading the kernel's reply: %w", err)
 		}
 		for m := range messages(b) {
 			c.interrupted = c.interrupted || m.flags&unix.NLM_F_DUMP_INTR != 0
 			if m.Type == unix.NLMSG_ERROR || m.Type == unix.NLMSG_DONE {
 				done = true
-				if refusal == nil {
-					refusal = refusalIn(m, requests)
+				if refusal := refusalIn(m, requests); refusal != nil {
+					refusals = append(refusals, refusal)
 				}
 			} else if each != nil {
 				each(m)
@@ -113,7 +120,7 @@ func (c *Conn) Do(requests Buffer, each func(Message)) error {
 	}
 }
 
-func refusalIn(m Message, requests Buffer) error {
+func refusalIn(m Message, requests Buffer) *RequestError {
 	if len(m.body) < 4 || binary.NativeEndian.Uint32(m.body) == 0 {
 		return nil
 	}

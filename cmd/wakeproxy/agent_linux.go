@@ -56,6 +56,8 @@ configuration file, and keeps the node's nftables or iptables rules in step with
 			case dryRun:
 				return agent.DryRun(ctx, c, cmd.OutOrStdout())
 			default:
+				process.KeepHeapSmall()
+				process.FollowMemoryLimit()
 				return agent.Run(ctx, c)
 			}
 		},

@@ -34,6 +34,7 @@ used, and back when a node holds a connection. Run one or more in a cluster; the
 			if err != nil {
 				return err
 			}
+			process.FollowMemoryLimit()
 			return controller.Serve(cmd.Context(), controller.Options{API: process.Unthrottled(api), Settings: parsed, Address: address, Elect: elect})
 		},
 	}

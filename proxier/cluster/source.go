@@ -34,6 +34,8 @@ type Source struct {
 
 // New returns a Source. proxyName is that of plan.Settings.
 func New(config *rest.Config, nodeName, proxyName string) (*Source, error) {
+	config = rest.CopyConfig(config)
+	config.DisableCompression = true // gzip would be half of a list's time, here and in the API server
 	client, err := kubernetes.NewForConfig(config)
 	if err != nil {
 		return nil, fmt.Errorf("making a client for %s: %w", config.Host, err)

@@ -33,6 +33,10 @@ type feature struct {
 // detectFeatures tries every kind of object and expression that the layout uses, each feature in a table of its own.
 func (b *Backend) detectFeatures(stacks []rules.Family) error {
 	trial := trials{batch: newBatch()}
+	for _, f := range stacks {
+		trial.add(f, feature{hold: rules.Relay})
+	}
+	required := len(trial.tables)
 	family := stacks[0]
 	expiry := trial.add(family, feature{expires: time.Unix(1, 0)})
 	hash := trial.add(family, feature{balance: rules.SourceHash})
@@ -41,10 +45,6 @@ func (b *Backend) detectFeatures(stacks []rules.Family) error {
 	for _, way := range []queueSupport{nativeQueue, xtablesQueue} {
 		queues[way] = trial.add(family, feature{hold: rules.Packet, queueViaXtables: way == xtablesQueue})
 		handshakes[way] = trial.add(family, feature{hold: rules.Packet, queueViaXtables: way == xtablesQueue, handshakeQueue: 1})
-	}
-	optional := slices.Clone(trial.tables)
-	for _, f := range stacks {
-		trial.add(f, feature{hold: rules.Relay})
 	}
 	trial.Ack(trial.last)
 	refusals, err := b.conn.Try(trial.Buffer)
@@ -55,7 +55,7 @@ func (b *Backend) detectFeatures(stacks []rules.Family) error {
 	lacks := map[string]bool{}
 	for _, refusal := range refusals {
 		table := refusal.Request.Attrs().Get(unix.NFTA_TABLE_NAME).Text()
-		if !slices.Contains(optional, table) {
+		if !slices.Contains(trial.tables[required:], table) {
 			return explained(refusal)
 		}
 		lacks[table] = true
@@ -76,6 +76,8 @@ func (b *Backend) detectFeatures(stacks []rules.Family) error {
 type trials struct {
 	*batch
 	tables []string
+	// basic has the text of each rule in the first table. The others leave those out.
+	basic map[string]bool
 }
 
 // add appends a table with the rules for a feature, and returns its name. Those rules have no hooks, as the kernel
@@ -90,8 +92,17 @@ func (t *trials) add(f rules.Family, what feature) (table string) {
 	}}}
 	l := newLayout(rules.Node{Mark: 1, HandshakeQueue: what.handshakeQueue, Expires: what.expires}, rules.Stack{Family: f, Unidler: pool[0]}, what.queueViaXtables)
 	all := newTable(l).fill([]fragments{scheme.Fragments(service)}, func(element) {})
+	tried := map[string]bool{}
 	for _, c := range all.chains {
 		c.hook = nil
+		c.rules = slices.DeleteFunc(slices.Clone(c.rules), func(r piece) bool {
+			repeats := tried[r.text] || t.basic[r.text]
+			tried[r.text] = true
+			return repeats
+		})
+	}
+	if t.basic == nil {
+		t.basic = tried
 	}
 	t.table = fmt.Sprintf("%s-trial-%d", tableName, len(t.tables))
 	t.tables = append(t.tables, t.table)

@@ -146,7 +146,7 @@ func (b *Backend) subjects() (all []subject) {
 	for _, t := range b.tables {
 		all = append(all, subject{t, allRules})
 		for name := range t.sets {
-			if !isAffinityMap(name) && name != joiningPods {
+			if !t.dynamic[name] {
 				all = append(all, subject{t, name})
 			}
 		}

@@ -140,8 +140,7 @@ func (t *batch) expression(f *family, e expr.Any) {
 	t.err = errors.Join(t.err, err)
 }
 
-// addSet states no size, which would be a hard limit, and no GC interval, with which nft 1.0.6
-// cannot load its own listing of a map.
+// addSet states no GC interval, with which nft 1.0.6 cannot load its own listing of a map.
 func (t *batch) addSet(f *family, s *set) {
 	t.message(f, unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, func() {
 		t.Text(unix.NFTA_SET_NAME, s.name)
@@ -156,6 +155,11 @@ func (t *batch) addSet(f *family, s *set) {
 		}
 		if d.valueSize != 0 {
 			t.Uint32(unix.NFTA_SET_DATA_LEN, d.valueSize)
+		}
+		if s.size != 0 {
+			description := t.Open(unix.NFTA_SET_DESC)
+			t.Uint32(unix.NFTA_SET_DESC_SIZE, s.size)
+			t.Close(description)
 		}
 		t.Bytes(unix.NFTA_SET_USERDATA, s.userdata())
 		if d.counted {

@@ -126,7 +126,7 @@ func (e element) encode(b *netfilter.Buffer, form elementForm) {
 // appendKey pads each field of a concatenation to 4 bytes.
 func (e element) appendKey(b []byte) []byte {
 	switch e.set.kind {
-	case ipSet, affinityMap:
+	case ipSet, affinityMap, recentSet:
 		return appendIP(b, e.address.IP)
 	case shardMap:
 		return e.set.key[0].typ.appendValue(b, e.slot)

@@ -131,7 +131,7 @@ func (l *layout) base(to sink) {
 	// to one that has just gone, or to another Service's whose port has a NodePort's number.
 	// It need not count as translated: an external IP can be its own endpoint.
 	// nft takes a connection's port only after its protocol has been matched.
-	var remember []piece
+	remember := []piece{l.notePicked(to)}
 	for _, p := range rules.Protocols {
 		for _, n := range l.lanes() {
 			remember = append(remember, rule(protocolIs(p), n.members.key.in(n.members), n.original.vmap(n.sticky)))

@@ -32,6 +32,8 @@ type set struct {
 	name       string
 	kind       setKind
 	key, value tuple
+	// size bounds a set that packets fill. With 0, the kernel allows 65,535 elements.
+	size uint32
 }
 
 func (s *set) hasVerdicts() bool { return s.kind == verdictMap || s.kind == shardMap }

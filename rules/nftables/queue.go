@@ -16,9 +16,6 @@ import (
 // trackedPriority is after conntrack, and before any program's mangle table.
 const trackedPriority = -190
 
-// joiningPods names the set of the pods that have lately answered the SYN of a waiting connection.
-const joiningPods = "joining-pods"
-
 // queueHooks makes the only chains that see the packets of established connections. Those of the first queue come
 // before conntrack, so that an accepted packet is translated as if it had just arrived.
 func (l *layout) queueHooks(to sink) {
@@ -42,10 +39,11 @@ func (l *layout) byFrontend(to sink, of func(*lane) *set) []piece {
 // unidler turns one of its packets into a SYN and has that meet these rules again.
 func (l *layout) handshakeHooks(to sink) {
 	isSYN := opensConnection(rules.TCP)
-	pods := &set{name: joiningPods, kind: recentSet, key: tuple{l.saddr()}}
+	// These are the pods that have lately answered the SYN of a waiting connection.
+	pods := &set{name: "joining-pods", kind: recentSet, key: tuple{l.saddr()}}
 	joining := &chain{name: "handshake-joining", rules: []piece{
 		rule(isSYN, back.now()),
-		rule(isSYNACK, l.noteSource(pods, rate.RepeatedAnswers)),
+		rule(isSYNACK, note(pods, rate.RepeatedAnswers)),
 		rule(setMark(l.node.Mark), enqueue(l.node.HandshakeQueue, l.queueViaXtables)),
 	}}
 	untracked := &chain{name: "handshake-untracked", rules: append([]piece{

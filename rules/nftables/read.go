@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -17,6 +19,29 @@ func (b *Backend) dump(f *family, kind int, set string, each func(netfilter.Attr
 		return fmt.Errorf("nftables: reading table %s %s: %w", f.name, tableName, err)
 	}
 	return nil
+}
+
+// get returns the kernel's element with the key of e, or nil if it has none.
+func (b *Backend) get(f *family, e element) (listed netfilter.Attrs, err error) {
+	var request netfilter.Buffer
+	start := request.Begin(netfilter.Nftables(unix.NFT_MSG_GETSETELEM), unix.NLM_F_ACK, f.proto, 0)
+	request.Text(unix.NFTA_SET_ELEM_LIST_TABLE, tableName)
+	request.Text(unix.NFTA_SET_ELEM_LIST_SET, e.set.name)
+	list := request.Open(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
+	e.encode(&request, keyOnly)
+	request.Close(list)
+	request.End(start)
+	err = b.conn.Do(request, func(m netfilter.Message) {
+		listed = slices.Clone(m.Attrs().Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Get(unix.NFTA_LIST_ELEM))
+	})
+	if errors.Is(err, unix.ENOENT) {
+		return nil, nil
+	}
+	return listed, err
+}
+
+func milliseconds(value netfilter.Attrs) time.Duration {
+	return time.Duration(value.Uint()) * time.Millisecond
 }
 
 // contents are what a table has, apart from elements. Anonymous objects go with their rules, and are left out.

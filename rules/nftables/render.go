@@ -91,12 +91,19 @@ func (s *set) declaration() string {
 	case affinityMap:
 		return key + " : " + s.value.join(typeName) + "; flags dynamic,timeout"
 	case recentSet:
-		return key + "; flags dynamic,timeout"
+		return key + s.dynamicOptions()
 	case counterSet:
 		return key + "; counter"
 	default:
 		return key
 	}
+}
+
+func (s *set) dynamicOptions() string {
+	if s.size == 0 {
+		return "; flags dynamic,timeout"
+	}
+	return fmt.Sprintf("; size %d; flags dynamic,timeout", s.size)
 }
 
 // line returns an element as part of a list.

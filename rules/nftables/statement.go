@@ -336,11 +336,11 @@ func (f *family) remember(s *set, timeout time.Duration) piece {
 	}
 }
 
-// noteSource adds the packet's source to a set, or renews its element.
-func (f *family) noteSource(s *set, timeout time.Duration) piece {
+// note adds the packet's key to a set, or renews its element.
+func note(s *set, timeout time.Duration) piece {
 	return piece{
-		fmt.Sprintf("update @%s { %s timeout %ds }", s.name, f.saddr().text, timeout/time.Second),
-		append(tuple{f.saddr()}.loadAt(first), &expr.Dynset{Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: s.name, Timeout: timeout, SrcRegKey: first}),
+		fmt.Sprintf("update @%s { %s timeout %ds }", s.name, s.key, timeout/time.Second),
+		append(s.key.loadAt(first), &expr.Dynset{Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: s.name, Timeout: timeout, SrcRegKey: first}),
 	}
 }
 

@@ -13,6 +13,8 @@ type table struct {
 	*layout
 	sets, chains map[string]int
 	elements     map[sharedElement]int
+	// dynamic has the names of the sets that packets fill.
+	dynamic map[string]bool
 	// census is by the name of a set, and has allRules too.
 	census map[string]census
 	// scratch is the last tally. Making each anew would be half of a change's garbage.
@@ -20,7 +22,7 @@ type table struct {
 }
 
 func newTable(l *layout) *table {
-	return &table{l, map[string]int{}, map[string]int{}, map[sharedElement]int{}, map[string]census{}, nil}
+	return &table{l, map[string]int{}, map[string]int{}, map[sharedElement]int{}, map[string]bool{}, map[string]census{}, nil}
 }
 
 // count adds delta to a key's users, and reports whether it had some before and has some now.
@@ -54,6 +56,7 @@ func (t *table) fill(wanted []fragments, onElement func(element)) *inventory {
 func (v *inventory) set(s *set) {
 	if before, _ := count(v.table.sets, s.name, 1); !before {
 		v.sets = append(v.sets, s)
+		v.table.dynamic[s.name] = s.isFilledByPackets()
 	}
 }
 
@@ -159,7 +162,11 @@ func (t *table) apply(swaps []step.Swap, made memo) *edit {
 			t.countIn(el.set.name, 1)
 		}
 	}
+	for _, s := range e.newSets {
+		t.dynamic[s.name] = s.isFilledByPackets()
+	}
 	for _, s := range e.oldSets {
+		delete(t.dynamic, s.name)
 		delete(t.podSets, s.name)
 		delete(t.census, s.name)
 	}

@@ -37,6 +37,10 @@ type Commit struct {
 // A Cleaner deletes the flows that commits have made stale. It works beside the sync loop, so a
 // large table delays no sync.
 type Cleaner struct {
+	// PickedSince, if it is set before Run, reports whether the node may have translated a TCP connection to an IP since
+	// a time. It spares most walks of the table.
+	PickedSince func(ip netip.Addr, since time.Time) bool
+
 	notify       chan struct{}
 	sweepSeconds *prometheus.HistogramVec
 	deletedFlows *prometheus.CounterVec
@@ -53,6 +57,12 @@ type Cleaner struct {
 	// due has the addresses that await a sweep, and the commit that last asked for it.
 	due     map[rules.Address]int
 	commits int
+	// lastFull is the latest commit that wrote everything. allDue is set until the sweep that follows it.
+	lastFull int
+	allDue   bool
+	causes   causes
+	// lastWalks has, by family, what the last walk for TCP has found.
+	lastWalks [len(rules.Families)]*tcpWalk
 	// tcpSweepTook is how long the last sweep of TCP did. sweepScheduled is set while a timer is about to request one.
 	tcpSweepTook   time.Duration
 	sweepScheduled bool
@@ -76,22 +86,27 @@ type resets struct {
 	coming []netip.AddrPort
 }
 
-// loses reports whether some flow that was right for a is not for next.
-func (a address) loses(next address) bool {
-	if !includes(next.serving, a.serving) {
-		return true
-	}
-	return next.resets != nil && (a.resets == nil || !includes(next.resets.present, a.resets.present))
+// resetsSome reports whether some answered connection that was right for a is not for next.
+func (a address) resetsSome(next address) bool {
+	return next.resets != nil && (a.resets == nil || len(departed(a.resets.present, next.resets.present)) > 0)
 }
 
-// includes reports whether all has each of some. Both are sorted, and have nothing twice.
-func includes[T comparable](all, some []T) bool {
-	for _, each := range all {
-		if len(some) > 0 && some[0] == each {
-			some = some[1:]
+// departed returns the endpoints of before that now lacks. Both are sorted, and have nothing twice.
+func departed[T interface {
+	comparable
+	Compare(T) int
+}](before, now []T) (gone []T) {
+	for _, each := range before {
+		for len(now) > 0 && now[0] != each && now[0].Compare(each) < 0 {
+			now = now[1:]
+		}
+		if len(now) > 0 && now[0] == each {
+			now = now[1:]
+		} else {
+			gone = append(gone, each)
 		}
 	}
-	return len(some) == 0
+	return gone
 }
 
 // NewCleaner returns a Cleaner with nothing to do.
@@ -143,11 +158,8 @@ func (c *Cleaner) Committed(commit Commit) {
 	defer c.mu.Unlock()
 	c.node = commit.Node
 	c.commits++
-	urgent := commit.Full
-	// leave notes an address that has lost an endpoint. A TCP client is in no hurry, as it waits to try again.
-	leave := func(a rules.Address) {
-		c.due[a] = c.commits
-		urgent = urgent || a.Protocol != rules.TCP
+	if len(c.known) == 0 {
+		c.known = make(map[rules.Address]address, len(commit.Changes))
 	}
 	// An address can pass from one Service to another, so all that were go before all that are.
 	was := map[rules.Address]address{}
@@ -159,33 +171,31 @@ func (c *Cleaner) Committed(commit Commit) {
 			before, existed := was[a]
 			delete(was, a)
 			c.known[a] = now
-			if !existed {
-				c.due[a] = c.commits
-				urgent = true
-			} else if before.loses(now) {
-				leave(a)
+			switch {
+			case commit.Full:
+			case existed:
+				c.noteChange(a, before, now)
+			default:
+				c.noteArrival(a, now)
 			}
 		})
 	}
-	for a := range was {
+	for a, before := range was {
 		if commit.Node.BeforeKubeProxy { // its flows go on, under the other proxy
 			delete(c.known, a)
 			delete(c.due, a)
 			continue
 		}
 		c.known[a] = address{gone: true}
-		leave(a)
+		c.noteDeparture(a, before)
 	}
-	if commit.Full { // while the rules were missing, flows may have gone by untranslated
-		for a := range c.known {
-			c.due[a] = c.commits
-		}
+	if commit.Full {
+		c.noteRewrite()
 	}
 	switch {
-	case len(c.due) == 0:
-	case urgent:
+	case c.causes.urgent:
 		c.requestSweep()
-	default:
+	case len(c.due) > 0:
 		c.scheduleSweep()
 	}
 }
@@ -212,10 +222,16 @@ func (c *Cleaner) requestSweep() {
 	}
 }
 
+// isDue reports whether an address awaits a sweep. It needs the lock.
+func (c *Cleaner) isDue(a rules.Address) bool {
+	_, known := c.known[a]
+	return c.due[a] != 0 || c.allDue && known
+}
+
 // Refresh does for one flow, at once, what a sweep that is still due would do.
 func (c *Cleaner) Refresh(client netip.AddrPort, to rules.Address) {
 	c.mu.Lock()
-	due := c.due[to] != 0 || c.due[to.AsNodePort()] != 0
+	due := c.isDue(to) || c.isDue(to.AsNodePort())
 	c.mu.Unlock()
 	if !due {
 		return
@@ -251,7 +267,7 @@ func (c *Cleaner) stale(f Flow, local func() []netip.Addr) bool {
 		to = to.AsNodePort()
 	}
 	// The flows of other addresses may be another program's, or meet rules that are still being written.
-	if c.due[to] == 0 {
+	if !c.isDue(to) {
 		return false
 	}
 	if to != f.Address {

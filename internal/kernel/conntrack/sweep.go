@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -42,6 +43,25 @@ func (c *Cleaner) Run(ctx context.Context) error {
 
 func (c *Cleaner) sweep() error {
 	scopes, upTo := c.dueScopes()
+	if len(scopes) > 0 {
+		if err := c.walkScopes(scopes, upTo); err != nil {
+			c.putBack(scopes)
+			return err
+		}
+	}
+	c.swept(upTo)
+	return nil
+}
+
+func (c *Cleaner) putBack(scopes []scope) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, s := range scopes {
+		c.causes.mustWalk(s)
+	}
+}
+
+func (c *Cleaner) walkScopes(scopes []scope, upTo int) error {
 	c.deleting.Lock()
 	c.refreshed = map[flowKey]bool{}
 	c.deleting.Unlock()
@@ -59,9 +79,11 @@ func (c *Cleaner) sweep() error {
 	var tcpTook time.Duration
 	for _, r := range readingsOf(scopes, flows) {
 		start := time.Now()
-		if err := c.deleteStale(conn, r); err != nil {
+		found := &tcpWalk{began: start, unanswered: map[netip.Addr]bool{}}
+		if err := c.deleteStale(conn, r, found.see); err != nil {
 			return err
 		}
+		c.walked(r, found, upTo)
 		elapsed := time.Since(start)
 		for _, family := range r.families() {
 			took[family] += elapsed
@@ -74,31 +96,28 @@ func (c *Cleaner) sweep() error {
 		c.sweepSeconds.WithLabelValues(family.String()).Observe(elapsed.Seconds())
 		c.deletedFlows.WithLabelValues(family.String()) // the series begins at 0
 	}
-	c.swept(upTo, tcpTook)
-	return nil
-}
-
-// dueScopes returns the parts of the table that may have stale flows, and the number of the latest commit.
-func (c *Cleaner) dueScopes() (scopes []scope, upTo int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	answered := map[scope]bool{}
-	for a := range c.due {
-		s := scope{family: rules.FamilyOf(a.IP), protocol: a.Protocol}
-		answered[s] = answered[s] || c.known[a].resets != nil
-	}
-	for s := range answered {
-		s.answered = answered[s]
-		scopes = append(scopes, s)
-	}
-	return scopes, c.commits
-}
-
-// swept forgets the addresses that no commit after upTo has asked to sweep.
-func (c *Cleaner) swept(upTo int, tcpTook time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.tcpSweepTook = cmp.Or(tcpTook, c.tcpSweepTook)
+	return nil
+}
+
+// walked keeps what a reading has found, unless the rules may have been missing since it began.
+func (c *Cleaner) walked(r reading, found *tcpWalk, upTo int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, s := range r {
+		if s.protocol == rules.TCP && c.lastFull <= upTo {
+			c.lastWalks[s.family] = found
+		}
+	}
+}
+
+// swept forgets the addresses that no commit after upTo has asked to sweep.
+func (c *Cleaner) swept(upTo int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.allDue = c.lastFull > upTo
 	// A new map, because one that has held every address stays slow to walk.
 	stillDue := map[rules.Address]int{}
 	for a, commit := range c.due {
@@ -111,10 +130,11 @@ func (c *Cleaner) swept(upTo int, tcpTook time.Duration) {
 	c.due = stillDue
 }
 
-func (c *Cleaner) deleteStale(conn *netfilter.Conn, r reading) error {
+func (c *Cleaner) deleteStale(conn *netfilter.Conn, r reading, see func(Flow)) error {
 	local := sync.OnceValue(host.Addresses)
 	var failure error
 	err := r.walk(func(f Flow) {
+		see(f)
 		if failure != nil || !c.stale(f, local) {
 			return
 		}

@@ -18,6 +18,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/wakeproxy/wakeproxy/healthcheck"
+	"github.com/wakeproxy/wakeproxy/internal/kernel/conntrack"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/host"
 	"github.com/wakeproxy/wakeproxy/internal/node/config"
 	"github.com/wakeproxy/wakeproxy/internal/node/kubeproxy"
@@ -29,6 +30,7 @@ import (
 	"github.com/wakeproxy/wakeproxy/proxier/plan"
 	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/rules/dryrun"
+	"github.com/wakeproxy/wakeproxy/rules/nftables"
 )
 
 const (
@@ -47,6 +49,7 @@ type agent struct {
 	// These are among the parts. The agent also needs them as it starts and stops.
 	events    *notifier
 	holder    *holder
+	cleaner   *conntrack.Cleaner
 	kubeProxy kubeproxy.Relation
 
 	ports kubeproxy.Ports
@@ -150,6 +153,9 @@ func (a *agent) open(ctx context.Context) (rules.Backend, error) {
 		return nil, err
 	}
 	a.backend.Store(b)
+	if nft, ok := b.kernelBackend.(*nftables.Backend); ok {
+		a.cleaner.PickedSince = nft.PickedSince
+	}
 	a.registry.MustRegister(b.Collectors()...)
 	if err := a.kubeProxy.Prepare(ctx, b.forKubeProxy()); err != nil {
 		return nil, errors.Join(err, b.Close())

@@ -54,16 +54,16 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 	}
 	a.events = newNotifier(ctx, client, c.Settings.NodeName)
 	a.kubeProxy = kubeproxy.New(kubeproxy.Agent{Config: c, InCluster: inCluster, Loop: a.loop, Ports: &a.ports, Registerer: a.registry, Warn: a.events.node})
-	cleaner := conntrack.NewCleaner(a.registry)
+	a.cleaner = conntrack.NewCleaner(a.registry)
 	healthPorts := healthcheck.NewPorts(a.health, a.events.healthPortIsBusy)
-	a.holder = a.newHolder(hold, cleaner, healthPorts)
+	a.holder = a.newHolder(hold, healthPorts)
 	dataPlanes := dataplane.NewWatcher()
 	obstacle := func() string { return cmp.Or(dataPlanes.Cause(), a.kubeProxy.Obstacle()) }
 	a.measureObstacle(obstacle)
 
 	a.parts = parts{
 		// A packet that the unidler releases asks the cleaner whether its flow is stale, so the cleaner must know first.
-		cleanerPart{cleaner},
+		cleanerPart{a.cleaner},
 		a.holder,
 		prober.New(prober.Config{Waits: a.holder.Waits, Passed: a.loop.SetPassed}),
 		healthPortsPart{healthPorts, !c.Settings.BesideKubeProxy},
@@ -88,10 +88,10 @@ func newAgent(ctx context.Context, c *config.Config) (*agent, error) {
 }
 
 // newHolder takes the unidler's bounds, and its way to call for pods.
-func (a *agent) newHolder(hold unidler.Config, cleaner *conntrack.Cleaner, healthPorts *healthcheck.Ports) *holder {
+func (a *agent) newHolder(hold unidler.Config, healthPorts *healthcheck.Ports) *holder {
 	settings := a.config.Settings
 	hold.Registerer = a.registry
-	hold.Refresh = cleaner.Refresh
+	hold.Refresh = a.cleaner.Refresh
 	hold.Waiters = a.loop.SetWaiters
 	hold.Blocked = func(service rules.Name, uid types.UID, client netip.Addr) {
 		a.events.portIsBlocked(service, uid, client, settings.UnidlerPort)

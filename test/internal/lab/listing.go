@@ -20,7 +20,7 @@ var (
 )
 
 // Listing returns wakeproxy's rules on a host as the host's own tools list them, in a fixed order.
-// The clients in affinity maps are left out, and so are the packet counters, which render does not print.
+// What packets have put into sets is left out, and so are the packet counters, which render does not print.
 func (p Proxy) Listing(t T, h *Host) string {
 	t.Helper()
 	var parts []string
@@ -36,7 +36,7 @@ func (p Proxy) Listing(t T, h *Host) string {
 					slices.Sort(items)
 					return strings.Join(items, "\n\t\t")
 				}))
-				if last := &parts[len(parts)-1]; strings.HasPrefix(text, "\tmap affinity-") {
+				if last := &parts[len(parts)-1]; strings.Contains(text, "flags dynamic,timeout") {
 					*last, _, _ = strings.Cut(*last, "timeout")
 				}
 			}

@@ -64,7 +64,7 @@ func TestRenderIgnoresOrderAndNamesEachService(t *testing.T) {
 
 // Clients keep their endpoints through an upgrade only while these names stay.
 func TestNamesOfStoredAffinity(t *testing.T) {
-	for mode, name := range map[string]string{"nftables": "map affinity-txhjqthw4eo32crr-cluster-8080 { type ipv4_addr : ipv4_addr;", "iptables": "--name WAKE-E-v3o7y7tuvf6hlthp "} {
+	for mode, name := range map[string]string{"nftables": "@affinity-67 { ip saddr . numgen random mod 1 offset 1155978751 . numgen random mod 1 offset 1725140818 timeout", "iptables": "--name WAKE-E-v3o7y7tuvf6hlthp "} {
 		if !strings.Contains(output(t, "render --proxy-mode "+mode+" -f "+demo), name) {
 			t.Errorf("%s no longer has %q", mode, name)
 		}

@@ -195,10 +195,10 @@ func (b *Backend) write(swaps []step.Swap, made memo, completed []rules.Change) 
 			return err
 		}
 		b.counts.Update(completed...)
-		var shrunk []affinityID
+		var shrunk []affinity
 		for _, c := range completed {
 			shrunk = append(shrunk, b.trackAffinity(c)...)
 		}
-		return b.purge(shrunk)
+		return b.purgeShrunk(shrunk)
 	})
 }

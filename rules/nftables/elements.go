@@ -3,7 +3,6 @@ package nftables
 import (
 	"encoding/binary"
 	"net/netip"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -76,14 +75,14 @@ func (t *batch) deleteKeys(f *family, elements []staleElement) {
 }
 
 // bind adds a client to an affinity map.
-func (t *batch) bind(a affinity, client, endpoint netip.Addr, timeout time.Duration) {
-	t.message(a.family, unix.NFT_MSG_NEWSETELEM, unix.NLM_F_CREATE, func() {
-		t.Text(unix.NFTA_SET_ELEM_LIST_SET, a.set.name)
+func (t *batch) bind(f *family, bound binding) {
+	t.message(f, unix.NFT_MSG_NEWSETELEM, unix.NLM_F_CREATE, func() {
+		t.Text(unix.NFTA_SET_ELEM_LIST_SET, bound.set.name)
 		list := t.Open(unix.NFTA_SET_ELEM_LIST_ELEMENTS)
 		item := t.Open(unix.NFTA_LIST_ELEM)
-		encodeValue(&t.Buffer, unix.NFTA_SET_ELEM_KEY, client.AsSlice())
-		encodeValue(&t.Buffer, unix.NFTA_SET_ELEM_DATA, endpoint.AsSlice())
-		t.Uint64(unix.NFTA_SET_ELEM_TIMEOUT, uint64(timeout.Milliseconds()))
+		encodeValue(&t.Buffer, unix.NFTA_SET_ELEM_KEY, bound.key().appendKey(nil))
+		encodeValue(&t.Buffer, unix.NFTA_SET_ELEM_DATA, bound.endpoint.AsSlice())
+		t.Uint64(unix.NFTA_SET_ELEM_TIMEOUT, uint64(bound.left.Milliseconds()))
 		t.Close(item)
 		t.Close(list)
 	})
@@ -127,7 +126,11 @@ func (e element) encode(b *netfilter.Buffer, form elementForm) {
 func (e element) appendKey(b []byte) []byte {
 	switch e.set.kind {
 	case ipSet, affinityMap, recentSet:
-		return appendIP(b, e.address.IP)
+		b = appendIP(b, e.address.IP)
+		if e.set.isSharedAffinityMap() {
+			b = e.tag.appendTo(b)
+		}
+		return b
 	case shardMap:
 		return e.set.key[0].typ.appendValue(b, e.slot)
 	case hairpinSet:

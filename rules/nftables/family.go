@@ -16,8 +16,8 @@ type family struct {
 	addr  datatype
 	// The offsets of the addresses in the header.
 	saddrAt, daddrAt uint32
-	// nft's numbers for the header and for its daddr field.
-	headerID, daddrID uint32
+	// nft's numbers for the header and for its two addresses.
+	headerID, saddrID, daddrID uint32
 	// originalDaddr is the conntrack key. nft crashes listing the generic one.
 	originalDaddr   uint32
 	portUnreachable uint8
@@ -26,12 +26,12 @@ type family struct {
 var families = [...]*family{
 	rules.IPv4: {
 		name: "ip", proto: unix.NFPROTO_IPV4, addr: datatype{"ipv4_addr", 7, 4},
-		saddrAt: 12, daddrAt: 16, headerID: 12, daddrID: 12,
+		saddrAt: 12, daddrAt: 16, headerID: 12, saddrID: 11, daddrID: 12,
 		originalDaddr: unix.NFT_CT_DST_IP, portUnreachable: 3,
 	},
 	rules.IPv6: {
 		name: "ip6", proto: unix.NFPROTO_IPV6, addr: datatype{"ipv6_addr", 8, 16},
-		saddrAt: 8, daddrAt: 24, headerID: 13, daddrID: 9,
+		saddrAt: 8, daddrAt: 24, headerID: 13, saddrID: 8, daddrID: 9,
 		originalDaddr: unix.NFT_CT_DST_IP6, portUnreachable: 4,
 	},
 }

@@ -21,7 +21,7 @@ const (
 	memberSet                  // address . endpoint's ip
 	ipSet                      // ip
 	hairpinSet                 // ip . ip
-	affinityMap                // client : ip, filled by packets
+	affinityMap                // client : ip or client . tag : ip, filled by packets
 	recentSet                  // ip, filled by packets
 	counterSet                 // address, with a counter of its look-ups
 )
@@ -39,6 +39,9 @@ type set struct {
 func (s *set) hasVerdicts() bool { return s.kind == verdictMap || s.kind == shardMap }
 
 func (s *set) isFilledByPackets() bool { return s.kind == affinityMap || s.kind == recentSet }
+
+// isDeclaredByExpression reports whether the key has a number from numgen, which has no type name.
+func (s *set) isDeclaredByExpression() bool { return s.kind == endpointMap || s.isSharedAffinityMap() }
 
 // hasLabels reports whether elements carry their label into the kernel. Endpoints are too many for that, and
 // other elements have a frontend with the same key.
@@ -64,6 +67,7 @@ type element struct {
 	set      *set
 	address  rules.Address
 	slot     uint32 // or shard
+	tag      affinityTag
 	endpoint netip.AddrPort
 	verdict  verdict
 	label    string

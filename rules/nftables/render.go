@@ -82,28 +82,25 @@ func (s *set) title() string {
 
 func (s *set) declaration() string {
 	typeName := func(f field) string { return f.typ.name }
-	key := "type " + s.key.join(typeName)
-	switch s.kind {
-	case endpointMap:
-		return fmt.Sprintf("typeof %s : %s", s.key, s.value) // a random number has no type name
-	case verdictMap, shardMap:
-		return key + " : verdict"
-	case affinityMap:
-		return key + " : " + s.value.join(typeName) + "; flags dynamic,timeout"
-	case recentSet:
-		return key + s.dynamicOptions()
-	case counterSet:
-		return key + "; counter"
-	default:
-		return key
+	text := "type " + s.key.join(typeName)
+	switch {
+	case s.isDeclaredByExpression():
+		text = fmt.Sprintf("typeof %s : %s", s.key, s.value)
+	case s.hasVerdicts():
+		text += " : verdict"
+	case s.value != nil:
+		text += " : " + s.value.join(typeName)
 	}
-}
-
-func (s *set) dynamicOptions() string {
-	if s.size == 0 {
-		return "; flags dynamic,timeout"
+	if s.size != 0 {
+		text += fmt.Sprintf("; size %d", s.size)
 	}
-	return fmt.Sprintf("; size %d; flags dynamic,timeout", s.size)
+	if s.isFilledByPackets() {
+		text += "; flags dynamic,timeout"
+	}
+	if s.kind == counterSet {
+		text += "; counter"
+	}
+	return text
 }
 
 // line returns an element as part of a list.

@@ -36,25 +36,26 @@ func conflicts(err error) bool {
 
 // replace keeps the tables, unless anew is set. Deleting and recreating them loses packets that arrive during the
 // commit, and all affinity.
-func (b *Backend) replace(set *rules.Set, anew bool) error {
-	all := scheme.All(set)
+func (b *Backend) replace(wanted *rules.Set, anew bool) error {
+	all := scheme.All(wanted)
 	b.tables = nil
 	b.affinities = map[affinityID]affinity{}
 	b.splitter.Forget()
-	b.counts.Replace(set)
-	if err := b.removeUnwanted(set); err != nil || set.Empty() {
+	b.counts.Replace(wanted)
+	if err := b.removeUnwanted(wanted); err != nil || wanted.Empty() {
 		return err
 	}
-	for _, s := range set.Services {
+	for _, s := range wanted.Services {
 		b.trackAffinity(rules.Change{New: s})
 	}
 	out := newSeries(b.commitTables)
 	out.unbroken = anew
 	var surveys []*survey
-	var kept []affinityID
+	kept := map[mapID]*set{}
+	var moved []affinity
 	differ := false
-	for _, stack := range set.Node.Stacks {
-		t := newTable(newLayout(set.Node, stack, b.queue == xtablesQueue))
+	for _, stack := range wanted.Node.Stacks {
+		t := newTable(newLayout(wanted.Node, stack, b.queue == xtablesQueue))
 		b.tables = append(b.tables, t)
 		var found contents
 		var err error
@@ -72,16 +73,28 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 		}
 		surveys = append(surveys, s)
 		out.chains += len(s.chains)
-		kept = append(kept, s.kept...)
+		for _, affinityMap := range s.kept {
+			kept[mapID{s.family, affinityMap.name}] = affinityMap
+		}
+		moved = append(moved, b.movedAffinities(s)...)
 		differ = differ || s.elementsDiffer()
 	}
-	if err := rewrite(out, surveys, all); err != nil {
+	carryOver := func() error {
+		if len(moved) == 0 {
+			return nil
+		}
+		if err := out.flush(); err != nil {
+			return err
+		}
+		return b.carryOver(moved)
+	}
+	if err := rewrite(out, surveys, all, carryOver); err != nil {
 		return err
 	}
 	if differ { // a reading that skipped some elements may have skipped stale ones too
 		b.askForAudit()
 	}
-	return b.purge(kept)
+	return b.purge(kept, func(affinityID) bool { return true })
 }
 
 // rewrite brings the tables from what was found to what is wanted. It can be interrupted after any transaction.
@@ -89,12 +102,17 @@ func (b *Backend) replace(set *rules.Set, anew bool) error {
 // What packets cannot reach yet comes first, in pieces of any shape. That is all of a new table but its hooks, so its
 // Services begin together. Then each Service's elements change in one transaction. If rules that packets meet have to
 // change too, as with other settings, then those and all such elements share one, since either could be wrong without the other.
-func rewrite(out *series, surveys []*survey, all []fragments) error {
+//
+// carryOver copies sticky clients from the maps of an earlier layout: before the new maps serve, and again for those that came meanwhile.
+func rewrite(out *series, surveys []*survey, all []fragments, carryOver func() error) error {
 	for _, s := range surveys {
 		s.prepare(out)
 		s.fillNewSets(out, all)
 	}
 	out.cut()
+	if err := carryOver(); err != nil {
+		return err
+	}
 
 	together := slices.ContainsFunc(surveys, (*survey).altersLiveRules)
 	out.unbroken = out.unbroken || together
@@ -126,6 +144,9 @@ func rewrite(out *series, surveys []*survey, all []fragments) error {
 		}
 	}
 	if err := out.flush(); err != nil {
+		return err
+	}
+	if err := carryOver(); err != nil {
 		return err
 	}
 	if together {

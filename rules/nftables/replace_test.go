@@ -20,7 +20,7 @@ func transactionsAfter(t *testing.T, found contents) (transactions [][]byte) {
 		}
 		return nil
 	})
-	if err := rewrite(out, []*survey{s}, services); err != nil {
+	if err := rewrite(out, []*survey{s}, services, func() error { return nil }); err != nil {
 		t.Fatal(err)
 	}
 	return transactions

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -65,7 +66,10 @@ func conntrack(key expr.CtKey) func(uint32) expr.Any {
 }
 
 func (f *family) saddr() field {
-	return field{text: f.name + " saddr", typ: f.addr, load: payload(expr.PayloadBaseNetworkHeader, f.saddrAt, f.addr.size)}
+	return field{
+		text: f.name + " saddr", typ: f.addr, typeof: typeofPayload(f.headerID, f.saddrID),
+		load: payload(expr.PayloadBaseNetworkHeader, f.saddrAt, f.addr.size),
+	}
 }
 
 func (f *family) daddr() field {
@@ -96,6 +100,13 @@ func random(n int) field {
 	f := numgen("random", unix.NFT_NG_RANDOM, n)
 	f.typeof = typeofRandom(uint32(n))
 	return f
+}
+
+// constant is a draw with one outcome, since nft takes no plain number in a concatenation.
+func constant(n uint32) field {
+	return field{text: fmt.Sprintf("numgen random mod 1 offset %d", n), typ: slotType, load: func(r uint32) expr.Any {
+		return &expr.Numgen{Register: r, Modulus: 1, Type: unix.NFT_NG_RANDOM, Offset: n}
+	}}
 }
 
 // inTurn counts from 0, and each rule that has it counts by itself.
@@ -319,19 +330,21 @@ func (f *family) dnatTo(p rules.Protocol, to netip.AddrPort) piece {
 	return f.dnatToPort(p, to.Port(), says(to.String(), &expr.Immediate{Register: first, Data: to.Addr().AsSlice()}))
 }
 
-// recall translates to the endpoint that a map has for the client.
-func (f *family) recall(p rules.Protocol, s *set, port uint16) piece {
-	client := tuple{f.saddr()}
-	return f.dnatToPort(p, port, piece{fmt.Sprintf("%s map @%s : %d", client, s.name, port), client.lookUp(s, first)})
+// recall translates to the endpoint that the client is bound to.
+func (a affinity) recall(p rules.Protocol) piece {
+	key := a.key()
+	return a.family.dnatToPort(p, a.port, piece{fmt.Sprintf("%s map @%s : %d", key, a.set.name, a.port), key.lookUp(a.set, first)})
 }
 
 // remember binds the client to the packet's destination, or renews the binding that it has.
-func (f *family) remember(s *set, timeout time.Duration) piece {
+func (a affinity) remember(timeout time.Duration) piece {
+	key := a.key()
+	_, keySize := key.wire()
 	return piece{
-		fmt.Sprintf("update @%s { %s timeout %ds : %s }", s.name, f.saddr().text, timeout/time.Second, f.daddr().text),
-		append(tuple{f.saddr(), f.daddr()}.loadAt(first), &expr.Dynset{
-			Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: s.name, Timeout: timeout,
-			SrcRegKey: first, SrcRegData: first + f.addr.size/4,
+		fmt.Sprintf("update @%s { %s timeout %ds : %s }", a.set.name, key, timeout/time.Second, a.set.value),
+		append(slices.Concat(key, a.set.value).loadAt(first), &expr.Dynset{
+			Operation: unix.NFT_DYNSET_OP_UPDATE, SetName: a.set.name, Timeout: timeout,
+			SrcRegKey: first, SrcRegData: first + keySize/4,
 		}),
 	}
 }

@@ -25,7 +25,7 @@ type survey struct {
 	missing map[setMember]bool
 	stale   map[owner][]staleElement
 	// kept has the affinity maps that exist.
-	kept []affinityID
+	kept []*set
 }
 
 // A fingerprint stands for an element with its value. A million of them take less memory than the elements would.
@@ -70,7 +70,7 @@ func (b *Backend) survey(t *table, all []fragments, found contents) (*survey, er
 		case found.sets[set.name] != set.definition():
 			err = errMisfit
 		case set.kind == affinityMap:
-			s.kept = append(s.kept, affinityID{t.family, set.name})
+			s.kept = append(s.kept, set)
 		case !set.isFilledByPackets():
 			err = s.compareElements(b.conn, set, wanted[set])
 		}

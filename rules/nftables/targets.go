@@ -127,7 +127,7 @@ func (l frontendLayout) toResetter() verdict {
 func (l frontendLayout) toRecall(route rules.Route) verdict {
 	var body []piece
 	for _, m := range affinitiesOf(l.Service.Name, l.Port, route) {
-		body = append(body, l.recall(l.Port.Protocol, m.set, m.port))
+		body = append(body, m.recall(l.Port.Protocol))
 	}
 	if body == nil {
 		return verdict{}
@@ -146,7 +146,7 @@ func (l frontendLayout) rememberChain() string {
 	}
 	var body []piece
 	record := func(m affinity, only piece) {
-		body = append(body, rule(only, portIs(m.port), l.remember(m.set, p.Affinity)))
+		body = append(body, rule(only, portIs(m.port), m.remember(p.Affinity)))
 	}
 	if len(cluster) == 0 {
 		cluster = local

@@ -60,6 +60,9 @@ func typeofRandom(modulus uint32) userdata {
 }
 
 func (t tuple) typeof() userdata {
+	if len(t) == 1 {
+		return t[0].typeof
+	}
 	parts := make([]userdata, len(t))
 	for i, f := range t {
 		parts[i] = entry(byte(i), f.typeof)
@@ -76,7 +79,7 @@ func (t tuple) byteOrder() uint32 {
 
 func (s *set) userdata() userdata {
 	u := slices.Concat(number(keyByteOrder, s.key.byteOrder()), number(valueByteOrder, s.value.byteOrder()))
-	if s.kind == endpointMap {
+	if s.isDeclaredByExpression() {
 		u = slices.Concat(u, entry(keyTypeof, s.key.typeof()), entry(valueTypeof, s.value.typeof()))
 	}
 	return u

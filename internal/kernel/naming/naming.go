@@ -4,6 +4,7 @@ package naming
 import (
 	"crypto/sha256"
 	"encoding/base32"
+	"encoding/binary"
 	"strings"
 
 	"github.com/wakeproxy/wakeproxy/rules"
@@ -34,6 +35,16 @@ var digits = base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567").WithPadding(
 // cryptographic because tenants choose the names of their Services. Affinity in the kernel is
 // found again by these names, so the result must never change.
 func Digest(parts ...string) string {
-	sum := sha256.Sum256([]byte(strings.Join(parts, "\x00")))
+	sum := sumOf(parts)
 	return digits.EncodeToString(sum[:10])
+}
+
+// Number is Digest for a rule that needs a number. Its result must never change either.
+func Number(parts ...string) uint64 {
+	sum := sumOf(parts)
+	return binary.BigEndian.Uint64(sum[:])
+}
+
+func sumOf(parts []string) [sha256.Size]byte {
+	return sha256.Sum256([]byte(strings.Join(parts, "\x00")))
 }

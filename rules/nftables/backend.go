@@ -159,7 +159,7 @@ func (b *Backend) Update(_ context.Context, changes []rules.Change) error {
 }
 
 // scheme makes a step take about a tenth of a second.
-var scheme = step.Scheme{Place: slots.Placed, Weights: step.Weights{Step: 10_000, StickyPort: 80, StickyEndpoint: 2}}
+var scheme = step.Scheme{Place: slots.Placed, Turns: slots.Dozen, Weights: step.Weights{Step: 10_000, StickyPort: 80, StickyEndpoint: 2}}
 
 // Steps implements rules.Stepper.
 func (b *Backend) Steps(c rules.Change) (steps []func(context.Context) error) {

@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"encoding/binary"
 	"fmt"
 	"math/bits"
 	"slices"
@@ -29,11 +30,12 @@ type routes struct {
 	recalls, exceptions *set
 	byShard             *set
 	pools               [shards]*set
+	turns               map[int]*set
 }
 
 func newRoutes(prefix string, key tuple, shardedBy field) *routes {
 	return &routes{
-		prefix: prefix, key: key,
+		prefix: prefix, key: key, turns: map[int]*set{},
 		recalls:    &set{name: prefix + "recalls", kind: verdictMap, key: key},
 		exceptions: &set{name: prefix + "exceptions", kind: verdictMap, key: key},
 		byShard:    &set{name: prefix + "shards", kind: shardMap, key: tuple{shardedBy}},
@@ -56,15 +58,33 @@ func (r *routes) keyWith(slot field) tuple { return append(r.key[:len(r.key):len
 // pools returns the map that has the slots of a shard's pools.
 func (l *layout) pools(r *routes, shard int) *set {
 	if r.pools[shard] == nil {
-		r.pools[shard] = &set{
-			name: fmt.Sprintf("%spools-%d", r.prefix, shard), kind: endpointMap,
-			key: r.keyWith(random(2)), value: tuple{l.daddr(), dport},
-		}
+		r.pools[shard] = l.newSlotMap(r, "pools", shard)
 	}
 	return r.pools[shard]
 }
 
-// A pick is all that picking from a pool depends on. Pools with the same one share a chain, unless they take turns.
+// turnShards is how many maps have the slots of pools that take turns. Each such pool has a rule of its own, and for
+// each new element the kernel goes through all the rules that name its map.
+const turnShards = 1024
+
+// turns returns the map that has the slots of an address's pool, if that takes turns.
+func (l *layout) turns(r *routes, a rules.Address) *set {
+	ip := a.IP.As16()
+	shard := int(binary.BigEndian.Uint16(ip[14:])+a.Port) % turnShards
+	if r.turns[shard] == nil {
+		r.turns[shard] = l.newSlotMap(r, "turns", shard)
+	}
+	return r.turns[shard]
+}
+
+func (l *layout) newSlotMap(r *routes, kind string, shard int) *set {
+	return &set{
+		name: fmt.Sprintf("%s%s-%d", r.prefix, kind, shard), kind: endpointMap,
+		key: r.keyWith(random(2)), value: tuple{l.daddr(), dport},
+	}
+}
+
+// A pick is all that picking from a pool depends on. Pools with the same one share a chain. One that takes turns has none.
 type pick struct {
 	routes *routes
 	shard  int
@@ -118,8 +138,6 @@ func (l *layout) pickChain(p pick) *chain {
 func (l *layout) pickRules(p pick) []piece {
 	translate := func(slot field) piece { return l.dnatByMap(p.routes.keyWith(slot), l.pools(p.routes, p.shard)) }
 	switch p.balance {
-	case rules.RoundRobin:
-		return []piece{translate(inTurn(p.size))}
 	case rules.SourceHash:
 		return []piece{translate(tuple{l.saddr()}.hashed(p.size))}
 	case rules.FlowHash:

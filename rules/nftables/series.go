@@ -7,7 +7,7 @@ const (
 	// the host waits while one is being committed.
 	transactionSize = 128 << 10
 	// sizePerChain takes its place in a table with very many. Each commit walks them all, which would be most of the time.
-	sizePerChain = 8
+	sizePerChain = 24
 )
 
 // A series writes any amount as short transactions, and encodes each while the kernel commits the one before.

@@ -148,13 +148,14 @@ func (l frontendLayout) leadToPool(r *routes, route rules.Route, recall verdict)
 	if recall != (verdict{}) {
 		l.add(r.recalls, recall)
 	}
-	p := pickFrom(r, shardOf(l.Frontend.Address), l.Pool(route))
-	switch {
-	case p.isOrdinary():
-	case p.balance == rules.RoundRobin:
+	pool := l.Pool(route)
+	if pool.Balance == rules.RoundRobin {
+		turns := l.turns(r, l.Frontend.Address)
+		l.to.set(turns)
+		body := []piece{l.dnatByMap(r.keyWith(inTurn(pool.Size())), turns)}
 		// The rule has the count, so no other pool may have this name. A label can be cut short.
-		l.add(r.exceptions, jump(l.ownChain(p.balance.String(), l.pickRules(p), l.Service.String(), l.Port.Name, route.String())))
-	default:
+		l.add(r.exceptions, jump(l.ownChain(pool.Balance.String(), body, l.Service.String(), l.Port.Name, route.String())))
+	} else if p := pickFrom(r, shardOf(l.Frontend.Address), pool); !p.isOrdinary() {
 		l.add(r.exceptions, l.toPicker(p))
 	}
 }
@@ -178,6 +179,21 @@ func (l frontendLayout) fillSlots(r *routes, page, except rules.Pool) {
 		return
 	}
 	pools := l.pools(r, shardOf(l.Frontend.Address))
+	takesTurns := page.Balance == rules.RoundRobin
+	if takesTurns != (except.Balance == rules.RoundRobin) { // its slots are in another map
+		except = rules.Pool{}
+	}
+	if !takesTurns {
+		l.fillMap(pools, page, except)
+		return
+	}
+	l.fillMap(l.turns(r, l.Frontend.Address), page, except)
+	if l.Page == 0 { // the shard's chain gets the packets that find their slot emptied, and ends at the first slot
+		l.fillMap(pools, rules.Pool{Endpoints: []netip.AddrPort{page.At(0)}}, rules.Pool{})
+	}
+}
+
+func (l frontendLayout) fillMap(pools *set, page, except rules.Pool) {
 	l.to.set(pools)
 	for i := range page.Size() {
 		endpoint := page.At(i)

@@ -97,6 +97,15 @@ func withPool(ip string, endpoints int) *rules.Service {
 	return &rules.Service{Name: rules.Name{Name: ip}, Ports: []rules.Port{p}}
 }
 
+func inTurns(endpoints int) *rules.Service {
+	s := withPool("10.96.0.10", endpoints)
+	s.Ports[0].Balancing = &rules.Balancing{Balance: rules.RoundRobin}
+	for slot := range uint32(endpoints) {
+		s.Ports[0].Balancing.Cluster = append(s.Ports[0].Balancing.Cluster, slot)
+	}
+	return s
+}
+
 func TestAnOrdinaryChangeAddsNoRuleOrVerdict(t *testing.T) {
 	const ip, inTheSameShard = "10.96.0.10", "10.96.1.10"
 	lessOne := withPool(ip, 5000)
@@ -110,6 +119,7 @@ func TestAnOrdinaryChangeAddsNoRuleOrVerdict(t *testing.T) {
 		"scaling down":      {rules.Change{Old: withPool(ip, 16), New: withPool(ip, 1)}, 22},
 		"a larger pool":     {rules.Change{Old: withPool(ip, 50), New: withPool(ip, 51)}, 1},
 		"one of thousands":  {rules.Change{Old: withPool(ip, 5000), New: lessOne}, 20},
+		"a third in turn":   {rules.Change{Old: inTurns(2), New: inTurns(3)}, 16},
 		"a new Service":     {rules.Change{New: withPool(ip, 3)}, 11},
 	} {
 		table := emptyTable()

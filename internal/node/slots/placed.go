@@ -30,6 +30,16 @@ func Placed(sorted []netip.AddrPort) []uint32 {
 	return scattered(sorted)
 }
 
+// Dozen repeats the slots of a small pool that takes turns, so that there are twelve if they divide that. The rule that
+// counts the turns then stays as it is while the pool moves between two, three and four endpoints.
+func Dozen(turns []uint32) []uint32 {
+	const dozen = 12
+	if len(turns) == 0 || dozen%len(turns) != 0 {
+		return turns
+	}
+	return slices.Repeat(turns, dozen/len(turns))
+}
+
 // repeated has, by the size of a pool, its endpoints over and over.
 var repeated = func() (tables [leastFilled][]uint32) {
 	for size := 1; size < leastFilled; size++ {

@@ -35,6 +35,8 @@ const PageSize = 1024
 type Scheme struct {
 	// Place, unless it is nil, is for a pool in which each endpoint has the same chance. It returns other slots, or nil.
 	Place func(sorted []netip.AddrPort) []uint32
+	// Turns, unless it is nil, is for a pool that takes turns. It returns slots with the same turns.
+	Turns func(slots []uint32) []uint32
 	Weights
 }
 
@@ -46,6 +48,9 @@ func (s Scheme) poolsOf(p *rules.Port) *pools {
 		pool := p.Balanced(r)
 		if s.Place != nil && pool.Slots == nil && pool.Balance == rules.Random {
 			pool.Slots = s.Place(pool.Endpoints)
+		}
+		if s.Turns != nil && pool.Balance == rules.RoundRobin {
+			pool.Slots = s.Turns(pool.Slots)
 		}
 		return pool
 	}

@@ -55,8 +55,7 @@ func (b *inbox) post(write func(*news)) {
 func (b *inbox) putObjects(u plan.Update) {
 	b.post(func(n *news) {
 		if n.objects == nil {
-			fresh := plan.NewUpdate()
-			n.objects = &fresh
+			n.objects = &plan.Update{}
 		}
 		n.objects.Merge(u)
 	})

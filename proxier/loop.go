@@ -238,7 +238,11 @@ func (l *Loop) plan(now time.Time) {
 	if len(l.pending) > 0 {
 		l.planner.RestartWakeTimers(l.lastCommit, now)
 	}
-	for _, c := range l.planner.Plan(now) {
+	changes := l.planner.Plan(now)
+	if len(l.pending) == 0 {
+		l.pending = make(map[rules.Name]plan.Change, len(changes))
+	}
+	for _, c := range changes {
 		l.addPending(c)
 	}
 	for _, c := range l.planner.PodSetChanges() {

@@ -47,7 +47,7 @@ func (l *Loop) isBeingWritten(name rules.Name) bool {
 func (l *Loop) takeWritable(backend rules.Backend, now time.Time) []plan.Change {
 	stepper, canStep := backend.(rules.Stepper)
 	if l.rewrite || !canStep {
-		return slices.Collect(maps.Values(l.pending))
+		return slices.AppendSeq(make([]plan.Change, 0, len(l.pending)), maps.Values(l.pending))
 	}
 	var ready []plan.Change
 	steps := map[rules.Name][]func(context.Context) error{}

@@ -47,7 +47,7 @@ func TestAnItemKeepsNothingOfTheOneBefore(t *testing.T) {
 		t.Fatal(err)
 	}
 	var got []discoveryv1.EndpointSlice
-	err = decodeList(bytes.NewReader(encoded), &metav1.ListMeta{}, func(s *discoveryv1.EndpointSlice) { got = append(got, *s.DeepCopy()) })
+	err = decodeList(bytes.NewReader(encoded), pruning{}, &metav1.ListMeta{}, func(s *discoveryv1.EndpointSlice) { got = append(got, *s.DeepCopy()) })
 	if err != nil || !reflect.DeepEqual(got, list.Items) {
 		t.Errorf("got %v, %v", got, err)
 	}
@@ -56,7 +56,7 @@ func TestAnItemKeepsNothingOfTheOneBefore(t *testing.T) {
 func decodeNames(encoded []byte) (string, error) {
 	var meta metav1.ListMeta
 	var names []string
-	err := decodeList(bytes.NewReader(encoded), &meta, func(s *corev1.Service) { names = append(names, s.Name) })
+	err := decodeList(bytes.NewReader(encoded), ofServices, &meta, func(s *corev1.Service) { names = append(names, s.Name) })
 	return fmt.Sprint(meta.ResourceVersion, names), err
 }
 

@@ -19,7 +19,7 @@ const protobufMagic = "k8s\x00"
 
 // decodeList reads a list, and passes on each item as it arrives. An item is valid until the next. client-go would hold
 // the whole reply and every decoded object at once, which in a large cluster is several times all else that the agent keeps.
-func decodeList[A any, PA apiObject[A]](body io.Reader, meta *metav1.ListMeta, item func(*A)) error {
+func decodeList[A any, PA apiObject[A]](body io.Reader, unread pruning, meta *metav1.ListMeta, item func(*A)) error {
 	r := bufio.NewReaderSize(body, 64<<10)
 	// A reply that is too short to tell fails as JSON.
 	if start, _ := r.Peek(len(protobufMagic)); string(start) != protobufMagic {
@@ -28,7 +28,7 @@ func decodeList[A any, PA apiObject[A]](body io.Reader, meta *metav1.ListMeta, i
 	object := new(A)
 	return decodeProtobufList(&countingReader{Reader: r}, meta, func(encoded []byte) error {
 		empty(object)
-		if err := PA(object).Unmarshal(encoded); err != nil {
+		if err := PA(object).Unmarshal(unread.apply(encoded)); err != nil {
 			return err
 		}
 		item(object)

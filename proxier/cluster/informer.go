@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"hash/maphash"
 	"math"
 	"net/http"
 	"time"
@@ -42,19 +43,26 @@ type kind[A any, PA apiObject[A], P any] struct {
 	selector metav1.ListOptions
 	// optional kinds count as empty where the server lacks them or the role leaves them out.
 	optional bool
-	convert  func(PA) *P
-	in       func(plan.Update) map[rules.Name]*P
-	refused  *prometheus.GaugeVec
+	// unread has the fields that convert has no use for.
+	unread  pruning
+	convert func(PA) *P
+	in      func(*plan.Update) *map[rules.Name]*P
+	refused *prometheus.GaugeVec
 
 	send     func(plan.Update)
 	listed   func()
-	versions map[rules.Name]string
+	versions map[rules.Name]version
 }
+
+// A version is a hash of a resourceVersion, which takes less memory and is enough to tell whether it is another one.
+type version uint64
+
+var versionSeed = maphash.MakeSeed()
 
 // An item is a listed object, already converted.
 type item[P any] struct {
 	name    rules.Name
-	version string
+	version version
 	value   *P
 }
 
@@ -62,7 +70,8 @@ func (i *item[P]) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectK
 func (i *item[P]) DeepCopyObject() runtime.Object   { return i } // it is never changed
 
 func (k *kind[A, PA, P]) itemOf(object PA) *item[P] {
-	return &item[P]{rules.Name{Namespace: object.GetNamespace(), Name: object.GetName()}, object.GetResourceVersion(), k.convert(object)}
+	name := rules.Name{Namespace: object.GetNamespace(), Name: object.GetName()}
+	return &item[P]{name, version(maphash.String(versionSeed, object.GetResourceVersion())), k.convert(object)}
 }
 
 func (k *kind[A, PA, P]) request(options metav1.ListOptions) *rest.Request {
@@ -88,7 +97,7 @@ func (k *kind[A, PA, P]) list(ctx context.Context, options metav1.ListOptions) (
 	defer body.Close()
 	watchdog.body = body
 	list := &metav1.List{}
-	err = decodeList[A, PA](watchdog, &list.ListMeta, func(object *A) {
+	err = decodeList[A, PA](watchdog, k.unread, &list.ListMeta, func(object *A) {
 		list.Items = append(list.Items, runtime.RawExtension{Object: k.itemOf(object)})
 	})
 	if err != nil {
@@ -121,7 +130,7 @@ func (k *kind[A, PA, P]) once(ctx context.Context, into plan.Update) error {
 	}
 	for _, raw := range list.Items {
 		i := raw.Object.(*item[P])
-		k.in(into)[i.name] = i.value
+		(*k.in(&into))[i.name] = i.value
 	}
 	return nil
 }
@@ -186,15 +195,16 @@ func (k *kind[A, PA, P]) Delete(object any) error {
 }
 
 func (k *kind[A, PA, P]) sendOne(name rules.Name, value *P) {
-	u := plan.NewUpdate()
-	k.in(u)[name] = value
+	var u plan.Update
+	*k.in(&u) = map[rules.Name]*P{name: value}
 	k.send(u)
 }
 
 func (k *kind[A, PA, P]) Replace(items []any, _ string) error {
-	u := plan.NewUpdate()
-	changed := k.in(u)
-	versions := make(map[rules.Name]string, len(items))
+	var u plan.Update
+	changed := make(map[rules.Name]*P, max(0, len(items)-len(k.versions)))
+	*k.in(&u) = changed
+	versions := make(map[rules.Name]version, len(items))
 	for _, listed := range items {
 		i := listed.(*item[P])
 		versions[i.name] = i.version

@@ -53,20 +53,20 @@ func New(config *rest.Config, nodeName, proxyName string) (*Source, error) {
 	s.kinds = append(s.kinds,
 		&kind[corev1.Service, *corev1.Service, plan.Service]{
 			client: client.CoreV1().RESTClient(), refused: s.refused, resource: "services", selector: metav1.ListOptions{LabelSelector: services},
-			convert: plan.ServiceOf, in: func(u plan.Update) map[rules.Name]*plan.Service { return u.Services },
+			unread: ofServices, convert: plan.ServiceOf, in: func(u *plan.Update) *map[rules.Name]*plan.Service { return &u.Services },
 		},
 		&kind[discoveryv1.EndpointSlice, *discoveryv1.EndpointSlice, plan.Slice]{
 			client: client.DiscoveryV1().RESTClient(), refused: s.refused, resource: "endpointslices", selector: metav1.ListOptions{LabelSelector: slices},
-			convert: s.pods.convert, in: func(u plan.Update) map[rules.Name]*plan.Slice { return u.Slices },
+			unread: ofSlices(nodeName), convert: s.pods.convert, in: func(u *plan.Update) *map[rules.Name]*plan.Slice { return &u.Slices },
 		},
 		&kind[corev1.Node, *corev1.Node, plan.Node]{
 			client: client.CoreV1().RESTClient(), refused: s.refused, resource: "nodes",
 			selector: metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.name", nodeName).String()},
-			convert:  plan.NodeOf, in: func(u plan.Update) map[rules.Name]*plan.Node { return u.Nodes },
+			convert:  plan.NodeOf, in: func(u *plan.Update) *map[rules.Name]*plan.Node { return &u.Nodes },
 		},
 		&kind[networkingv1.ServiceCIDR, *networkingv1.ServiceCIDR, plan.ServiceCIDR]{
 			client: client.NetworkingV1().RESTClient(), refused: s.refused, resource: "servicecidrs", optional: true,
-			convert: plan.ServiceCIDROf, in: func(u plan.Update) map[rules.Name]*plan.ServiceCIDR { return u.ServiceCIDRs },
+			convert: plan.ServiceCIDROf, in: func(u *plan.Update) *map[rules.Name]*plan.ServiceCIDR { return &u.ServiceCIDRs },
 		})
 	return s, nil
 }
@@ -78,7 +78,7 @@ func (s *Source) Collectors() []prometheus.Collector { return []prometheus.Colle
 // the whole initial state.
 func (s *Source) Run(ctx context.Context, send func(plan.Update)) error {
 	var mu sync.Mutex
-	initial := plan.NewUpdate()
+	var initial plan.Update
 	unlisted := len(s.kinds)
 	var wg sync.WaitGroup
 	for _, k := range s.kinds {

@@ -58,7 +58,7 @@ func (d *draft) isInherited(p rules.Port) bool {
 func (d *draft) healthPorts() (ports []rules.Port) {
 	for _, stack := range d.node.Stacks {
 		address := rules.Address{IP: stack.Family.Unspecified(), Protocol: rules.TCP, Port: d.out.HealthPort}
-		if address.Port == 0 || !d.out.Health[stack.Family].Served || !stack.Unidler.IsValid() || len(d.claims[address]) > 0 {
+		if address.Port == 0 || !d.out.Health[stack.Family].Served || !stack.Unidler.IsValid() || d.claims.winners[address] != nil {
 			continue
 		}
 		ports = append(ports, rules.Port{

@@ -43,26 +43,36 @@ func (s *Service) addressCount() int {
 // A claim is one Service's wish for an address.
 type claim struct {
 	owner *entry
-	kind  rules.Kind
+	// isClusterIP is set if the address is at one of the owner's cluster IPs.
+	isClusterIP bool
 }
 
-// claims has everyone who wants each address, the winner first. The order depends only on the
-// objects, so it is the same on every node.
-type claims map[rules.Address][]claim
+func (e *entry) claimTo(a rules.Address) claim {
+	return claim{e, slices.Contains(e.service.clusterIPs, a.IP)}
+}
+
+// claims says who wants each address. The winner depends only on the objects, so it is the same on every node.
+type claims struct {
+	winners map[rules.Address]*entry
+	// contested has, for the few addresses that several Services want, all of their claims, the winner's first.
+	contested map[rules.Address][]claim
+}
+
+func newClaims() claims { return claims{map[rules.Address]*entry{}, map[rules.Address][]claim{}} }
 
 func compareClaims(a, b claim) int {
-	return cmp.Or(preferring(a.kind == rules.ClusterIP, b.kind == rules.ClusterIP),
+	return cmp.Or(preferring(a.isClusterIP, b.isClusterIP),
 		cmp.Compare(a.owner.service.created, b.owner.service.created), a.owner.name.Compare(b.owner.name))
 }
 
-func (e *entry) eachClaim(do func(rules.Address, claim)) {
+func (e *entry) eachAddress(do func(rules.Address)) {
 	if e.service == nil || e.service.addressCount() > maxAddresses {
 		return
 	}
 	for _, ip := range e.service.clusterIPs {
 		for _, port := range e.service.ports {
-			for address, kind := range e.service.frontends(port, ip) {
-				do(address, claim{e, kind})
+			for address := range e.service.frontends(port, ip) {
+				do(address)
 			}
 		}
 	}
@@ -70,29 +80,48 @@ func (e *entry) eachClaim(do func(rules.Address, claim)) {
 
 // add enters a Service's claims, and calls affected for each Service that wants the same.
 func (c claims) add(e *entry, affected func(*entry)) {
-	e.eachClaim(func(address rules.Address, mine claim) {
-		rivals := c[address]
+	e.eachAddress(func(address rules.Address) {
+		winner := c.winners[address]
+		if winner == nil || winner == e {
+			c.winners[address] = e
+			return
+		}
+		rivals := c.contested[address]
+		if rivals == nil {
+			rivals = []claim{winner.claimTo(address)}
+		}
 		for _, rival := range rivals {
 			if rival.owner == e {
 				return
 			}
 			affected(rival.owner)
 		}
+		mine := e.claimTo(address)
 		at, _ := slices.BinarySearchFunc(rivals, mine, compareClaims)
-		c[address] = slices.Insert(rivals, at, mine)
+		c.set(address, slices.Insert(rivals, at, mine))
 	})
 }
 
 // remove withdraws a Service's claims, and calls affected as add does.
 func (c claims) remove(e *entry, affected func(*entry)) {
-	e.eachClaim(func(address rules.Address, _ claim) {
-		rivals := slices.DeleteFunc(c[address], func(rival claim) bool { return rival.owner == e })
-		c[address] = rivals
-		if len(rivals) == 0 {
-			delete(c, address)
+	e.eachAddress(func(address rules.Address) {
+		rivals := slices.DeleteFunc(c.contested[address], func(rival claim) bool { return rival.owner == e })
+		if len(rivals) > 0 {
+			c.set(address, rivals)
+		} else if c.winners[address] == e {
+			delete(c.winners, address)
 		}
 		for _, rival := range rivals {
 			affected(rival.owner)
 		}
 	})
+}
+
+// set takes the claims to an address, in order.
+func (c claims) set(address rules.Address, all []claim) {
+	c.winners[address] = all[0].owner
+	c.contested[address] = all
+	if len(all) == 1 {
+		delete(c.contested, address)
+	}
 }

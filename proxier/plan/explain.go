@@ -107,11 +107,11 @@ func (p *Planner) ExplainAddress(to rules.Address, c Client) Explanation {
 		addresses = append(addresses, nodePort)
 	}
 	for _, address := range addresses {
-		for _, winner := range p.claims[address][:min(1, len(p.claims[address]))] {
-			for i := range winner.owner.plan.Ports {
-				port := &winner.owner.plan.Ports[i]
+		if winner := p.claims.winners[address]; winner != nil {
+			for i := range winner.plan.Ports {
+				port := &winner.plan.Ports[i]
 				if at := slices.IndexFunc(port.Frontends, func(f rules.Frontend) bool { return f.Address == address }); at >= 0 {
-					x = p.explain(winner.owner, port, port.Frontends[at], c)
+					x = p.explain(winner, port, port.Frontends[at], c)
 					if to.IP.IsLoopback() && stack.LoopbackRelay.IsValid() {
 						x.Notes = append(x.Notes, "the agent relays connections to localhost, so they end when it stops")
 					}
@@ -189,9 +189,9 @@ func (p *Planner) explain(e *entry, port *rules.Port, f rules.Frontend, c Client
 		x.Notes = append(x.Notes, "a connection is reset once its endpoint has left every slice")
 	}
 
-	all, _ := p.place.gather(e, port.Family)
+	all, _ := p.place.gather(e, port.Family, &scratch{})
 	id := familyPort{portID{port.Name, port.Protocol}, port.Family}
-	candidates := p.place.distinct(all[id.portID])
+	candidates := p.place.distinct(all[slices.IndexFunc(e.service.ports, func(sp servicePort) bool { return sp.portID == id.portID })])
 	pick := p.place.selector(candidates, route == rules.ToLocal || route == rules.Drop, e.plan.sleeps(id))
 	for _, candidate := range candidates {
 		share := Share{Endpoint: candidate.address(), LeftOut: pick.excludes(candidate)}

@@ -1,9 +1,17 @@
 package plan
 
+import (
+	"cmp"
+	"slices"
+	"sort"
+)
+
 // An order is the endpoints of all of a Service's slices, by IP. Of two with one IP, that of the earlier slice comes first.
 type order struct {
 	slices   []*Slice
 	listings []listing
+	// spare is the memory of the listings before these.
+	spare []listing
 }
 
 type listing struct {
@@ -29,7 +37,7 @@ func (e *entry) listings() []listing {
 	return e.order.listings
 }
 
-func (o *order) update(slices []namedSlice) {
+func (o *order) update(all []namedSlice) {
 	const gone = -1
 	before := make(map[*Slice]int, len(o.slices))
 	newIndex := make([]int, len(o.slices))
@@ -38,9 +46,9 @@ func (o *order) update(slices []namedSlice) {
 		newIndex[i] = gone
 	}
 	var added [][]listing
-	o.slices = make([]*Slice, len(slices))
+	o.slices = make([]*Slice, len(all))
 	lastKept := gone
-	for i, s := range slices {
+	for i, s := range all {
 		o.slices[i] = s.Slice
 		// One value may be given under two names. It then counts as new where it is out of turn.
 		if was, known := before[s.Slice]; known && was > lastKept {
@@ -56,7 +64,8 @@ func (o *order) update(slices []namedSlice) {
 			kept = append(kept, listing{l.endpoint, newIndex[l.slice]})
 		}
 	}
-	o.listings = merge(kept, mergeAll(added))
+	o.listings, o.spare = merge(o.spare[:0], kept, mergeAll(added)), kept
+	clear(o.spare[:cap(o.spare)]) // it would keep slices that have gone
 }
 
 func listingsOf(s *Slice, index int) []listing {
@@ -75,20 +84,16 @@ func mergeAll(lists [][]listing) []listing {
 		return lists[0]
 	}
 	half := len(lists) / 2
-	return merge(mergeAll(lists[:half]), mergeAll(lists[half:]))
+	return merge(nil, mergeAll(lists[:half]), mergeAll(lists[half:]))
 }
 
-func merge(a, b []listing) []listing {
-	all := make([]listing, 0, len(a)+len(b))
-	for len(a) > 0 && len(b) > 0 {
-		if byIP := b[0].ip.Compare(a[0].ip); byIP < 0 || byIP == 0 && b[0].slice < a[0].slice {
-			all = append(all, b[0])
-			b = b[1:]
-		} else {
-			all = append(all, a[0])
-			a = a[1:]
-		}
+// merge appends two lists to into, in order. It is fastest if the second is the shorter one.
+func merge(into, a, b []listing) []listing {
+	into = slices.Grow(into, len(a)+len(b))
+	for _, next := range b {
+		before := sort.Search(len(a), func(i int) bool { return cmp.Or(a[i].ip.Compare(next.ip), a[i].slice-next.slice) > 0 })
+		into = append(append(into, a[:before]...), next)
+		a = a[before:]
 	}
-	all = append(all, a...)
-	return append(all, b...)
+	return append(into, a...)
 }

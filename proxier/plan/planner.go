@@ -23,7 +23,9 @@ type Planner struct {
 	sliceOwners map[rules.Name]*entry
 	claims      claims
 	ignored     ignoredPods
-	dirty       map[*entry]struct{}
+	// dirty has the entries that are to be planned again, each once.
+	dirty   []*entry
+	scratch scratch
 	// alarms has the time at which each Service's next timer ends.
 	alarms map[*entry]time.Time
 	// withRules counts the plans that have any.
@@ -43,6 +45,7 @@ type entry struct {
 	wakeTimers     *wakeTimers
 	// missing says since when each of the plan's Present has been in no slice.
 	missing map[netip.Addr]time.Time
+	dirty   bool
 }
 
 type namedSlice struct {
@@ -57,11 +60,16 @@ func New(settings Settings, can rules.Abilities) *Planner {
 		settings: &settings, place: newPlace(&settings, can, nil, nil),
 		serviceCIDRs: map[rules.Name]*ServiceCIDR{}, entries: entries, sliceOwners: map[rules.Name]*entry{},
 		ignored: newIgnoredPods(entries),
-		claims:  claims{}, dirty: map[*entry]struct{}{}, alarms: map[*entry]time.Time{},
+		claims:  newClaims(), alarms: map[*entry]time.Time{},
 	}
 }
 
-func (p *Planner) mark(e *entry) { p.dirty[e] = struct{}{} }
+func (p *Planner) mark(e *entry) {
+	if !e.dirty {
+		e.dirty = true
+		p.dirty = append(p.dirty, e)
+	}
+}
 
 func (p *Planner) touch(name rules.Name) *entry {
 	e := p.entries[name]
@@ -75,6 +83,9 @@ func (p *Planner) touch(name rules.Name) *entry {
 
 // Apply takes in changed objects, and reports whether the result of NodeRules has changed.
 func (p *Planner) Apply(u Update) (nodeRulesChanged bool) {
+	if len(p.entries) == 0 {
+		p.makeRoom(u)
+	}
 	for name, s := range u.Services {
 		if e := p.entries[name]; e != nil && s != nil && reflect.DeepEqual(e.given, s) {
 			continue // as when only a label has changed
@@ -97,6 +108,14 @@ func (p *Planner) Apply(u Update) (nodeRulesChanged bool) {
 		}
 	}
 	return p.findPlace()
+}
+
+// makeRoom spares the maps from growing step by step while the initial state comes in.
+func (p *Planner) makeRoom(u Update) {
+	p.entries = make(map[rules.Name]*entry, len(u.Services))
+	p.ignored.entries = p.entries
+	p.sliceOwners = make(map[rules.Name]*entry, len(u.Slices))
+	p.claims.winners = make(map[rules.Address]*entry, len(u.Services))
 }
 
 func (p *Planner) setService(e *entry, s *Service) {
@@ -183,7 +202,8 @@ func (p *Planner) Plan(now time.Time) []Change {
 	}
 	p.ignored.refresh(p.place, p.mark)
 	changes := make([]Change, 0, len(p.dirty))
-	for e := range p.dirty {
+	for _, e := range p.dirty {
+		e.dirty = false
 		c := Change{Name: e.name, Old: e.plan}
 		delete(p.alarms, e)
 		if e.service == nil {
@@ -194,7 +214,7 @@ func (p *Planner) Plan(now time.Time) []Change {
 				delete(p.entries, e.name)
 			}
 		} else {
-			d := draft{place: p.place, claims: p.claims, ignored: p.ignored, entry: e, Clock: clock.Clock{Now: now}}
+			d := draft{place: p.place, claims: p.claims, ignored: p.ignored, scratch: &p.scratch, entry: e, Clock: clock.Clock{Now: now}}
 			c.New = d.make()
 			if !d.Again.IsZero() {
 				p.alarms[e] = d.Again
@@ -213,8 +233,7 @@ func (p *Planner) Plan(now time.Time) []Change {
 			changes = append(changes, c)
 		}
 	}
-	// A new map, because one that has held every Service stays slow to walk.
-	p.dirty = map[*entry]struct{}{}
+	p.dirty = nil
 	p.podSetChanges = p.ignored.settle()
 	return changes
 }

@@ -93,7 +93,7 @@ func (p *place) selector(candidates []candidate, local, asleep bool) selector {
 	return s
 }
 
-func (s selector) outOfReach(c candidate) Exclusion {
+func (s *selector) outOfReach(c candidate) Exclusion {
 	if s.local && c.node != s.self {
 		return onOtherNode
 	}
@@ -106,7 +106,7 @@ func (s selector) outOfReach(c candidate) Exclusion {
 	return ""
 }
 
-func (s selector) excludes(c candidate) Exclusion {
+func (s *selector) excludes(c candidate) Exclusion {
 	if why := s.outOfReach(c); why != "" {
 		return why
 	}
@@ -124,7 +124,9 @@ func (s selector) excludes(c candidate) Exclusion {
 }
 
 func (s selector) pool(candidates []candidate) []netip.AddrPort {
-	return addresses(candidates, func(c candidate) bool { return s.excludes(c) == "" })
+	// Most often any endpoint that serves will do, and a large pool is worth not asking more.
+	anyWillDo := !s.local && !s.asleep && !s.byNode && !s.byZone
+	return addresses(candidates, func(c candidate) bool { return anyWillDo && c.serves() || s.excludes(c) == "" })
 }
 
 func addresses(candidates []candidate, keep func(candidate) bool) (kept []netip.AddrPort) {

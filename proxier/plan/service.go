@@ -25,6 +25,7 @@ type draft struct {
 	*place
 	claims  claims
 	ignored ignoredPods
+	scratch *scratch
 	entry   *entry
 	// Clock learns when the Service is to be planned again.
 	clock.Clock
@@ -104,19 +105,21 @@ func (d *draft) planPorts() error {
 	if s.addressCount() > maxAddresses {
 		return fmt.Errorf("its ports times its addresses exceed %d", maxAddresses)
 	}
+	d.out.Ports = slices.Grow(d.out.Ports, len(s.ports)*len(d.out.ClusterIPs))
+	d.out.Serving = slices.Grow(d.out.Serving, len(s.ports)*len(d.out.ClusterIPs))
 	affinityMaps := 0
 	sticky := 0
 	for _, clusterIP := range d.out.ClusterIPs {
 		family := rules.FamilyOf(clusterIP)
-		candidates, ok := d.gather(d.entry, family)
+		candidates, ok := d.gather(d.entry, family, d.scratch)
 		if !ok {
 			return errTooManyEntries
 		}
 		sources := d.sources(family)
 		var local []netip.Addr
 		held := 0
-		for _, port := range s.ports {
-			members := d.distinct(candidates[port.portID])
+		for i, port := range s.ports {
+			members := d.distinct(candidates[i])
 			p := d.planPort(port, clusterIP, members, sources)
 			if d.entries > maxEntries {
 				return errTooManyEntries
@@ -146,6 +149,9 @@ func (d *draft) planPorts() error {
 			// Otherwise no load balancer would deliver the connection that wakes it.
 			d.out.Health[family].Endpoints = 1
 		}
+	}
+	if len(d.out.Ports) == 0 {
+		d.out.Ports, d.out.Serving = nil, nil
 	}
 	d.dealSlots()
 	return nil
@@ -241,8 +247,8 @@ func (d *draft) planPort(port servicePort, clusterIP netip.Addr, candidates []ca
 	var usesCluster, usesLocal, shortcut bool
 	taken := map[rules.Address]bool{}
 	for address, kind := range s.frontends(port, clusterIP) {
-		if winner := d.claims[address][0]; winner.owner != d.entry {
-			d.problem("AddressConflict", "%s %s is served for Service %s, which claims it too", kind, address, winner.owner.name)
+		if winner := d.claims.winners[address]; winner != d.entry {
+			d.problem("AddressConflict", "%s %s is served for Service %s, which claims it too", kind, address, winner.name)
 			continue
 		}
 		if taken[address] {

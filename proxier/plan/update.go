@@ -20,10 +20,18 @@ func NewUpdate() Update {
 	return Update{map[rules.Name]*Service{}, map[rules.Name]*Slice{}, map[rules.Name]*Node{}, map[rules.Name]*ServiceCIDR{}}
 }
 
-// Merge adds a later update to u.
-func (u Update) Merge(later Update) {
-	maps.Copy(u.Services, later.Services)
-	maps.Copy(u.Slices, later.Slices)
-	maps.Copy(u.Nodes, later.Nodes)
-	maps.Copy(u.ServiceCIDRs, later.ServiceCIDRs)
+// Merge adds a later update to u, which may be zero.
+func (u *Update) Merge(later Update) {
+	u.Services = merged(u.Services, later.Services)
+	u.Slices = merged(u.Slices, later.Slices)
+	u.Nodes = merged(u.Nodes, later.Nodes)
+	u.ServiceCIDRs = merged(u.ServiceCIDRs, later.ServiceCIDRs)
+}
+
+func merged[V any](earlier, later map[rules.Name]V) map[rules.Name]V {
+	if len(earlier) == 0 && later != nil {
+		return maps.Clone(later) // many times faster than growing a map
+	}
+	maps.Copy(earlier, later)
+	return earlier
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -34,8 +35,6 @@ type Source struct {
 
 // New returns a Source. proxyName is that of plan.Settings.
 func New(config *rest.Config, nodeName, proxyName string) (*Source, error) {
-	config = rest.CopyConfig(config)
-	config.DisableCompression = true // gzip would be half of a list's time, here and in the API server
 	client, err := kubernetes.NewForConfig(config)
 	if err != nil {
 		return nil, fmt.Errorf("making a client for %s: %w", config.Host, err)
@@ -112,10 +111,9 @@ func (s *Source) Snapshot(ctx context.Context) (plan.Update, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
 	u := plan.NewUpdate()
+	lists, ctx := errgroup.WithContext(ctx)
 	for _, k := range s.kinds {
-		if err := k.once(ctx, u); err != nil {
-			return u, err
-		}
+		lists.Go(func() error { return k.once(ctx, u) }) // each fills a map of its own
 	}
-	return u, nil
+	return u, lists.Wait()
 }

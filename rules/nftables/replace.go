@@ -188,7 +188,7 @@ func (s *survey) fillNewSets(out *series, all []fragments) {
 	if !slices.ContainsFunc(s.newSets, func(set *set) bool { return !set.isFilledByPackets() }) {
 		return
 	}
-	const mostInARow, mostWaiting = 256, 16 << 10
+	const mostInARow, mostWaiting = 64, 16 << 10
 	inARow := min(mostInARow, 1+mostWaiting/len(s.newSets))
 	waiting := map[*set][]element{}
 	written := map[sharedElement]bool{}

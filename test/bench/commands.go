@@ -24,6 +24,8 @@ import (
 type previews struct {
 	namespaces, services int
 	units                bool
+	// nodes and pods are those of other teams, which have no Service.
+	nodes, pods int
 }
 
 func (p previews) String() string {
@@ -31,13 +33,13 @@ func (p previews) String() string {
 	if p.units {
 		groups = p.namespaces
 	}
-	return fmt.Sprintf("%d namespaces, %d Services, %d groups", p.namespaces, p.services, groups)
+	return fmt.Sprintf("%d namespaces, %d Services, %d groups, %d nodes, %d pods", p.namespaces, p.services, groups, p.nodes, p.pods)
 }
 
 func commands(t *lab.Script) {
-	lines := []string{"status -A", "status -A -l env=preview", "status -A -o json", "status team-0/s0", "check", "check -n team-0"}
+	lines := []string{"status -A", "status -A -l env=preview", "status -A -o json", "status team-0/s0", "check", "check -n team-0", "explain team-0/s0 --node node1", "render --node node1"}
 	header("The commands, median of 7", append([]string{""}, lines...)...)
-	for _, p := range []previews{{1, 10, false}, {200, 2000, true}, {200, 2000, false}} {
+	for _, p := range []previews{{1, 10, false, 2, 0}, {200, 2000, true, 2, 0}, {200, 2000, false, 2, 0}, {200, 2000, false, 5000, 30_000}} {
 		if strings.Contains(p.String(), *named) {
 			t.Scope(func(t *lab.Script) { p.measure(t, lines) })
 		}
@@ -59,7 +61,7 @@ func (p previews) measure(t *lab.Script, lines []string) {
 	for _, line := range lines {
 		cells = append(cells, show(timed(7, func(int) time.Duration {
 			start := time.Now()
-			command := lab.Self().Exec(t, lab.Command{Args: append([]string{lab.Wakeproxy(), "--kubeconfig", c.Admin}, strings.Fields(line)...)})
+			command := lab.Self().Exec(t, lab.Command{Args: slices.Concat([]string{lab.Wakeproxy()}, strings.Fields(line), []string{"--kubeconfig", c.Admin})})
 			took := time.Since(start)
 			// No agent runs, so check finds problems.
 			lab.Must(t, lab.Equal("whether "+line+" has failed", command.Wait(t) == 1 || command.Output() == "", false))
@@ -70,6 +72,17 @@ func (p previews) measure(t *lab.Script, lines []string) {
 }
 
 func (p previews) fill(s *seeder) {
+	for i := range p.nodes {
+		s.store("minions", fullNode(1+i))
+	}
+	for i := range p.pods {
+		ip := lab.Bulk(lab.BulkCIDR, 1+i)
+		s.store("pods", &corev1.Pod{
+			TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Pod"}, ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: fmt.Sprint("p", i)},
+			Spec:   corev1.PodSpec{NodeName: fmt.Sprint("node", 1+i%p.nodes), Containers: []corev1.Container{{Name: "app", Image: "app"}}},
+			Status: corev1.PodStatus{Phase: corev1.PodRunning, PodIP: ip, PodIPs: []corev1.PodIP{{IP: ip}}},
+		})
+	}
 	for i := range p.namespaces {
 		namespace := namespaceObject(fmt.Sprint("team-", i))
 		namespace.Labels = map[string]string{"env": "preview"}
@@ -101,7 +114,9 @@ func addHistories(t lab.T, c *lab.Cluster) {
 			At: at, Cause: "a connection is waiting", Service: "s0", IdledAt: at, SleepCause: "it was unused for 30m0s",
 			Connection: record.Connection{Client: client, Pod: "ingress-nginx/ingress-nginx-controller-7d4db76476-8x2kq", Port: "80/tcp"},
 		}
-		r.Status.LastWake, r.Status.EarlierWakes, r.Status.LastUse = wake, slices.Repeat([]record.Wake{wake}, record.MaxEarlierWakes), record.Use{At: at, Client: client}
+		// The last use is by another client, which the record does not name. Every other one is a pod, if there are pods.
+		user := netip.MustParseAddr(lab.Bulk(lab.BulkCIDR, 10_000+i+i%2<<20))
+		r.Status.LastWake, r.Status.EarlierWakes, r.Status.LastUse = wake, slices.Repeat([]record.Wake{wake}, record.MaxEarlierWakes), record.Use{At: at, Client: user}
 		r.APIVersion, r.Kind = record.Kind.ToAPIVersionAndKind()
 		writes.Go(func() error {
 			return (&sleepcluster.Sender{Namespace: r.Namespace}).Send(ctx, api, sleeprequest.Action{Request: sleeprequest.WriteRecord{Record: r}}).Err

@@ -41,7 +41,7 @@ func wake(t *lab.Script) {
 		row("slice write to the answer on a held connection ("+way+")", show(release), "an ordinary change, "+show(ordinary), times(release, ordinary))
 	}
 	row("the agent's memory for each held connection (packet)", fmt.Sprintf("%.1f KiB", w.heldMemory()/1024), "", "")
-	const count = 5000
+	const count = 8000
 	relayConnect, relayAll := w.burst("relay", count)
 	connect, all := w.burst("packet", count)
 	row("connecting to a Service that sleeps (packet)", show(connect), "the relay, "+show(relayConnect), times(connect, relayConnect))

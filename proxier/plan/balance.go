@@ -25,6 +25,11 @@ const (
 // portMembers are the members of a port's pools.
 type portMembers struct{ cluster, local []slots.Member }
 
+type hashedPool struct {
+	members []slots.Member
+	slots   []uint32
+}
+
 // decideBalance decides how this node picks the Service's endpoints, which is the nearest that it can to what is asked.
 func (d *draft) decideBalance() {
 	s := d.entry.service
@@ -147,7 +152,10 @@ func (d *draft) slotsOf(members []slots.Member) []uint32 {
 	case len(members) < 2 || d.balance == rules.Random && d.extraSlots(members) == 0:
 		return nil
 	case d.balance.Hashes():
-		return slots.Consistent(members)
+		if !slots.DealtAlike(d.lastHashed.members, members) {
+			d.lastHashed = hashedPool{members, slots.Consistent(members)}
+		}
+		return d.lastHashed.slots
 	}
 	table := slots.Interleaved(members)
 	if d.balance == rules.RoundRobin {

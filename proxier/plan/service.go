@@ -43,6 +43,8 @@ type draft struct {
 	weighted bool
 	// members has those of each port of out, if it may need slots.
 	members []portMembers
+	// lastHashed most often has the slots of the next port too.
+	lastHashed hashedPool
 }
 
 func (d *draft) problem(reason, format string, args ...any) {

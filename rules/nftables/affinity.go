@@ -1,7 +1,6 @@
 package nftables
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -30,16 +29,14 @@ type affinity struct {
 // An affinityID tells one affinity from all others in both tables.
 type affinityID struct {
 	mapID
-	tag affinityTag
+	// tag is 0 in a map that is not shared.
+	tag tag
 }
 
 type mapID struct {
 	family *family
 	name   string
 }
-
-// An affinityTag is 0 in a map that is not shared.
-type affinityTag uint64
 
 // These, and how a Service's name leads to its map and its tags, are a stored format.
 const (
@@ -75,7 +72,7 @@ func newAffinity(service rules.Name, p *rules.Port, route rules.Route, port uint
 	a.ownMap = fmt.Sprintf("%s%s-%s-%d", affinityPrefix, naming.Digest(service.String(), p.Name, p.Protocol.String()), route, port)
 	if p.Family == rules.IPv4 {
 		a.set = sharedAffinityMaps()[naming.Number(service.String())%sharedAffinities]
-		a.tag = affinityTag(naming.Number(a.ownMap))
+		a.tag = tag(naming.Number(a.ownMap))
 	} else {
 		a.set = ownAffinityMap(f, a.ownMap)
 	}
@@ -103,21 +100,7 @@ func (a affinity) key() tuple {
 	if !a.set.isSharedAffinityMap() {
 		return a.set.key
 	}
-	return tuple{a.family.saddr(), constant(uint32(a.tag >> 32)), constant(uint32(a.tag))}
-}
-
-// appendTo appends the end of a key, as the rules load it.
-func (t affinityTag) appendTo(b []byte) []byte {
-	b = binary.NativeEndian.AppendUint32(b, uint32(t>>32))
-	return binary.NativeEndian.AppendUint32(b, uint32(t))
-}
-
-// tagIn undoes appendTo.
-func tagIn(b []byte) affinityTag {
-	if len(b) < 8 {
-		return 0
-	}
-	return affinityTag(binary.NativeEndian.Uint32(b))<<32 | affinityTag(binary.NativeEndian.Uint32(b[4:]))
+	return append(tuple{a.family.saddr()}, a.tag.fields()...)
 }
 
 func (a affinity) has(ip netip.Addr) bool { return rules.Has(a.members, ip) }

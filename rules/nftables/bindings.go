@@ -21,7 +21,7 @@ const bindingAttempts, bindingsPerBatch = 10, 256
 // A binding is an element of an affinity map.
 type binding struct {
 	set              *set
-	tag              affinityTag
+	tag              tag
 	client, endpoint netip.Addr
 	// left is the time until it expires.
 	left time.Duration

@@ -104,8 +104,8 @@ func (e element) encode(b *netfilter.Buffer, form elementForm) {
 	encodeValue(b, unix.NFTA_SET_ELEM_KEY, e.appendKey(scratch[:0]))
 	switch {
 	case form == keyOnly:
-	case e.set.kind == endpointMap:
-		encodeValue(b, unix.NFTA_SET_ELEM_DATA, appendEndpoint(scratch[:0], e.endpoint))
+	case e.set.value != nil:
+		encodeValue(b, unix.NFTA_SET_ELEM_DATA, e.appendValue(scratch[:0]))
 	case e.set.hasVerdicts():
 		data := b.Open(unix.NFTA_SET_ELEM_DATA)
 		v := b.Open(unix.NFTA_DATA_VERDICT)
@@ -131,6 +131,8 @@ func (e element) appendKey(b []byte) []byte {
 			b = e.tag.appendTo(b)
 		}
 		return b
+	case tableMap:
+		return binary.NativeEndian.AppendUint32(e.tag.appendTo(b), e.slot)
 	case shardMap:
 		return e.set.key[0].typ.appendValue(b, e.slot)
 	case hairpinSet:
@@ -160,8 +162,16 @@ func appendIP(b []byte, ip netip.Addr) []byte {
 
 func appendPort(b []byte, port uint16) []byte { return append(b, byte(port>>8), byte(port), 0, 0) }
 
-func appendEndpoint(b []byte, e netip.AddrPort) []byte {
-	return appendPort(appendIP(b, e.Addr()), e.Port())
+// appendValue appends that of a slot, and nothing for any other element.
+func (e element) appendValue(b []byte) []byte {
+	switch e.set.kind {
+	case endpointMap:
+		return appendPort(appendIP(b, e.endpoint.Addr()), e.endpoint.Port())
+	case tableMap:
+		return appendIP(b, e.endpoint.Addr())
+	default:
+		return b
+	}
 }
 
 func encodeValue(b *netfilter.Buffer, attr uint16, value []byte) {

@@ -23,6 +23,7 @@ type layout struct {
 	clusterIPs, hairpins *set
 	picks                map[pick]*chain
 	podSets              map[string]*set
+	tables               map[int]*set
 }
 
 // A lane is the sets that look up one kind of frontend: those with an IP, or NodePorts.
@@ -52,6 +53,7 @@ func newLayout(node rules.Node, stack rules.Stack, queueViaXtables bool) *layout
 		hairpins:   &set{name: "hairpins", kind: hairpinSet, key: tuple{f.saddr(), f.daddr()}},
 		picks:      map[pick]*chain{},
 		podSets:    map[string]*set{},
+		tables:     map[int]*set{},
 	}
 }
 

@@ -18,6 +18,7 @@ const (
 	verdictMap                 // address : verdict
 	shardMap                   // shard : verdict
 	endpointMap                // address . slot : endpoint
+	tableMap                   // tag . slot : ip
 	memberSet                  // address . endpoint's ip
 	ipSet                      // ip
 	hairpinSet                 // ip . ip
@@ -41,7 +42,9 @@ func (s *set) hasVerdicts() bool { return s.kind == verdictMap || s.kind == shar
 func (s *set) isFilledByPackets() bool { return s.kind == affinityMap || s.kind == recentSet }
 
 // isDeclaredByExpression reports whether the key has a number from numgen, which has no type name.
-func (s *set) isDeclaredByExpression() bool { return s.kind == endpointMap || s.isSharedAffinityMap() }
+func (s *set) isDeclaredByExpression() bool {
+	return s.kind == endpointMap || s.kind == tableMap || s.isSharedAffinityMap()
+}
 
 // hasLabels reports whether elements carry their label into the kernel. Endpoints are too many for that, and
 // other elements have a frontend with the same key.
@@ -67,7 +70,7 @@ type element struct {
 	set      *set
 	address  rules.Address
 	slot     uint32 // or shard
-	tag      affinityTag
+	tag      tag
 	endpoint netip.AddrPort
 	verdict  verdict
 	label    string

@@ -137,14 +137,10 @@ func (l *layout) pickChain(p pick) *chain {
 
 func (l *layout) pickRules(p pick) []piece {
 	translate := func(slot field) piece { return l.dnatByMap(p.routes.keyWith(slot), l.pools(p.routes, p.shard)) }
-	switch p.balance {
-	case rules.SourceHash:
-		return []piece{translate(tuple{l.saddr()}.hashed(p.size))}
-	case rules.FlowHash:
-		return []piece{translate(tuple{l.saddr(), sport}.hashed(p.size))}
-	default:
-		return drawAmong(tries(p.size), translate)
+	if p.balance.Hashes() {
+		return []piece{translate(l.hashOf(p.balance, p.size))}
 	}
+	return drawAmong(tries(p.size), translate)
 }
 
 // drawAmong returns a rule for each try. Those that are alike share their memory.

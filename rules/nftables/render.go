@@ -118,6 +118,8 @@ func (e element) line() string {
 		return fmt.Sprintf("%s : %s,", e.set.key[0].typ.text(e.slot), e.verdict)
 	case endpointMap:
 		key = fmt.Sprintf("%s . %d : %s . %d", key, e.slot, e.endpoint.Addr(), e.endpoint.Port())
+	case tableMap:
+		key = fmt.Sprintf("%d . %d . %d : %s", uint32(e.tag>>32), uint32(e.tag), e.slot, e.endpoint.Addr())
 	case memberSet:
 		key = key + " . " + e.endpoint.Addr().String()
 	case hairpinSet:

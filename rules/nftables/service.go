@@ -38,6 +38,10 @@ func (l *layout) fragment(to sink, u, twin step.Fragment, made memo) {
 		if u.Port.Family == l.stack.Family {
 			frontendLayout{l, to, u, l.lane(u.Frontend.Address), naming.Label(u.Service.Name, u.Port.Name)}.make(twin, made)
 		}
+	case step.TablePage:
+		if u.Table.Family == l.stack.Family {
+			l.fillTable(to, u, twin)
+		}
 	case step.Pod:
 		if rules.FamilyOf(u.IP) == l.stack.Family {
 			l.addIP(to, l.podSet(to, u.PodSet.Name), u.IP, u.PodSet.Name)
@@ -149,7 +153,9 @@ func (l frontendLayout) leadToPool(r *routes, route rules.Route, recall verdict)
 		l.add(r.recalls, recall)
 	}
 	pool := l.Pool(route)
-	if pool.Balance == rules.RoundRobin {
+	if table := l.TableOf(route); table != nil {
+		l.add(r.exceptions, l.toTable(table, pool.At(0).Port()))
+	} else if pool.Balance == rules.RoundRobin {
 		turns := l.turns(r, l.Frontend.Address)
 		l.to.set(turns)
 		body := []piece{l.dnatByMap(r.keyWith(inTurn(pool.Size())), turns)}
@@ -195,13 +201,18 @@ func (l frontendLayout) fillSlots(r *routes, page, except rules.Pool) {
 
 func (l frontendLayout) fillMap(pools *set, page, except rules.Pool) {
 	l.to.set(pools)
+	fillPage(l.to, element{set: pools, address: l.Frontend.Address, label: l.label}, l.Page, page, except)
+}
+
+// fillPage makes an element like e for each slot of a page, apart from those that are the same in except.
+func fillPage(to sink, e element, number int, page, except rules.Pool) {
 	for i := range page.Size() {
 		endpoint := page.At(i)
 		if !endpoint.IsValid() || i < except.Size() && except.At(i) == endpoint {
 			continue
 		}
-		slot := uint32(l.Page*step.PageSize + i)
-		l.to.element(element{set: pools, address: l.Frontend.Address, slot: slot, endpoint: endpoint, label: l.label})
+		e.slot, e.endpoint = uint32(number*step.PageSize+i), endpoint
+		to.element(e)
 	}
 }
 

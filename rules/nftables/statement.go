@@ -330,10 +330,14 @@ func (f *family) dnatTo(p rules.Protocol, to netip.AddrPort) piece {
 	return f.dnatToPort(p, to.Port(), says(to.String(), &expr.Immediate{Register: first, Data: to.Addr().AsSlice()}))
 }
 
+// dnatByMapToPort translates to a fixed port of the address that a map gives.
+func (f *family) dnatByMapToPort(p rules.Protocol, key tuple, s *set, port uint16) piece {
+	return f.dnatToPort(p, port, piece{fmt.Sprintf("%s map @%s : %d", key, s.name, port), key.lookUp(s, first)})
+}
+
 // recall translates to the endpoint that the client is bound to.
 func (a affinity) recall(p rules.Protocol) piece {
-	key := a.key()
-	return a.family.dnatToPort(p, a.port, piece{fmt.Sprintf("%s map @%s : %d", key, a.set.name, a.port), key.lookUp(a.set, first)})
+	return a.family.dnatByMapToPort(p, a.key(), a.set, a.port)
 }
 
 // remember binds the client to the packet's destination, or renews the binding that it has.

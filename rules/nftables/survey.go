@@ -147,7 +147,7 @@ type owner struct {
 
 func ownerOf(set *set, key []byte) (o owner) {
 	switch set.kind {
-	case endpointMap, memberSet:
+	case endpointMap, tableMap, memberSet:
 		_, addressSize := set.key[:len(set.key)-1].wire()
 		key = key[:min(len(key), int(addressSize))]
 	case ipSet, hairpinSet, shardMap, affinityMap, recentSet:
@@ -160,10 +160,7 @@ func ownerOf(set *set, key []byte) (o owner) {
 
 func (e element) fingerprint() fingerprint {
 	var scratch [128]byte
-	parts := e.appendKey(scratch[:0])
-	if e.set.kind == endpointMap {
-		parts = appendEndpoint(parts, e.endpoint)
-	}
+	parts := e.appendValue(e.appendKey(scratch[:0]))
 	if e.set.hasVerdicts() {
 		parts = append(parts, byte(e.verdict.kind))
 		parts = append(parts, e.verdict.chain...)

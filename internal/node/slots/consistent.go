@@ -35,6 +35,19 @@ func Consistent(members []Member) []uint32 {
 	return table
 }
 
+// DealtAlike reports whether Consistent is sure to give two pools the same table, as it does the ports of the same pods.
+func DealtAlike(a, b []Member) bool {
+	if len(a) != len(b) {
+		return false
+	}
+	for i := range a {
+		if a[i].Weight != b[i].Weight || seedOf(a, i) != seedOf(b, i) {
+			return false
+		}
+	}
+	return true
+}
+
 // A deal is one table being filled.
 type deal struct {
 	table []uint32

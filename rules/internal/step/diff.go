@@ -18,8 +18,14 @@ func (s Scheme) Diff(c rules.Change) []Swap {
 	for _, ip := range missing(hairpins(c.New), hairpins(c.Old)) {
 		d.add(Fragment{}, Fragment{Kind: Hairpin, Service: c.New, IP: ip})
 	}
-	old := slices.SortedFunc(s.frontends(c.Old), compareFrontends)
-	now := slices.SortedFunc(s.frontends(c.New), compareFrontends)
+	before, after := s.divide(c.Old), s.divide(c.New)
+	for page := range after.tables.pages(c.New) {
+		if was := before.tables.find(page.Table.ID).page(c.Old, page.Page); !sameSlots(was.Slots(), page.Slots()) {
+			d.add(was, page)
+		}
+	}
+	old := slices.SortedFunc(before.frontends, compareFrontends)
+	now := slices.SortedFunc(after.frontends, compareFrontends)
 	for len(old)+len(now) > 0 {
 		switch {
 		case len(now) == 0 || len(old) > 0 && compareFrontends(old[0], now[0]) < 0:
@@ -32,6 +38,11 @@ func (s Scheme) Diff(c rules.Change) []Swap {
 			d.frontend(old[0], now[0])
 			old = old[1:]
 			now = now[1:]
+		}
+	}
+	for page := range before.tables.pages(c.Old) {
+		if after.tables.find(page.Table.ID).page(c.New, page.Page).Kind == None {
+			d.add(page, Fragment{})
 		}
 	}
 	for _, ip := range missing(hairpins(c.Old), hairpins(c.New)) {
@@ -96,8 +107,8 @@ func samePort(a, b *rules.Port) bool {
 		(len(a.Frontends) == 1) == (len(b.Frontends) == 1) && slices.Equal(a.Ignore, b.Ignore) && slices.Equal(a.IgnorePods, b.IgnorePods)
 }
 
-func samePool(a, b rules.Pool) bool {
-	return a.Balance == b.Balance && slices.Equal(a.Endpoints, b.Endpoints) && slices.Equal(a.Slots, b.Slots)
+func samePool(a, b placedPool) bool {
+	return sameTable(a.table, b.table) && a.Balance == b.Balance && slices.Equal(a.Endpoints, b.Endpoints) && slices.Equal(a.Slots, b.Slots)
 }
 
 func sameSlots(a, b rules.Pool) bool {

@@ -24,6 +24,8 @@ const (
 	Frontend
 	// Page is one of those later pages.
 	Page
+	// TablePage is one page of a Table.
+	TablePage
 	// Pod is one address of a PodSet, and belongs to no Service.
 	Pod
 )
@@ -40,21 +42,46 @@ type Scheme struct {
 	Weights
 }
 
-// pools are a port's, with the slots that the back end gives them.
-type pools struct{ cluster, local rules.Pool }
+// A placedPool is one with the slots that the back end gives it. If it has a Table, it keeps only the first slot itself.
+type placedPool struct {
+	rules.Pool
+	table *Table
+}
 
-func (s Scheme) poolsOf(p *rules.Port) *pools {
-	placed := func(r rules.Route) rules.Pool {
-		pool := p.Balanced(r)
-		if s.Place != nil && pool.Slots == nil && pool.Balance == rules.Random {
-			pool.Slots = s.Place(pool.Endpoints)
-		}
-		if s.Turns != nil && pool.Balance == rules.RoundRobin {
-			pool.Slots = s.Turns(pool.Slots)
-		}
-		return pool
+// pools are a port's.
+type pools struct{ cluster, local placedPool }
+
+// A division is one Service, with the pools of each port.
+type division struct {
+	service *rules.Service
+	pools   []pools
+	tables  tables
+}
+
+// divide takes nil for a Service that does not exist.
+func (s Scheme) divide(service *rules.Service) (d division) {
+	if service == nil {
+		return d
 	}
-	return &pools{placed(rules.ToCluster), placed(rules.ToLocal)}
+	d = division{service: service, pools: make([]pools, len(service.Ports))}
+	for i := range service.Ports {
+		d.pools[i] = pools{s.place(&service.Ports[i], rules.ToCluster, &d.tables), s.place(&service.Ports[i], rules.ToLocal, &d.tables)}
+	}
+	return d
+}
+
+func (s Scheme) place(p *rules.Port, route rules.Route, shared *tables) placedPool {
+	pool := p.Balanced(route)
+	if table := shared.join(p, route, pool); table != nil {
+		return placedPool{rules.Pool{Endpoints: []netip.AddrPort{pool.At(0)}}, table}
+	}
+	if s.Place != nil && pool.Slots == nil && pool.Balance == rules.Random {
+		pool.Slots = s.Place(pool.Endpoints)
+	}
+	if s.Turns != nil && pool.Balance == rules.RoundRobin {
+		pool.Slots = s.Turns(pool.Slots)
+	}
+	return placedPool{Pool: pool}
 }
 
 // A Fragment is a share of a Service's rules. A back end lays out each by itself, and counts the users of the objects
@@ -71,6 +98,8 @@ type Fragment struct {
 	Frontend *rules.Frontend
 	Page     int
 	pools    *pools
+	// Table is set for a TablePage.
+	Table *Table
 }
 
 // All returns the fragments of each PodSet and then of each Service, in order of name.
@@ -95,7 +124,13 @@ func (s Scheme) Fragments(service *rules.Service) iter.Seq[Fragment] {
 				return
 			}
 		}
-		for f := range s.frontends(service) {
+		d := s.divide(service)
+		for f := range d.tables.pages(service) {
+			if !yield(f) {
+				return
+			}
+		}
+		for f := range d.frontends {
 			for page := range f.pages() {
 				if !yield(f.page(page)) {
 					return
@@ -112,18 +147,12 @@ func head(s *rules.Service) Fragment {
 	return Fragment{Kind: Head, Service: s}
 }
 
-func (s Scheme) frontends(service *rules.Service) iter.Seq[Fragment] {
-	return func(yield func(Fragment) bool) {
-		if service == nil {
-			return
-		}
-		for i := range service.Ports {
-			p := &service.Ports[i]
-			pools := s.poolsOf(p)
-			for j := range p.Frontends {
-				if !yield(Fragment{Kind: Frontend, Service: service, Port: p, Frontend: &p.Frontends[j], pools: pools}) {
-					return
-				}
+func (d division) frontends(yield func(Fragment) bool) {
+	for i := range d.pools {
+		p := &d.service.Ports[i]
+		for j := range p.Frontends {
+			if !yield(Fragment{Kind: Frontend, Service: d.service, Port: p, Frontend: &p.Frontends[j], pools: &d.pools[i]}) {
+				return
 			}
 		}
 	}
@@ -149,13 +178,16 @@ func (f Fragment) page(number int) Fragment {
 	return f
 }
 
-// Slots returns the fragment's page of the pool that its frontend's route leads to.
+// Slots returns the fragment's page of its Table, or of the pool that its frontend's route leads to.
 func (f Fragment) Slots() rules.Pool { return PageOf(f.pool(), f.Page) }
 
 // ShortcutSlots returns that of the shortcut's pool.
 func (f Fragment) ShortcutSlots() rules.Pool { return PageOf(f.shortcutPool(), f.Page) }
 
 func (f Fragment) pool() rules.Pool {
+	if f.Table != nil {
+		return f.Table.Pool
+	}
 	if f.Frontend == nil {
 		return rules.Pool{}
 	}
@@ -166,18 +198,23 @@ func (f Fragment) shortcutPool() rules.Pool {
 	if f.Frontend == nil || !f.Frontend.Shortcut {
 		return rules.Pool{}
 	}
-	return f.pools.cluster
+	return f.pools.cluster.Pool
 }
 
 // Pool returns all the slots that a route of the fragment's port leads to.
-func (f Fragment) Pool(r rules.Route) rules.Pool {
+func (f Fragment) Pool(r rules.Route) rules.Pool { return f.placed(r).Pool }
+
+// TableOf returns the Table that a route of the fragment's port leads to, or nil. Pool then has only the first slot.
+func (f Fragment) TableOf(r rules.Route) *Table { return f.placed(r).table }
+
+func (f Fragment) placed(r rules.Route) placedPool {
 	switch r {
 	case rules.ToCluster:
 		return f.pools.cluster
 	case rules.ToLocal:
 		return f.pools.local
 	default:
-		return rules.Pool{}
+		return placedPool{}
 	}
 }
 

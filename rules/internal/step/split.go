@@ -94,7 +94,7 @@ type sharedChains struct {
 
 func (s scale) weigh(f Fragment) int {
 	if f.Port == nil {
-		return 1
+		return max(1, f.Slots().Size())
 	}
 	p := f.Port
 	weight := f.Slots().Size() + f.ShortcutSlots().Size()

@@ -148,6 +148,30 @@ func (c *Cleaner) deleteStale(conn *netfilter.Conn, r reading, see func(Flow)) e
 	return errors.Join(err, failure)
 }
 
+// WalkTCP is Walk for a caller that needs only the TCP flows of some families. In a large table the kernel leaves out
+// the others, as to copy a flow takes it ten times as long as to pass it over.
+func WalkTCP(families []rules.Family, each func(Flow)) error {
+	conn, err := netfilter.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	flows, err := count(conn)
+	if err != nil {
+		return err
+	}
+	var scopes []scope
+	for _, f := range families {
+		scopes = append(scopes, scope{family: f, protocol: rules.TCP, answered: true})
+	}
+	for _, r := range readingsOf(scopes, flows) {
+		if err := r.walk(each); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // A reading is the scopes that share one walk of the table.
 type reading []scope
 

@@ -1,6 +1,8 @@
 package usage
 
 import (
+	"iter"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -97,6 +99,29 @@ func (s *scan) addTarget(p *plan.Plan, at rules.Address) {
 		s.members[m] = true
 		s.pods[m.ip] = append(s.pods[m.ip], p)
 	}
+}
+
+// walk goes through the conntrack table.
+func (s *scan) walk() error {
+	if families, onlyTCP := s.tcpFamilies(); onlyTCP {
+		return conntrack.WalkTCP(families, s.see)
+	}
+	return conntrack.Walk(s.see)
+}
+
+// tcpFamilies returns the families of the addresses that are watched, if those are all TCP.
+func (s *scan) tcpFamilies() (families []rules.Family, onlyTCP bool) {
+	for _, addresses := range []iter.Seq[rules.Address]{maps.Keys(s.frontends), maps.Keys(s.targets)} {
+		for a := range addresses {
+			if a.Protocol != rules.TCP {
+				return nil, false
+			}
+			if f := rules.FamilyOf(a.IP); !slices.Contains(families, f) {
+				families = append(families, f)
+			}
+		}
+	}
+	return families, true
 }
 
 func (s *scan) see(f conntrack.Flow) {

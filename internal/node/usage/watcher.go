@@ -258,7 +258,7 @@ func (w *Watcher) look(mayReport bool) {
 	sc := newScan(node, plans, host.Addresses(), w.sightings, time.Now())
 	sc.presence = w.clients.Listen(sc.now)
 	if len(plans) > 0 {
-		err = conntrack.Walk(sc.see)
+		err = sc.walk()
 		sc.resolveHandshakes(awaitHandshakes, w.isAborted)
 		sc.resolveDoubts(w.taps.Judge(sc.states))
 	}

@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -42,9 +43,12 @@ type directory struct {
 	nodes, pods map[netip.Addr]string
 }
 
-// listNodes makes known their addresses. One who may not list them is told less.
+// listNodes makes known their addresses, once. One who may not list them is told less.
 func (d *directory) listNodes(ctx context.Context) {
-	d.nodes, d.pods = map[netip.Addr]string{}, map[netip.Addr]string{}
+	if d.nodes != nil {
+		return
+	}
+	d.nodes = map[netip.Addr]string{}
 	_, _ = d.api.List(ctx, cluster.Whole[corev1.Node](cluster.Nodes(nil).Resource), metav1.NamespaceAll, func(o metav1.Object) {
 		for _, a := range o.(*corev1.Node).Status.Addresses {
 			if ip, ok := apiaddr.ParseIP(a.Address); ok {
@@ -54,44 +58,52 @@ func (d *directory) listNodes(ctx context.Context) {
 	})
 }
 
-// nameClients gives each group's last client its pod or its node. It looks for a pod in every namespace or, for one who
-// may not, in the group's.
+// nameClients gives each group's last client its pod or its node. Listing the nodes of a large cluster takes as long as
+// many searches for a pod. So it comes first only if there are many clients, and otherwise only if one is no pod.
 func (d *directory) nameClients(ctx context.Context, groups []*Group) {
-	var unnamed []*User
+	groups = slices.DeleteFunc(slices.Clone(groups), func(g *Group) bool { return g.LastClient == nil || g.LastClient.Pod != "" })
+	if len(groups) > searchesAtOnce {
+		d.listNodes(ctx)
+	}
+	d.findPods(ctx, groups)
+	for _, g := range groups {
+		user := g.LastClient
+		if user.Pod = d.pods[user.Address]; user.Pod == "" {
+			d.listNodes(ctx)
+			user.Node = d.nodes[user.Address]
+		}
+	}
+}
+
+// findPods looks in every namespace or, for one who may not, in the group's.
+func (d *directory) findPods(ctx context.Context, groups []*Group) {
+	if d.pods == nil {
+		d.pods = map[netip.Addr]string{}
+	}
 	var searches errgroup.Group
 	var mu sync.Mutex
 	searches.SetLimit(searchesAtOnce)
 	for _, g := range groups {
-		user := g.LastClient
-		if user == nil || user.Pod != "" {
-			continue
-		}
-		if d.nodes == nil {
-			d.listNodes(ctx)
-		}
-		unnamed = append(unnamed, user)
+		address := g.LastClient.Address
 		mu.Lock()
-		_, searched := d.pods[user.Address]
-		search := !searched && d.nodes[user.Address] == "" && len(d.pods) < maxPodSearches
+		_, searched := d.pods[address]
+		search := !searched && d.nodes[address] == "" && len(d.pods) < maxPodSearches
 		if search {
-			d.pods[user.Address] = ""
+			d.pods[address] = ""
 		}
 		mu.Unlock()
 		if search {
 			searches.Go(func() error {
-				pod, err := d.api.FindPod(ctx, metav1.NamespaceAll, user.Address, g.LastUse)
+				pod, err := d.api.FindPod(ctx, metav1.NamespaceAll, address, g.LastUse)
 				if apierrors.IsForbidden(err) {
-					pod, _ = d.api.FindPod(ctx, g.Namespace, user.Address, g.LastUse)
+					pod, _ = d.api.FindPod(ctx, g.Namespace, address, g.LastUse)
 				}
 				mu.Lock()
 				defer mu.Unlock()
-				d.pods[user.Address] = pod
+				d.pods[address] = pod
 				return nil
 			})
 		}
 	}
 	_ = searches.Wait() // none fails
-	for _, user := range unnamed {
-		user.Pod, user.Node = d.pods[user.Address], d.nodes[user.Address]
-	}
 }

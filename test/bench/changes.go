@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"math/rand/v2"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -65,6 +66,34 @@ func (tr *trial) changes(pods int) (latency, cpu time.Duration) {
 		}
 	}
 	return median(samples), (tr.agent.CPU() - before) / time.Duration(pods*int(steps))
+}
+
+// loneChanges replaces some pods with a pause after each step, so that no two share any work. It returns the mean CPU of the
+// steps, with all that the proxy does in the pauses. Before each step, use is given the Service.
+func (tr *trial) loneChanges(pods int, use func(service int)) time.Duration {
+	pause := time.Second
+	if tr.agent.Reference {
+		pause = 2 * time.Second
+	}
+	before := tr.agent.CPU()
+	for range pods {
+		service := rand.IntN(tr.services)
+		for range steps {
+			use(service)
+			tr.rollout(service).advance()
+			time.Sleep(pause)
+		}
+	}
+	return (tr.agent.CPU() - before) / time.Duration(pods*int(steps))
+}
+
+func unused(int) {}
+
+// used connects to a Service so often that each endpoint is all but sure to be picked.
+func (tr *trial) used(service int) {
+	for range 10 * tr.endpoints(service) {
+		lab.Must(tr.t, tr.network.Pod().Patient().Try(lab.TCP, tr.address(service)).Is(lab.Answered))
+	}
 }
 
 // addition goes on to a Service's next new pod, and times it from the API server's answer to the first connection

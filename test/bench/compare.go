@@ -56,7 +56,8 @@ func compare(t *lab.Script) {
 			}
 			last = begin(t, c, p)
 			runs[j].start = last.start
-			runs[j].change, runs[j].cpu = last.changes(pods)
+			runs[j].change, _ = last.changes(pods)
+			runs[j].cpu = last.loneChanges(3, unused)
 			runs[j].memory = int(last.peak.Load())
 		}
 		results[i] = over(runs, 50)
@@ -88,7 +89,7 @@ func compare(t *lab.Script) {
 	againstBest("start", func(f figures) time.Duration { return f.start })
 	line("change", func(f figures) time.Duration { return f.change })
 	againstBest("change", func(f figures) time.Duration { return f.change })
-	line("CPU for a change", func(f figures) time.Duration { return f.cpu })
+	line("CPU for a change that comes alone", func(f figures) time.Duration { return f.cpu })
 	row("peak memory", "", mebibytes(nft.memory), mebibytes(ipt.memory), mebibytes(theirNFT.memory), mebibytes(theirIPT.memory),
 		times(min(theirNFT.memory, theirIPT.memory), nft.memory), times(theirIPT.memory, ipt.memory))
 	line("connect", func(f figures) time.Duration { return f.connect })

@@ -16,7 +16,7 @@ import (
 )
 
 var (
-	only             = flag.String("only", "compare,shapes,lists,balancing,large,ignored,churn,wake,cold,fleets,units,commands,repair,flows,probes", "the parts to run")
+	only             = flag.String("only", "compare,shapes,lists,balancing,large,ignored,churn,wake,cold,fleets,units,commands,repair,flows,walks,probes", "the parts to run")
 	named            = flag.String("shape", "", "of the other shapes, the clusters that balance, the large Services, the fleets, the units and the commands, run only those whose name has this text")
 	backend          = flag.String("backend", "", "run the large Services and the ignored pods only with the back end of this name")
 	chart            = flag.String("chart", "", "write the comparison to this SVG file")
@@ -39,7 +39,7 @@ func main() {
 		for _, part := range []struct {
 			name string
 			run  func(*lab.Script)
-		}{{"compare", compare}, {"shapes", shapes}, {"lists", lists}, {"balancing", balancing}, {"large", large}, {"ignored", ignored}, {"churn", churn}, {"wake", wake}, {"cold", cold}, {"fleets", fleets}, {"units", units}, {"commands", commands}, {"repair", repair}, {"flows", flows}, {"probes", probes}} {
+		}{{"compare", compare}, {"shapes", shapes}, {"lists", lists}, {"balancing", balancing}, {"large", large}, {"ignored", ignored}, {"churn", churn}, {"wake", wake}, {"cold", cold}, {"fleets", fleets}, {"units", units}, {"commands", commands}, {"repair", repair}, {"flows", flows}, {"walks", walks}, {"probes", probes}} {
 			if slices.Contains(parts, part.name) {
 				t.Scope(part.run)
 			}

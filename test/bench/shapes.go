@@ -17,7 +17,7 @@ func shapes(t *lab.Script) {
 		"change", "CPU for a change", "connect, over the floor")
 	for _, s := range []shape{
 		plain(3000, 10), plain(30_000, 10), plain(30_000, 10).withOnePort(), mixed(10_000), plain(44_000, 1), plain(5000, 50), plain(1, 10), plain(1, 5000), sleepy,
-		plain(5000, 10).with("affinity", func(s *lab.Service, _ int) { s.Affinity = 10800 }),
+		plain(5000, 10), plain(5000, 10).with("affinity", withAffinity), plain(15_000, 10).with("affinity", withAffinity),
 		plain(4000, 10).with("load balancers, Local", asLocalBalancer),
 	} {
 		if !strings.Contains(s.name, *named) {
@@ -38,6 +38,8 @@ func shapes(t *lab.Script) {
 		})
 	}
 }
+
+func withAffinity(s *lab.Service, _ int) { s.Affinity = 10800 }
 
 func asLocalBalancer(s *lab.Service, i int) {
 	first := int32(20000 + 3*i)

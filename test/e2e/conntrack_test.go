@@ -160,6 +160,25 @@ func TestASYNToAnEndpointThatHasGoneIsServedOnRetry(t *testing.T) {
 	})
 }
 
+func TestOnlyAnEndpointThatTheNodeHasPickedHasConntrackWalked(t *testing.T) {
+	t.Parallel()
+	const walks = `kubeproxy_conntrack_reconciler_sync_duration_seconds_count{ip_family="IPv4"}`
+	s := edited(web, func(s *lab.Service) { s.Ports = lab.TCPOnly })
+	n, store := lab.NewNetwork(t), lab.NewManifests(t, s.With(here1))
+	agent := lab.NFTables.Start(t, n.Nodes[0].Host, store)
+	agent.AwaitMetric(t, walks, 1)
+
+	store.Put(t, s.With(here2, there1))
+	agent.AwaitMetric(t, "wakeproxy_endpoints", 4)
+	store.Put(t, s.With(here2))
+	agent.AwaitMetric(t, "wakeproxy_endpoints", 2)
+	lab.Throughout(t, 2*time.Second, func() error { return lab.Equal("the number of walks", agent.Metric(walks), 1) })
+
+	lab.Must(t, n.Pod().Patient().Try(lab.TCP, lab.At(clusterIP)).By(here2))
+	store.Put(t, s.With(here1))
+	agent.AwaitMetric(t, walks, 2)
+}
+
 // Not every kernel has SCTP sockets, so the entries are made directly.
 func TestEstablishedSCTPIsLeftAlone(t *testing.T) {
 	t.Parallel()

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"net/url"
@@ -36,6 +37,18 @@ func TestMissingCapabilityIsOneClearLine(t *testing.T) {
 		if last := lines[len(lines)-1]; len(lines) > 2 || !strings.HasPrefix(last, "wakeproxy: ") || !strings.Contains(last, "CAP_NET_ADMIN") {
 			t.Errorf("%s:\n%s", flag, log)
 		}
+	}
+}
+
+// One call of reflect's Method, as in text/template, has the linker keep every exported method. That would add half to
+// the program, and 12 MiB to the agent's resident memory. go build -ldflags=-dumpdep marks the caller with ReflectMethod.
+func TestTheLinkerDropsUnusedMethods(t *testing.T) {
+	t.Parallel()
+	program, err := os.ReadFile(lab.Wakeproxy())
+	lab.Must(t, err)
+	const used, unused = "k8s.io/api/core/v1.(*Service).Unmarshal", "k8s.io/client-go/applyconfigurations/core/v1.(*PodSpecApplyConfiguration).WithHostname"
+	for name, want := range map[string]bool{used: true, unused: false} {
+		lab.Must(t, lab.Equal("whether it has "+name, bytes.Contains(program, []byte(name)), want))
 	}
 }
 

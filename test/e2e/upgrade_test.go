@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
+	"github.com/wakeproxy/wakeproxy/rules"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
 
@@ -36,6 +37,26 @@ func TestAnUpgradeFromEachReleaseLosesNoConnection(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAClientKeepsItsHashedEndpointThroughAnUpgrade(t *testing.T) {
+	t.Parallel()
+	n, store := lab.NewNetwork(t), lab.NewManifests(t, balancedBy(exposed, rules.SourceHash).With(pool(20)...))
+	node := n.Nodes[0].Host
+	agent := lab.NFTables.At(lab.LastRelease(t)).Start(t, node, store)
+	traffic := lab.NewTraffic(t)
+	for i := range byte(4) {
+		for _, to := range lab.Twins(clusterIP) {
+			client := n.OutFrom(1 + i).Patient()
+			hashed := client.Try(lab.TCP, to).Server.Addr().String()
+			traffic.Add(5*time.Millisecond, func() error { return client.Try(lab.TCP, to).By(hashed) })
+		}
+	}
+	agent.Stop(t)
+	lab.NFTables.Start(t, node, store)
+	traffic.Let(t, 200)
+	traffic.Finish(t)
+	lab.Must(t, lab.Same("the rules, against a clean start's", cleanStart(t, lab.NFTables, store), lab.NFTables.Listing(t, node)))
 }
 
 func TestWhatEachReleasePutToSleepOrLeftHalfWayWakesWithItsCounts(t *testing.T) {

@@ -136,6 +136,17 @@ func TestASweepDeletesTheSameFlowsFromASmallAndALargeTable(t *testing.T) {
 			}
 			await(census{udp: 2, unansweredTCP: 2, answeredTCP: 2, others: others})
 
+			var tcp, rest int
+			lab.Must(t, conntrack.WalkTCP(rules.Families[:], func(f conntrack.Flow) {
+				if f.Address.Protocol == lab.TCP {
+					tcp++
+				} else {
+					rest++
+				}
+			}))
+			lab.Must(t, lab.Equal("the TCP flows of a walk for those", tcp, 4))
+			lab.Must(t, lab.Equal("whether it had thousands of others", rest > 1000, false))
+
 			answering, silent = answering.With("10.244.1.11"), silent.With("10.244.1.11")
 			commit(answering, silent)
 			go func() { _ = cleaner.Run(t.Context()) }()

@@ -146,7 +146,7 @@ func TestSerialNoPacketEscapesOrIsRefusedDuringRestarts(t *testing.T) {
 		}
 		changed := settings()
 		changed.MasqueradeBit += uint8(r.IntN(2))
-		startOn(t, changed, objectsOf(t, s.Annotated(annotation.Balance, []string{"random", "round-robin"}[r.IntN(2)])))
+		startOn(t, changed, objectsOf(t, s.Annotated(annotation.Balance, []string{"random", "round-robin", "source-hash"}[r.IntN(3)])))
 	}
 	restart()
 	node.Feed(t, `table inet watch {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"sync"
 	"testing"
@@ -35,6 +36,27 @@ func large(ports, externalIPs, endpoints, offset int) lab.Service {
 	return s
 }
 
+// changeInSteps checks after each step that the Service leads to an endpoint that it had or will have.
+func (d *driver) changeInSteps(t *testing.T, s lab.Service) plan.Change {
+	t.Helper()
+	d.planner.Apply(d.become(t, s))
+	c := d.planner.Plan(time.Now())[0]
+	steps := d.backend.(rules.Stepper).Steps(rules.Change{Old: c.Old.Rules(), New: c.New.Rules()})
+	if len(steps) == 0 {
+		t.Fatal("the change is not in steps")
+	}
+	for _, step := range steps {
+		lab.Must(t, step(context.Background()))
+		for range 20 {
+			r := network().Pod().Patient().Try(lab.TCP, lab.At("10.96.1.1:80"))
+			if !rules.InPool(c.Old.Ports[0].Cluster, r.Server) && !rules.InPool(c.New.Ports[0].Cluster, r.Server) {
+				t.Fatalf("the connection was %s", r)
+			}
+		}
+	}
+	return c
+}
+
 var stepping = []lab.Proxy{lab.NFTables, lab.IPTables}
 
 func TestSerialStepsServeThroughoutAndEndAsAFreshStartDoes(t *testing.T) {
@@ -44,27 +66,30 @@ func TestSerialStepsServeThroughoutAndEndAsAFreshStartDoes(t *testing.T) {
 		d := newDriver(t, p)
 		defer func() { _ = d.backend.Close() }()
 		d.sync(t, time.Now(), large(1, 1, 1, 0))
-		for i, s := range []lab.Service{large(1, 8, 3100, 0), local, large(1, 8, 2100, 1), large(1100, 1, 6, 0), large(2, 1500, 2, 3)} {
-			d.planner.Apply(d.become(t, s))
-			c := d.planner.Plan(time.Now())[0]
-			steps := d.backend.(rules.Stepper).Steps(rules.Change{Old: c.Old.Rules(), New: c.New.Rules()})
-			if len(steps) == 0 {
-				t.Fatalf("change %d is not in steps", i)
-			}
-			for _, step := range steps {
-				lab.Must(t, step(context.Background()))
-				for range 20 {
-					r := network().Pod().Patient().Try(lab.TCP, lab.At("10.96.1.1:80"))
-					if !rules.InPool(c.Old.Ports[0].Cluster, r.Server) && !rules.InPool(c.New.Ports[0].Cluster, r.Server) {
-						t.Fatalf("in change %d the connection was %s", i, r)
-					}
-				}
-			}
+		for _, s := range []lab.Service{large(1, 8, 3100, 0), local, large(1, 8, 2100, 1), large(1100, 1, 6, 0), large(2, 1500, 2, 3)} {
+			c := d.changeInSteps(t, s)
 			port := c.New.Ports[len(c.New.Ports)-1]
 			last := port.Frontends[len(port.Frontends)-1]
 			lab.Must(t, network().Pod().Patient().Try(lab.TCP, lab.At(fmt.Sprint(last.IP, ":", last.Port))).Is(lab.Answered))
 		}
 		got := p.Listing(t, lab.Self())
+		lab.Must(t, lab.Same("the rules, against a fresh start's", freshListing(t, p, d.objects), got))
+	})
+}
+
+func TestSerialASharedTableOfSlotsIsWrittenInSteps(t *testing.T) {
+	hashed := func(ports, endpoints, offset int) lab.Service {
+		return large(ports, 3, endpoints, offset).Annotated(annotation.Balance, "flow-hash")
+	}
+	onThese(t, []lab.Proxy{lab.NFTables}, func(t *testing.T, p lab.Proxy) {
+		d := newDriver(t, p)
+		defer d.backend.Close()
+		d.sync(t, time.Now(), large(2, 3, 2, 0))
+		for _, s := range []lab.Service{hashed(2, 1100, 0), hashed(2, 600, 900), hashed(1, 600, 900), large(2, 3, 3000, 0), hashed(3, 5, 0)} {
+			d.changeInSteps(t, s)
+		}
+		got := p.Listing(t, lab.Self())
+		lab.Must(t, lab.Equal("the number of slots for 3 ports on 4 addresses", len(regexp.MustCompile(`(?m)^\t\t\d+ \. \d+ \. \d+ : `).FindAllString(got, -1)), 1024))
 		lab.Must(t, lab.Same("the rules, against a fresh start's", freshListing(t, p, d.objects), got))
 	})
 }

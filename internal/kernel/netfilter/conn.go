@@ -29,7 +29,9 @@ type Conn struct {
 }
 
 // Dial opens a socket in the calling thread's network namespace.
-func Dial() (*Conn, error) {
+func Dial() (*Conn, error) { return dialFor(64 << 10) }
+
+func dialFor(longestReply int) (*Conn, error) {
 	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
 	if err != nil {
 		return nil, fmt.Errorf("opening a netfilter socket: %w", err)
@@ -41,7 +43,7 @@ func Dial() (*Conn, error) {
 	if err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
-	c := &Conn{conn: conn, raw: raw, buf: make([]byte, 64<<10)}
+	c := &Conn{conn: conn, raw: raw, buf: make([]byte, longestReply)}
 	Reserve(raw, 32<<20)
 	return c, nil
 }

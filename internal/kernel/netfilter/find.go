@@ -8,7 +8,8 @@ import (
 
 // HasChain reports whether an nftables table has a chain. A kernel without nftables has none.
 func HasChain(family uint8, table, chain string) (found bool, err error) {
-	conn, err := Dial()
+	// This is the most that the kernel answers about one chain. Callers poll, so Dial's buffer would be most of an idle agent's garbage.
+	conn, err := dialFor(8 << 10)
 	if err == nil {
 		defer conn.Close()
 		found, err = conn.HasChain(family, table, chain)

@@ -64,7 +64,8 @@ func (o *order) update(all []namedSlice) {
 			kept = append(kept, listing{l.endpoint, newIndex[l.slice]})
 		}
 	}
-	o.listings, o.spare = merge(o.spare[:0], kept, mergeAll(added)), kept
+	o.listings = merge(o.spare[:0], kept, mergeAll(added))
+	o.spare = kept
 	clear(o.spare[:cap(o.spare)]) // it would keep slices that have gone
 }
 

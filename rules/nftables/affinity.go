@@ -15,12 +15,14 @@ import (
 // because nft 1.0.6 cannot load a rule that stores an IPv6 address with a port. The timeout is in the rule, so that
 // changing it forgets nobody.
 //
-// The kernel finds a map by a linear search, so in IPv4 affinities share a few maps, and a tag in each key tells them
-// apart. In IPv6 each has a map of its own: nft 1.0.6 cannot load a rule that stores a key of over 16 bytes.
+// The kernel finds a map by a linear search, so the clients of cluster IPs share a few maps, and a tag in each key tells
+// the affinities apart. Those clients are few, as they are the node's own pods. The clients of external addresses can
+// fill a map, which then takes long to read, so they have one for each pool. So have all clients in IPv6, where
+// nft 1.0.6 cannot load a rule that stores a tag. A connection to any address looks in both maps.
 type affinity struct {
 	affinityID
 	set *set
-	// ownMap is the name that its map has if it shares none.
+	// ownMap is the name of the pool's own map, whether or not it has one.
 	ownMap  string
 	port    uint16
 	members []netip.Addr // sorted
@@ -42,23 +44,38 @@ type mapID struct {
 const (
 	affinityPrefix   = "affinity-"
 	sharedAffinities = 256
-	// sharedClients is the size of each of those maps.
-	sharedClients = 1 << 20
 )
 
 func isAffinityMap(name string) bool { return strings.HasPrefix(name, affinityPrefix) }
 
-func affinitiesOf(service rules.Name, p *rules.Port, route rules.Route) []affinity {
+func hasOwnMaps(p *rules.Port) bool { return p.Family == rules.IPv6 || len(p.Frontends) > 1 }
+
+// bindsInSharedMaps reports where the clients of one of a port's addresses are recorded.
+func bindsInSharedMaps(p *rules.Port, at rules.Kind) bool {
+	return p.Family == rules.IPv4 && (at == rules.ClusterIP || !hasOwnMaps(p))
+}
+
+// affinitiesOf returns all in which a pool's clients may be, in the order in which they count.
+func affinitiesOf(service rules.Name, p *rules.Port, route rules.Route) (all []affinity) {
 	if p.Affinity == 0 {
 		return nil
 	}
-	var all []affinity
-	pool := p.Pool(route)
-	for _, endpoint := range pool {
+	if hasOwnMaps(p) {
+		all = affinitiesIn(false, service, p, route)
+	}
+	if p.Family == rules.IPv4 {
+		all = append(all, affinitiesIn(true, service, p, route)...)
+	}
+	return all
+}
+
+// affinitiesIn returns one for each target port, in the shared maps or else in the pool's own.
+func affinitiesIn(shared bool, service rules.Name, p *rules.Port, route rules.Route) (all []affinity) {
+	for _, endpoint := range p.Pool(route) {
 		i := slices.IndexFunc(all, func(a affinity) bool { return a.port == endpoint.Port() })
 		if i < 0 {
 			i = len(all)
-			all = append(all, newAffinity(service, p, route, endpoint.Port()))
+			all = append(all, newAffinity(shared, service, p, route, endpoint.Port()))
 		}
 		all[i].members = append(all[i].members, endpoint.Addr())
 	}
@@ -66,11 +83,11 @@ func affinitiesOf(service rules.Name, p *rules.Port, route rules.Route) []affini
 	return all
 }
 
-func newAffinity(service rules.Name, p *rules.Port, route rules.Route, port uint16) affinity {
+func newAffinity(shared bool, service rules.Name, p *rules.Port, route rules.Route, port uint16) affinity {
 	f := families[p.Family]
 	a := affinity{port: port}
 	a.ownMap = fmt.Sprintf("%s%s-%s-%d", affinityPrefix, naming.Digest(service.String(), p.Name, p.Protocol.String()), route, port)
-	if p.Family == rules.IPv4 {
+	if shared {
 		a.set = sharedAffinityMaps()[naming.Number(service.String())%sharedAffinities]
 		a.tag = tag(naming.Number(a.ownMap))
 	} else {
@@ -88,7 +105,7 @@ var sharedAffinityMaps = sync.OnceValue(func() (all [sharedAffinities]*set) {
 	f := families[rules.IPv4]
 	key := tuple{f.saddr(), random(1), random(1)}
 	for i := range all {
-		all[i] = &set{name: fmt.Sprint(affinityPrefix, i), kind: affinityMap, key: key, value: tuple{f.daddr()}, size: sharedClients}
+		all[i] = &set{name: fmt.Sprint(affinityPrefix, i), kind: affinityMap, key: key, value: tuple{f.daddr()}}
 	}
 	return all
 })

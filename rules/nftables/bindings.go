@@ -63,14 +63,16 @@ func (b *Backend) boundTo(a affinity, client netip.Addr) (netip.Addr, error) {
 }
 
 // bind adds bindings. It reports whether a packet has bound one of the clients first, in which case it has added none.
+// A full map is no error, as it is none for a packet.
 func (b *Backend) bind(f *family, bindings ...binding) (overtaken bool, err error) {
 	t := newBatch()
 	for _, bound := range bindings {
 		t.bind(f, bound)
 	}
 	err = b.commit(t)
-	if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EBUSY) {
-		return true, nil
+	overtaken = errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EBUSY)
+	if overtaken || errors.Is(err, unix.ENFILE) {
+		return overtaken, nil
 	}
 	return false, err
 }
@@ -115,10 +117,11 @@ func (b *Backend) purge(sets map[mapID]*set, isAffected func(affinityID) bool) e
 	return nil
 }
 
-// movedAffinities returns those that share a map now, and for which an earlier release has left one of their own.
+// movedAffinities returns those that have only a shared map now, and for which the kernel still has one of their own.
 func (b *Backend) movedAffinities(s *survey) (moved []affinity) {
 	for _, a := range b.affinities {
-		if _, left := s.found.sets[a.ownMap]; left && a.family == s.family && a.set.isSharedAffinityMap() {
+		_, found := s.found.sets[a.ownMap]
+		if _, wanted := s.table.sets[a.ownMap]; found && !wanted && a.family == s.family {
 			moved = append(moved, a)
 		}
 	}
@@ -182,6 +185,9 @@ func (b *Backend) Stick(service rules.Name, port *rules.Port, client netip.Addr,
 			}
 		}
 		for _, a := range all {
+			if a.set.isSharedAffinityMap() && hasOwnMaps(port) { // the client may be from outside
+				continue
+			}
 			// The affinity is looked up again, as the pool may have changed since the caller saw it.
 			if a, ok := b.affinities[a.affinityID]; ok && a.port == bound.Port() && a.has(bound.Addr()) {
 				// If a packet has bound the client since it was looked up, that binding stands.

@@ -9,8 +9,9 @@ import (
 	"github.com/wakeproxy/wakeproxy/rules"
 )
 
-// pickedMemory is a little longer than a Linux client goes on repeating a SYN.
-const pickedMemory = 130 * time.Second
+// pickedMemory is a little longer than a Linux client goes on repeating a segment that has no answer. That need not be
+// a SYN, as conntrack also picks up a connection in its middle.
+const pickedMemory = 16 * time.Minute
 
 // pickedEndpoints returns the set of those to which the node has lately sent a new TCP connection. Its size is far
 // above the pods of any cluster.

@@ -22,7 +22,10 @@ type table struct {
 }
 
 func newTable(l *layout) *table {
-	return &table{l, map[string]int{}, map[string]int{}, map[sharedElement]int{}, map[string]bool{}, map[string]census{}, nil}
+	return &table{
+		layout: l, sets: map[string]int{}, chains: map[string]int{}, elements: map[sharedElement]int{},
+		dynamic: map[string]bool{}, census: map[string]census{},
+	}
 }
 
 // count adds delta to a key's users, and reports whether it had some before and has some now.

@@ -15,6 +15,7 @@ type targets struct{ allow, hold, queue, waiting, recall, recallShortcut, rememb
 type shape struct {
 	port        *rules.Port
 	lane        *lane
+	kind        rules.Kind
 	route       rules.Route
 	shortcut    bool
 	firstSource *netip.Prefix
@@ -41,7 +42,7 @@ func (l frontendLayout) targets(made memo) targets {
 	if len(l.Port.Frontends) == 1 { // nearly every port, which has nothing to share
 		return l.makeTargets()
 	}
-	key := shape{port: l.Port, lane: l.lane, route: f.Route, shortcut: f.Shortcut, sources: len(f.Sources)}
+	key := shape{port: l.Port, lane: l.lane, kind: f.Kind, route: f.Route, shortcut: f.Shortcut, sources: len(f.Sources)}
 	if len(f.Sources) > 0 {
 		key.firstSource = &f.Sources[0]
 	}
@@ -127,6 +128,7 @@ func (l frontendLayout) toResetter() verdict {
 func (l frontendLayout) toRecall(route rules.Route) verdict {
 	var body []piece
 	for _, m := range affinitiesOf(l.Service.Name, l.Port, route) {
+		l.to.set(m.set)
 		body = append(body, m.recall(l.Port.Protocol))
 	}
 	if body == nil {
@@ -139,8 +141,9 @@ func (l frontendLayout) toRecall(route rules.Route) verdict {
 // so that it keeps the endpoint whichever of the port's addresses it uses.
 func (l frontendLayout) rememberChain() string {
 	p := l.Port
-	cluster := affinitiesOf(l.Service.Name, p, rules.ToCluster)
-	local := affinitiesOf(l.Service.Name, p, rules.ToLocal)
+	shared := bindsInSharedMaps(p, l.Frontend.Kind)
+	cluster := affinitiesIn(shared, l.Service.Name, p, rules.ToCluster)
+	local := affinitiesIn(shared, l.Service.Name, p, rules.ToLocal)
 	for _, m := range append(cluster, local...) {
 		l.to.set(m.set)
 	}

@@ -18,6 +18,7 @@ func shapes(t *lab.Script) {
 	for _, s := range []shape{
 		plain(3000, 10), plain(30_000, 10), plain(30_000, 10).withOnePort(), mixed(10_000), plain(44_000, 1), plain(5000, 50), plain(1, 10), plain(1, 5000), sleepy,
 		plain(5000, 10), plain(5000, 10).with("affinity", withAffinity), plain(15_000, 10).with("affinity", withAffinity),
+		plain(2000, 10).with("affinity, load balancers, Local", func(s *lab.Service, i int) { withAffinity(s, i); asLocalBalancer(s, i) }),
 		plain(4000, 10).with("load balancers, Local", asLocalBalancer),
 	} {
 		if !strings.Contains(s.name, *named) {

@@ -3,12 +3,14 @@ package kernel
 import (
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/wakeproxy/wakeproxy/internal/api/annotation"
 	"github.com/wakeproxy/wakeproxy/internal/kernel/naming"
 	"github.com/wakeproxy/wakeproxy/test/internal/lab"
 )
@@ -75,6 +77,64 @@ func TestSerialStickyClientsAreCarriedOverWithTheTimeThatTheyHaveLeft(t *testing
 		hasItsTime := regexp.MustCompile(`192\.0\.2\.1 [^,]* expires 1m\d*s?\w* : 10\.244\.1\.18`)
 		if !hasItsTime.MatchString(listing) || strings.Contains(listing, "192.0.2.2") || strings.Contains(listing, own) {
 			t.Errorf("the table is:\n%s", listing)
+		}
+	})
+}
+
+// forgetClients flushes each affinity map whose name matches.
+func forgetClients(t *testing.T, name string) {
+	t.Helper()
+	found := regexp.MustCompile(`map (`+name+`) `).FindAllStringSubmatch(lab.Self().Run(t, "nft", "--terse", "list", "table", "ip", "wakeproxy"), -1)
+	lab.Must(t, lab.Equal("whether there is a map "+name, len(found) > 0, true))
+	for _, match := range found {
+		lab.Self().Run(t, "nft", "flush", "map", "ip", "wakeproxy", match[1])
+	}
+}
+
+// Clients from outside can be so many that they would fill a shared map, and make it slow to read.
+func TestSerialOnlyTheClientsOfAClusterIPAreInASharedMap(t *testing.T) {
+	const sharedMap, ownMap = `affinity-\d+`, `affinity-\w+-cluster-8080`
+	onThese(t, []lab.Proxy{lab.NFTables}, func(t *testing.T, p lab.Proxy) {
+		inside := sticky("web", "10.96.0.10", 10)
+		exposed := inside
+		exposed.ExternalIP = "198.51.100.1"
+		external := lab.Service{IP: exposed.ExternalIP}
+		d := newDriver(t, p)
+		defer d.backend.Close()
+		staysAt := func(want string, through lab.Service) {
+			t.Helper()
+			for range 3 {
+				lab.Must(t, lab.Equal("the endpoint at "+through.IP, endpointOf(t, through), want))
+			}
+		}
+		d.sync(t, time.Now(), inside)
+		first := endpointOf(t, inside)
+		d.sync(t, time.Now(), exposed)
+		staysAt(first, external)
+
+		forgetClients(t, sharedMap)
+		staysAt(first, external)
+		shared := lab.Self().Run(t, "nft", "list", "map", "ip", "wakeproxy", fmt.Sprint("affinity-", naming.Number("default/web")%256))
+		lab.Must(t, lab.Equal("whether the shared map has a client", strings.Contains(shared, "elements"), false))
+
+		staysAt(first, inside)
+		forgetClients(t, ownMap)
+		d.sync(t, time.Now(), inside)
+		staysAt(first, inside)
+	})
+}
+
+// Most of these changes leave a hash's first slot as it is, and so alter only its table.
+func TestSerialAffinityFollowsTheEndpointsOfAHashedPool(t *testing.T) {
+	onThese(t, []lab.Proxy{lab.NFTables}, func(t *testing.T, p lab.Proxy) {
+		d := newDriver(t, p)
+		defer d.backend.Close()
+		for first := 10; first < 15; first++ {
+			s := sticky("web", "10.96.0.10", first).Annotated(annotation.Balance, "flow-hash")
+			d.sync(t, time.Now(), s)
+			members := regexp.MustCompile(`10\.244\.1\.\d+`).FindAllString(lab.Self().Run(t, "nft", "list", "set", "ip", "wakeproxy", "sticky-endpoints"), -1)
+			slices.Sort(members)
+			lab.Must(t, lab.Equal("the endpoints to which a client can be bound", fmt.Sprint(members), fmt.Sprint(s.Endpoints)))
 		}
 	})
 }

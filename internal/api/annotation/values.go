@@ -1,6 +1,7 @@
 package annotation
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"regexp"
@@ -31,9 +32,14 @@ var (
 	// betweenUnits does not match the comma in 1,5h.
 	betweenUnits = regexp.MustCompile(`([a-z])(?:,\s*|\s+)(?:and\s+)?`)
 	beforeUnit   = regexp.MustCompile(`([\d.]) (\pL)`)
-	// unitWord captures the letter for which a word stands.
-	unitWord = regexp.MustCompile(`(?:(w)(?:eek|k)|(d)ay|(h)(?:our|r)|(m)in(?:ute)?|(s)ec(?:ond)?)s?|(m)illi`)
+	word         = regexp.MustCompile(`[a-z]+`)
 )
+
+// unitWords has the symbol for which each stands, also in the plural.
+var unitWords = map[string]string{
+	"week": "w", "wk": "w", "day": "d", "hour": "h", "hr": "h", "minute": "m", "min": "m", "second": "s", "sec": "s",
+	"millisecond": "ms", "milli": "ms",
+}
 
 // ParseDuration reads one such as 10m, 7d or 1 hour 30 minutes.
 func ParseDuration(value string) (time.Duration, error) {
@@ -43,7 +49,8 @@ func ParseDuration(value string) (time.Duration, error) {
 	short := strings.ToLower(strings.Join(strings.Fields(value), " "))
 	short = betweenUnits.ReplaceAllString(short, "$1")
 	short = beforeUnit.ReplaceAllString(short, "$1$2")
-	d, err := str2duration.ParseDuration(unitWord.ReplaceAllString(short, "$1$2$3$4$5$6"))
+	short = word.ReplaceAllStringFunc(short, func(unit string) string { return cmp.Or(unitWords[strings.TrimSuffix(unit, "s")], unit) })
+	d, err := str2duration.ParseDuration(short)
 	if err != nil {
 		return 0, errors.New("want a duration such as 90s, 10m, 2 hours or 7d")
 	}

@@ -16,7 +16,7 @@ func TestAValueAsTypedReadsAsACleanOne(t *testing.T) {
 		key, clean string
 		typed      []string
 	}{
-		{IdleAfter, "168h", []string{"7d", "7 days", "7D", "1w", "1 week", "1wk", "6d24h", "604800 secs", "604800000 milliseconds"}},
+		{IdleAfter, "168h", []string{"7d", "7 days", "7D", "1w", "1 week", "1wk", "6d24h", "604800 secs", "604800000 milliseconds", "604800000 milli", "604800000ms"}},
 		{IdleAfter, "90m", []string{"1.5h", "1.5 hours", "1h 30m", "1H30M", "1 hour 30 minutes", "1 hour, 30 mins", "1 hr and 30 min", "90\u00a0min", `"90m"`, "“90m”", "\ufeff90m\r\n"}},
 		{IdleAfter, Never, []string{"Never", "NEVER", "'never'"}},
 		{HoldTimeout, "30s", []string{"30 s", "30 seconds", "30sec"}},

@@ -104,7 +104,8 @@ func (d *differ) same(old, now Fragment) bool {
 
 func samePort(a, b *rules.Port) bool {
 	return a.Name == b.Name && a.Affinity == b.Affinity && a.Hold == b.Hold && a.MayQueue == b.MayQueue && a.Resets == b.Resets &&
-		(len(a.Frontends) == 1) == (len(b.Frontends) == 1) && slices.Equal(a.Ignore, b.Ignore) && slices.Equal(a.IgnorePods, b.IgnorePods)
+		(len(a.Frontends) == 1) == (len(b.Frontends) == 1) && slices.Equal(a.Ignore, b.Ignore) && slices.Equal(a.IgnorePods, b.IgnorePods) &&
+		slices.Equal(a.Cluster, b.Cluster) && slices.Equal(a.Local, b.Local)
 }
 
 func samePool(a, b placedPool) bool {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/http"
 	"path"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -21,10 +22,11 @@ func TestAnUpgradeFromEachReleaseLosesNoConnection(t *testing.T) {
 			onEach(t, []lab.Proxy{lab.NFTables, lab.IPTables}, func(t *testing.T, today lab.Proxy, n *lab.Network) {
 				sticky := edited(other.With(pool(20)...), func(s *lab.Service) { s.Affinity = 600 })
 				node := n.Nodes[0].Host
-				store := lab.NewManifests(t, exposed.With(here1, there1), sticky)
+				stickyOutside := edited(sticky, func(s *lab.Service) { s.Name, s.IP, s.ExternalIP = "third", "10.96.0.12", "198.51.100.3" })
+				store := lab.NewManifests(t, exposed.With(here1, there1), sticky, stickyOutside)
 				agent := today.At(release).Start(t, node, store)
 				traffic := busyNetwork(t, n)
-				for _, to := range lab.Twins("10.96.0.11:80") {
+				for _, to := range slices.Concat(lab.Twins("10.96.0.11:80"), lab.Twins("10.96.0.12:80"), lab.Twins("198.51.100.3:80")) {
 					bound := n.Out().Patient().Try(lab.TCP, to).Server.Addr().String()
 					traffic.Add(5*time.Millisecond, func() error { return n.Out().Patient().Try(lab.TCP, to).By(bound) })
 				}

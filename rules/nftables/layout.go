@@ -24,6 +24,7 @@ type layout struct {
 	picks                map[pick]*chain
 	podSets              map[string]*set
 	tables               map[int]*set
+	hooks                *recording
 }
 
 // A lane is the sets that look up one kind of frontend: those with an IP, or NodePorts.

@@ -16,9 +16,17 @@ import (
 // trackedPriority is after conntrack, and before any program's mangle table.
 const trackedPriority = -190
 
-// queueHooks makes the only chains that see the packets of established connections. Those of the first queue come
-// before conntrack, so that an accepted packet is translated as if it had just arrived.
+// queueHooks makes the only chains that see the packets of established connections. Each Service that may be held needs the same ones.
 func (l *layout) queueHooks(to sink) {
+	if l.hooks == nil {
+		l.hooks = &recording{}
+		l.makeQueueHooks(l.hooks)
+	}
+	l.hooks.replay(to)
+}
+
+// makeQueueHooks puts those of the first queue before conntrack, so that an accepted packet is translated as if it had just arrived.
+func (l *layout) makeQueueHooks(to sink) {
 	var body []piece
 	if l.node.HandshakeQueue != 0 {
 		body = append(body, rule(protocolIs(rules.TCP), hasMark(l.node.Mark), setZone(naming.WaitingZone), flipMark(l.node.Mark), back.now()))

@@ -36,6 +36,15 @@ func (r *recording) set(s *set)      { r.sets = append(r.sets, s) }
 func (r *recording) chain(c *chain)  { r.chains = append(r.chains, c) }
 func (r *recording) element(element) {}
 
+func (r *recording) replay(to sink) {
+	for _, s := range r.sets {
+		to.set(s)
+	}
+	for _, c := range r.chains {
+		to.chain(c)
+	}
+}
+
 // targets makes the sets and chains that a frontend leads to.
 func (l frontendLayout) targets(made memo) targets {
 	f := l.Frontend
@@ -54,12 +63,7 @@ func (l frontendLayout) targets(made memo) targets {
 		r.targets = recorder.makeTargets()
 		made[key] = r
 	}
-	for _, s := range r.sets {
-		l.to.set(s)
-	}
-	for _, c := range r.chains {
-		l.to.chain(c)
-	}
+	r.replay(l.to)
 	return r.targets
 }
 

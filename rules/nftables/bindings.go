@@ -121,7 +121,7 @@ func (b *Backend) purge(sets map[mapID]*set, isAffected func(affinityID) bool) e
 func (b *Backend) movedAffinities(s *survey) (moved []affinity) {
 	for _, a := range b.affinities {
 		_, found := s.found.sets[a.ownMap]
-		if _, wanted := s.table.sets[a.ownMap]; found && !wanted && a.family == s.family {
+		if _, wanted := s.sets[a.ownMap]; found && !wanted && a.family == s.family {
 			moved = append(moved, a)
 		}
 	}

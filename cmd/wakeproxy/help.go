@@ -77,6 +77,12 @@ func printUsage(cmd *cobra.Command) error {
 
 // annotationsHelp is a topic of the help, and runs nothing.
 func annotationsHelp() *cobra.Command {
+	cmd := &cobra.Command{Use: "annotations", Short: "List the annotations that you can set"}
+	cmd.SetHelpFunc(printAnnotations)
+	return cmd
+}
+
+func printAnnotations(cmd *cobra.Command, _ []string) {
 	var text strings.Builder
 	for _, topic := range annotation.Topics() {
 		fmt.Fprintf(&text, "%s:\n\n", topic.Title)
@@ -84,7 +90,7 @@ func annotationsHelp() *cobra.Command {
 			fmt.Fprintf(&text, "  %s\n    %s\n    Goes on: %s\n    Default: %s\n    Example: %s\n\n", c.Key, c.Does, placesOf(c), c.Default, c.Example)
 		}
 	}
-	return &cobra.Command{Use: "annotations", Short: "List the annotations that you can set", Long: strings.ReplaceAll(text.String(), "`", "")}
+	fmt.Fprint(cmd.OutOrStdout(), strings.ReplaceAll(text.String(), "`", ""))
 }
 
 func placesOf(card annotation.Card) string {

@@ -125,7 +125,7 @@ func TestHelpHasExamplesAndPutsACommandsOwnFlagsFirst(t *testing.T) {
 	if !strings.Contains(own, "--wait") || strings.Contains(own, "--token") || !strings.Contains(shared, "--token") {
 		t.Errorf("the help of wake is:\n%s%s", own, shared)
 	}
-	if got := output(t, "annotations"); !strings.Contains(got, "wakeproxy.io/together") {
+	if got := output(t, "help annotations"); !strings.Contains(got, "wakeproxy.io/together") {
 		t.Errorf("the help about annotations is:\n%s", got)
 	}
 	if got := output(t, "completion bash"); !strings.Contains(got, "__start_wakeproxy") {

@@ -25,7 +25,7 @@ func TestTheGuides(t *testing.T) {
 	lab.Must(t, lab.Has(s.follow(gettingStarted, "Deploy an application"), shopIsOpen))
 	// This guide restarts the controllers, and so goes alone.
 	testPreviewsGuide(s)
-	s.together(map[string]func(*site){
+	s.atOnce(map[string]func(*site){
 		"first": testFirstGuide, "hours": testOfficeHoursGuide, "database": testDatabaseGuide, "ingress": testIngressGuide, "deploys": testGitOpsGuide,
 	})
 
@@ -70,8 +70,9 @@ func testDatabaseGuide(s *site) {
 }
 
 func testIngressGuide(s *site) {
-	s.apply("traefik.yaml")
-	s.awaitPods("traefik", 1)
+	ingress := s.inNew("ingress")
+	ingress.apply("traefik.yaml")
+	ingress.awaitPods("traefik", 1)
 	lab.Must(s.t, lab.Has(s.follow(guides, "An ingress with uptime checks"), "200 OK", "Wakeproxy-State: asleep", "Welcome to the blog."))
 	s.kubectl("delete", "namespace", "blog", "--wait=false")
 }

@@ -79,16 +79,33 @@ func newSite(t *testing.T) *site {
 
 // together runs subtests at once, each in a namespace of its name. They mostly wait.
 func (s *site) together(tests map[string]func(*site)) {
+	inNamespaces := map[string]func(*site){}
+	for name, test := range tests {
+		inNamespaces[name] = func(s *site) { test(s.inNew(name)) }
+	}
+	s.atOnce(inNamespaces)
+}
+
+// atOnce runs subtests side by side, in the site's namespace.
+func (s *site) atOnce(tests map[string]func(*site)) {
 	var wg sync.WaitGroup
 	for name, test := range tests {
 		wg.Go(func() {
 			s.t.Run(name, func(t *testing.T) {
-				s.Kubectl(t, "", "create", "namespace", name)
-				test(&site{Cluster: s.Cluster, operator: s.operator, t: t, namespace: name})
+				own := *s
+				own.t = t
+				test(&own)
 			})
 		})
 	}
 	wg.Wait()
+}
+
+// inNew creates a namespace, and returns the same site in it.
+func (s *site) inNew(namespace string) *site {
+	s.t.Helper()
+	s.Kubectl(s.t, "", "create", "namespace", namespace)
+	return s.in(namespace)
 }
 
 // in returns the same site in another namespace.

@@ -123,27 +123,24 @@ func (r *Report) addAnnotationsInVain(f *NamespaceFacts, forecasts []lifecycle.F
 			}
 		}
 	}
-	inVain := func(kind string, o metav1.Object) {
-		if ours := annotation.NamespaceDefaults(o.GetAnnotations()); len(ours) > 0 {
-			key := slices.Min(slices.Collect(maps.Keys(ours)))
-			r.add(Problem, blocker.NoEffect, fmt.Sprintf("the annotation %s on %s/%s has no effect", key, kind, o.GetName()), "put it on a Service, or on the Namespace")
-		}
-	}
-	asLabel := func(kind string, o metav1.Object) {
-		if ours := annotation.OwnersOf(o.GetLabels()); len(ours) > 0 {
-			key := slices.Min(slices.Collect(maps.Keys(ours)))
-			r.add(Problem, blocker.NoEffect, fmt.Sprintf("the label %s on %s/%s has no effect", key, kind, o.GetName()), "make it an annotation, with kubectl annotate")
-		}
-	}
-	asLabel("namespace", f.Namespace)
+	const annotateIt, moveIt = "make it an annotation, with kubectl annotate", "put it on a Service, or on the Namespace"
+	r.addUnread("label", annotation.OwnersOf(f.Namespace.Labels), "namespace/"+f.Namespace.Name, annotateIt)
 	for _, o := range f.Services {
-		asLabel("service", o)
+		r.addUnread("label", annotation.OwnersOf(o.Labels), "service/"+o.Name, annotateIt)
 	}
 	for _, o := range f.Ingresses {
-		inVain("ingress", o)
+		r.addUnread("annotation", annotation.NamespaceDefaults(o.Annotations), "ingress/"+o.Name, moveIt)
 	}
 	for _, o := range f.DaemonSets {
-		inVain("daemonset", o)
+		r.addUnread("annotation", annotation.NamespaceDefaults(o.GetAnnotations()), "daemonset/"+o.GetName(), moveIt)
+	}
+}
+
+// addUnread names the first of an object's labels or annotations that nothing reads, if there is one.
+func (r *Report) addUnread(what string, unread map[string]string, object, remedy string) {
+	if len(unread) > 0 {
+		key := slices.Min(slices.Collect(maps.Keys(unread)))
+		r.add(Problem, blocker.NoEffect, fmt.Sprintf("the %s %s on %s has no effect", what, key, object), remedy)
 	}
 }
 

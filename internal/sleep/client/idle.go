@@ -108,10 +108,12 @@ func (i *idling) request(ctx context.Context, resolved *group.Namespace, names [
 			i.failures = append(i.failures, fmt.Errorf("there is no Service %s/%s; give a Service's name, and not a workload's", i.namespace, name))
 		case s.State.Asleep():
 			i.asleep(name)
-		case (s.Group == nil || !s.Group.IsMember(s)) && s.Headless:
-			i.fail(name, "cannot sleep: it has no cluster IP, so no connection could wake it")
 		case s.Group == nil || !s.Group.IsMember(s):
-			i.fail(name, "cannot sleep: it has not opted in; run kubectl -n %s annotate service %s %s=30m", i.namespace, name, annotation.IdleAfter)
+			if s.Headless {
+				i.fail(name, "cannot sleep: it has no cluster IP, so no connection could wake it")
+			} else {
+				i.fail(name, "cannot sleep: it has not opted in; run kubectl -n %s annotate service %s %s=30m", i.namespace, name, annotation.IdleAfter)
+			}
 		case s.Stopped == nil && isAtZero(s) && slices.ContainsFunc(s.Group.Members, func(m *group.Service) bool { return m.Stopped != nil || !isAtZero(m) }):
 			// Its owner has scaled it to zero, and it stays so through its group's sleep.
 		case byGroup[s.Group] != nil:

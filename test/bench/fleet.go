@@ -9,6 +9,7 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -60,6 +61,8 @@ func (f fleet) measure(t *lab.Script) {
 	})
 	c.Controller = *controllerBinary
 	c.Deploy(t)
+	_, err := c.NetworkingV1().Ingresses(f.namespace(f.services)).Get(context.Background(), called, metav1.GetOptions{})
+	lab.Must(t, err) // the API server finds the Ingresses where they were stored
 	agents := startAgents(t, c, f)
 	wake := f.timeWakes(t, c)
 	if f.services == 0 {
@@ -151,6 +154,7 @@ func (f fleet) fill(s *seeder) {
 		d := rolledOut(lab.Deployment(name, replicas, nil))
 		d.Namespace = service.Namespace
 		s.store("deployments", d)
+		s.store("ingress", ingressTo(service))
 	}
 	for i := range f.services {
 		add(i, fmt.Sprint("s", i), fleetReplicas, annotation.IdleAfter, fleetIdleAfter.String())
@@ -162,6 +166,15 @@ func namespaceObject(name string) *corev1.Namespace {
 	return &corev1.Namespace{
 		TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Namespace"}, ObjectMeta: metav1.ObjectMeta{Name: name},
 		Status: corev1.NamespaceStatus{Phase: corev1.NamespaceActive},
+	}
+}
+
+func ingressTo(service lab.Service) *networkingv1.Ingress {
+	backend := &networkingv1.IngressServiceBackend{Name: service.Name, Port: networkingv1.ServiceBackendPort{Number: 80}}
+	return &networkingv1.Ingress{
+		TypeMeta:   metav1.TypeMeta{APIVersion: "networking.k8s.io/v1", Kind: "Ingress"},
+		ObjectMeta: metav1.ObjectMeta{Namespace: service.Namespace, Name: service.Name},
+		Spec:       networkingv1.IngressSpec{DefaultBackend: &networkingv1.IngressBackend{Service: backend}},
 	}
 }
 

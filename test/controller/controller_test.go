@@ -84,7 +84,7 @@ var tests = map[string]func(*tenant){
 	"an Ingress whose controller could not wake a Service wakes it, until the Ingress dials the cluster IP": func(n *tenant) {
 		n.deploy("web")
 		n.expose("web", optsIn...)
-		n.kubectl("", "create", "ingress", "shop", "--class="+n.namespace, "--rule=/=web:80")
+		n.kubectl("", "create", "ingress", "shop", "--class="+n.namespace, "--rule=/api=api:80", "--rule=/=web:80")
 		n.awaitReplicas("web", 0)
 		n.kubectl(`{apiVersion: networking.k8s.io/v1, kind: IngressClass, metadata: {name: `+n.namespace+`}, spec: {controller: nginx.org/ingress-controller}}`, "create", "-f", "-")
 		n.awaitReplicas("web", 2)

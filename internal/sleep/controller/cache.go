@@ -11,19 +11,23 @@ import (
 	"github.com/wakeproxy/wakeproxy/internal/sleep/workload"
 )
 
-// serviceIndex finds the slices of namespace/name.
+// serviceIndex finds the attachments of the Service namespace/name.
 const serviceIndex = "service"
 
-func serviceOfSlice(object any) ([]string, error) {
-	s := object.(*group.Slice)
-	return []string{s.Namespace + "/" + s.Service}, nil
+func servicesOf(object any) (keys []string, _ error) {
+	attachment := object.(group.Attachment)
+	for _, name := range attachment.Services() {
+		keys = append(keys, attachment.GetNamespace()+"/"+name)
+	}
+	return keys, nil
 }
 
 type caches struct {
-	namespaces, slices, ingressClasses cache.Indexer
-	// indexed has the kinds that a group.Index holds, and shared those of which each decision gets all in its namespace.
+	namespaces, policies, ingressClasses cache.Indexer
+	// indexed has the kinds that a group.Index holds.
 	indexed map[schema.GroupKind]cache.Indexer
-	shared  []cache.Indexer
+	// attachments has the kinds that a decision looks up by its Services.
+	attachments []cache.Indexer
 }
 
 func each(index cache.Indexer, name, value string, do func(metav1.Object)) {
@@ -62,13 +66,13 @@ func (c *Controller) objects(n *namespaceState, first workload.Ref) (refs []work
 	refs, o = n.decisions.index.Component(first)
 	for _, r := range refs {
 		if r.Kind == group.ServiceKind {
-			each(c.cache.slices, serviceIndex, n.name+"/"+r.Name, o.Add)
+			for _, index := range c.cache.attachments {
+				each(index, serviceIndex, n.name+"/"+r.Name, o.Add)
+			}
 		}
 	}
 	o.Pods, o.PodsListed = c.pods.of(n.name, refs)
-	for _, index := range c.cache.shared {
-		each(index, cache.NamespaceIndex, n.name, o.Add)
-	}
+	each(c.cache.policies, cache.NamespaceIndex, n.name, o.Add)
 	each(c.cache.ingressClasses, cache.NamespaceIndex, metav1.NamespaceNone, o.Add)
 	c.policies.addTo(&o, n.name)
 	return refs, o

@@ -37,11 +37,15 @@ func (c *Controller) watch(ctx context.Context) error {
 	follow := func(informers *cluster.Informers, source cluster.Source) cache.Indexer {
 		return informers.Follow(ctx, source, metav1.NamespaceAll, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc}, c.objectChanged)
 	}
+	followAttachments := func(informers *cluster.Informers, source cluster.Source) {
+		index := informers.Follow(ctx, source, metav1.NamespaceAll, cache.Indexers{serviceIndex: servicesOf}, c.objectChanged)
+		c.cache.attachments = append(c.cache.attachments, index)
+	}
 	// The others' handler reads this cache.
 	c.cache.namespaces = forWake.Follow(ctx, cluster.Namespaces(config.Defaults), metav1.NamespaceAll, nil, func(object metav1.Object, how cluster.Change) {
 		c.namespaceChanged(ctx, object.(*group.Settings), how)
 	})
-	c.cache.slices = forWake.Follow(ctx, cluster.Slices, metav1.NamespaceAll, cache.Indexers{serviceIndex: serviceOfSlice}, c.objectChanged)
+	followAttachments(forWake, cluster.Slices)
 	c.cache.indexed = map[schema.GroupKind]cache.Indexer{group.ServiceKind: follow(forWake, cluster.Services), record.Kind.GroupKind(): follow(records, cluster.Records)}
 	for i, kind := range slices.Concat(workload.BuiltIn, c.settings.Defined) {
 		informers := forWake
@@ -51,13 +55,13 @@ func (c *Controller) watch(ctx context.Context) error {
 		}
 		c.cache.indexed[kind.GroupKind] = follow(informers, cluster.Workloads(kind))
 	}
-	c.cache.shared = []cache.Indexer{follow(forWake, cluster.Policies)}
+	c.cache.policies = follow(forWake, cluster.Policies)
 	forWake.Follow(ctx, cluster.Calls, metav1.NamespaceAll, nil, c.eventChanged)
 
 	forSleep.Follow(ctx, cluster.Nodes(c.settings.NodesWithoutAgent), metav1.NamespaceAll, nil, c.nodes.nodeChanged)
 	forSleep.Follow(ctx, cluster.Leases, report.Namespace, nil, c.nodes.leaseChanged)
 	for _, source := range cluster.FrontEnds {
-		c.cache.shared = append(c.cache.shared, follow(forSleep, source))
+		followAttachments(forSleep, source)
 	}
 	c.cache.ingressClasses = follow(forSleep, cluster.IngressClasses)
 	if err := errors.Join(forWake.Err, records.Err, forSleep.Err); err != nil {

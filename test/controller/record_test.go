@@ -60,6 +60,29 @@ func (n *tenant) sleepingWeb() {
 	})
 }
 
+// backUp returns the objects of some kinds as a backup keeps them, with no UID, status or cluster IP.
+func (n *tenant) backUp(resources string) []unstructured.Unstructured {
+	n.t.Helper()
+	var backup unstructured.UnstructuredList
+	lab.Must(n.t, backup.UnmarshalJSON([]byte(n.kubectl("", "get", resources, "-o", "json"))))
+	for _, o := range backup.Items {
+		annotations := o.GetAnnotations()
+		o.Object["metadata"] = map[string]any{"name": o.GetName()}
+		o.SetAnnotations(annotations)
+		for _, field := range [][]string{{"status"}, {"spec", "clusterIP"}, {"spec", "clusterIPs"}} {
+			unstructured.RemoveNestedField(o.Object, field...)
+		}
+	}
+	return backup.Items
+}
+
+func (n *tenant) restore(backup []unstructured.Unstructured) {
+	n.t.Helper()
+	for _, o := range backup {
+		n.kubectl(lab.JSON(&o), "apply", "--server-side", "-f", "-")
+	}
+}
+
 var recordTests = map[string]func(*tenant){
 	"kubectl shows the record, and waits for it": func(n *tenant) {
 		n.sleepingWeb()
@@ -91,23 +114,27 @@ var recordTests = map[string]func(*tenant){
 		n.awaitReplicas("web", 2)
 		n.kubectl("", "wait", "--for=delete", "--timeout=2m", "sleepgroup/web")
 	},
-	"a namespace that is restored from a backup wakes with its counts": func(n *tenant) {
+	"a namespace that is restored from a backup sleeps on, and wakes with its counts": func(n *tenant) {
 		n.sleepingWeb()
-		var backup unstructured.UnstructuredList
-		lab.Must(n.t, backup.UnmarshalJSON([]byte(n.kubectl("", "get", "sleepgroups,services,deployments", "-o", "json"))))
 		restored := n.tenant(n.t)
-		for _, o := range backup.Items {
-			annotations := o.GetAnnotations()
-			o.Object["metadata"] = map[string]any{"name": o.GetName()}
-			o.SetAnnotations(annotations)
-			for _, field := range [][]string{{"status"}, {"spec", "clusterIP"}, {"spec", "clusterIPs"}} {
-				unstructured.RemoveNestedField(o.Object, field...)
-			}
-			restored.kubectl(lab.JSON(&o), "apply", "--server-side", "-f", "-")
-		}
+		restored.restore(n.backUp("sleepgroups,services"))
+		// Each kind has a watch of its own, so the controller could otherwise hear of the Deployment first.
+		lab.Eventually(n.t, func() error {
+			return lab.Has(restored.kubectl("", "get", "sleepgroup/web", "-o", "jsonpath={.status.services}"), `"web"`)
+		})
+		restored.restore(n.backUp("deployments"))
 		restored.awaitStatus("web is asleep")
 		restored.callForWeb()
 		restored.awaitReplicas("web", 2)
+	},
+	"a workload that is restored before its Service wakes with its count, as nothing else could wake it": func(n *tenant) {
+		n.sleepingWeb()
+		restored := n.tenant(n.t)
+		restored.restore(n.backUp("sleepgroups,deployments"))
+		restored.awaitReplicas("web", 2)
+		restored.restore(n.backUp("services"))
+		restored.awaitStatus("web is awake", "no endpoint is ready")
+		lab.Must(n.t, lab.Equal("the replicas", restored.replicas("web"), 2))
 	},
 	"a count above the limit gets a Warning, and a command does not cut it": func(n *tenant) {
 		n.sleepingWeb()
